@@ -94,6 +94,6 @@ fn launches(file: &[u8]) -> bool {
         shared: &STORE,
     };
     let memory = Memory::new(vec![bank], &STORE);
-    let machine = Machine::new(Config::default(), memory, &[0], Box::new(NoThreads)).unwrap();
+    let machine = Machine::new(Config::default(), memory, &[0], Box::new(NoThreads));
     snp_model::psp::launch(&machine, &mut rig::FakeCpu::default(), file).is_ok()
 }

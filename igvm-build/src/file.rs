@@ -41,8 +41,18 @@ pub struct Page<'a> {
 #[derive(Default)]
 pub struct Launch<'a> {
     pub guest_policy: Option<u64>,
-    /// In the order in which they are measured. No address comes twice.
+    /// In the order in which QEMU has them measured. No address comes twice.
     pub pages: Vec<Page<'a>>,
+    /// The same pages, as the file lists them.
+    pub listed: Vec<Page<'a>>,
+    /// The parameter area that is declared and not yet inserted.
+    area: Option<u32>,
+    /// The indices of all areas so far.
+    areas: BTreeSet<u32>,
+    /// How many of the last `pages` QEMU still holds back, to pass them to KVM together.
+    held: usize,
+    /// What the next header must be to join them: an address, a kind, and whether it has data.
+    continuation: Option<(Gpa, PageKind, bool)>,
 }
 
 impl<'a> Launch<'a> {
@@ -69,6 +79,7 @@ impl<'a> Launch<'a> {
     }
 
     fn add(&mut self, header: Type, body: &[u8], file: &'a [u8]) -> Option<()> {
+        let continuation = self.continuation.take();
         match header {
             Type::IGVM_VHT_SUPPORTED_PLATFORM => {
                 let platform: IGVM_VHS_SUPPORTED_PLATFORM = parse(body)?;
@@ -81,13 +92,22 @@ impl<'a> Launch<'a> {
                 require(self.guest_policy.replace(policy.policy).is_none())
             }
             Type::IGVM_VHT_PARAMETER_AREA => {
-                require(parse::<IGVM_VHS_PARAMETER_AREA>(body)?.number_of_bytes == PAGE_SIZE)
+                let area: IGVM_VHS_PARAMETER_AREA = parse(body)?;
+                require(area.number_of_bytes == PAGE_SIZE)?;
+                require(self.areas.insert(area.parameter_area_index))?;
+                require(self.area.replace(area.parameter_area_index).is_none())
             }
             Type::IGVM_VHT_MEMORY_MAP => Some(()),
             Type::IGVM_VHT_PARAMETER_INSERT => {
                 let area: IGVM_VHS_PARAMETER_INSERT = parse(body)?;
                 require(area.compatibility_mask == SNP)?;
-                self.push(area.gpa, PageKind::Unmeasured, None)
+                // QEMU passes over an area that was never declared.
+                require(self.area.take() == Some(area.parameter_area_index))?;
+                self.push(area.gpa, PageKind::Unmeasured, None)?;
+                // It does not wait for the pages that are held back.
+                let first_held = self.pages.len() - 1 - self.held;
+                self.pages[first_held..].rotate_right(1);
+                Some(())
             }
             Type::IGVM_VHT_PAGE_DATA => {
                 let page: IGVM_VHS_PAGE_DATA = parse(body)?;
@@ -100,7 +120,12 @@ impl<'a> Launch<'a> {
                     IgvmPageDataType::CPUID_DATA => (PageKind::Cpuid, None),
                     _ => return None,
                 };
-                self.push(page.gpa, kind, bytes)
+                self.push(page.gpa, kind, bytes)?;
+                let (gpa, has_data) = (Gpa(page.gpa), page.file_offset != 0);
+                let continues = continuation == Some((gpa, kind, has_data));
+                self.held = if continues { self.held + 1 } else { 1 };
+                self.continuation = Some((gpa + PAGE_SIZE, kind, has_data));
+                Some(())
             }
             Type::IGVM_VHT_VP_CONTEXT => {
                 let vmsa: IGVM_VHS_VP_CONTEXT = parse(body)?;
@@ -118,6 +143,7 @@ impl<'a> Launch<'a> {
         // KVM measures the VMSA last, wherever the file has it.
         require(self.pages.last().is_none_or(|p| p.kind != PageKind::Vmsa))?;
         self.pages.push(Page { gpa, kind, bytes });
+        self.listed.push(Page { gpa, kind, bytes });
         Some(())
     }
 }

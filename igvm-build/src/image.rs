@@ -21,7 +21,7 @@ use zerocopy::{FromBytes, FromZeros, IntoBytes};
 
 use crate::file::{Launch, SNP};
 use crate::program::{Access, Program};
-use crate::{BuildError, ImageError, acpi, kernel, seal};
+use crate::{BuildError, ImageError, Init, acpi, kernel, seal};
 
 /// SMT is allowed, and debugging is not. Bit 17 is always set.
 const GUEST_POLICY: u64 = 0x3_0000;
@@ -87,11 +87,14 @@ pub fn build(inputs: &Inputs) -> Result<Vec<u8>, BuildError> {
         initrd: Fingerprint::of(inputs.initrd),
         command_line: kernel::command_line(inputs.command_line, &setup_header)?,
         setup_header,
-        reserved: [0; 5],
+        init: Init::of(inputs.initrd) as u8,
+        reserved: [0; 4],
     };
 
-    let mut directives: Vec<_> = measured(layout::PARAMETERS, parameters.as_bytes()).collect();
-    directives.extend(memory_map());
+    // QEMU measures a parameter area ahead of the pages just before it, and other hosts need not.
+    // With no page before it, all give one digest.
+    let mut directives = Vec::from(memory_map());
+    directives.extend(measured(layout::PARAMETERS, parameters.as_bytes()));
     directives.push(page(layout::SECRETS, IgvmPageDataType::SECRETS, Vec::new()));
     directives.push(page(
         layout::CPUID,

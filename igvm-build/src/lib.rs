@@ -7,16 +7,20 @@
 mod acpi;
 mod file;
 mod image;
+mod initrd;
 mod kernel;
 mod measure;
 mod program;
+mod scope;
 mod seal;
 
 pub use file::PageKind;
 pub use image::{Contents, Inputs, VmsaPlace, build, inspect};
+pub use initrd::Init;
 pub use kernel::KernelError;
 pub use measure::{LaunchDigest, Measurement, Region, measure};
 pub use program::ProgramError;
+pub use scope::Opening;
 pub use seal::ImageError;
 pub use svsm_monitor::launch::{Fingerprint, INITRD_FILE, KERNEL_FILE};
 

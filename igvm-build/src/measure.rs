@@ -9,7 +9,7 @@ use vmpl_snp::{Gpa, GpaRange, PAGE_SIZE};
 use zerocopy::{Immutable, IntoBytes};
 
 use crate::file::{Page, PageKind};
-use crate::{ImageError, image};
+use crate::{ImageError, Init, image};
 
 /// The MEASUREMENT field of an attestation report.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -23,7 +23,13 @@ impl Display for LaunchDigest {
 
 #[derive(Clone, Debug, PartialEq, Eq)]
 pub struct Measurement {
+    /// Under QEMU.
     pub digest: LaunchDigest,
+    /// Under a host that loads the pages in the file's order, if that differs. Both digests stand for
+    /// the same memory.
+    pub digest_as_listed: Option<LaunchDigest>,
+    /// Whose init the builder found in the initrd. An image in format 2 does not say.
+    pub init: Option<Init>,
     /// What the image asks for. It is not in the digest, and a report has the one that the host used.
     pub guest_policy: u64,
     /// All that goes into the digest, in that order.
@@ -60,8 +66,11 @@ pub fn measure(file: &[u8]) -> Result<Measurement, ImageError> {
             sha384: first.bytes.map(hash).map(Into::into),
         }
     });
+    let [digest, as_listed] = [&launch.pages, &launch.listed].map(|pages| digest(pages));
     Ok(Measurement {
-        digest: digest(&launch.pages),
+        digest,
+        digest_as_listed: (as_listed != digest).then_some(as_listed),
+        init: Init::from_number(parameters.init),
         guest_policy: launch.guest_policy.ok_or(ImageError::Damaged)?,
         regions: regions.collect(),
     })

@@ -10,7 +10,9 @@ use zerocopy::{FromBytes, Immutable, IntoBytes};
 
 const MAGIC: [u8; 8] = *b"vmplseal";
 /// Changes with the layout of the launch parameters, or with what the host must supply.
-const VERSION: u64 = 2;
+const VERSION: u64 = 3;
+/// Its parameters do not say whose init the initrd holds.
+const OLDEST_VERSION: u64 = 2;
 const DIGEST_SIZE: usize = 48;
 
 #[derive(Debug, PartialEq, Eq, thiserror::Error)]
@@ -21,7 +23,7 @@ pub enum ImageError {
     NoSeal,
     #[error("it is damaged")]
     Damaged,
-    #[error("it has format {0}, and this version of vmpl needs format {VERSION}")]
+    #[error("it has format {0}, and this version of vmpl reads {OLDEST_VERSION} to {VERSION}")]
     Version(u64),
 }
 
@@ -74,7 +76,7 @@ pub fn check(file: &[u8]) -> Result<(), ImageError> {
         return Err(ImageError::Damaged);
     }
     match label.version.get() {
-        VERSION => Ok(()),
+        OLDEST_VERSION..=VERSION => Ok(()),
         other => Err(ImageError::Version(other)),
     }
 }

@@ -179,6 +179,40 @@ fn the_digest_is_that_of_the_igvm_crate() {
     }
 }
 
+/// The headers are shuffled in place, and the data stays where it is.
+#[test]
+fn a_parameter_area_is_measured_ahead_of_the_run_of_pages_before_it() {
+    const FIXED_HEADER: usize = 24;
+    /// The platform and the guest policy.
+    const FIRST_DIRECTIVE: usize = FIXED_HEADER + 48;
+    /// The three headers of the memory map, and the one of a page.
+    const AREA: usize = 64;
+    const PAGE: usize = 32;
+    let image = Files::new().build().unwrap();
+    assert_eq!(measure(&image).unwrap().digest_as_listed, None);
+    let digest_in_order = |pages_before: usize| {
+        let mut directives = Files::new().directives();
+        directives[..3 + pages_before].rotate_left(3);
+        let file = IgvmFile::new_from_binary(&image, None).unwrap();
+        generate_snp_measurement(file.initializations(), &directives, 1).unwrap()
+    };
+    // The parameters, the secrets and the CPUID page are a run each. Five page tables follow, and
+    // then the stack.
+    for (listed_after, measured_after) in [(1, 0), (2, 1), (4, 3), (8, 3), (9, 8), (11, 8)] {
+        let mut moved = image.clone();
+        moved[FIRST_DIRECTIVE..][..AREA + listed_after * PAGE].rotate_left(AREA);
+        let measured = measure(&resealed(moved)).unwrap();
+        assert_eq!(measured.digest.0, digest_in_order(measured_after));
+        let as_listed = measured.digest_as_listed.unwrap();
+        assert_eq!(as_listed.0, digest_in_order(listed_after));
+    }
+
+    // QEMU would load no page for an area that is not the one declared.
+    let mut undeclared = image.clone();
+    undeclared[FIRST_DIRECTIVE + AREA - 4] = 1;
+    assert_eq!(measure(&resealed(undeclared)), Err(ImageError::Damaged));
+}
+
 #[test]
 fn the_digest_depends_on_every_input_and_nothing_else() {
     assert!(Files::new().build().unwrap() == Files::new().build().unwrap());

@@ -35,7 +35,9 @@ pub struct Parameters {
     pub command_line: [u8; COMMAND_LINE_SIZE],
     /// A copy of the kernel's, so that the monitor parses nothing that the host sent.
     pub setup_header: SetupHeader,
-    pub reserved: [u8; 5],
+    /// For verifiers: whose init the builder found in the initrd. Zero if it did not look.
+    pub init: u8,
+    pub reserved: [u8; 4],
 }
 
 const _: () = assert!(size_of::<Parameters>() <= PAGE_SIZE as usize);

@@ -1,7 +1,5 @@
 //! The state that all vCPUs share.
 
-use std::io;
-
 use crate::config::Config;
 use crate::host::Host;
 use crate::memory::Memory;
@@ -26,23 +24,22 @@ pub struct Machine {
 
 impl Machine {
     /// A machine with one vCPU for each of `apic_ids`, all its memory shared, and nothing to run.
-    /// Fails if the trace file cannot be created.
     pub fn new(
         config: Config,
         memory: Memory,
         apic_ids: &[u32],
         threads: Box<dyn Threads>,
-    ) -> io::Result<Self> {
-        Ok(Self {
+    ) -> Self {
+        Self {
             rmp: Rmp::new(memory.frames()),
             psp: Psp::default(),
             tlbs: Tlbs::new(apic_ids.len()),
             host: Host::new(&config, apic_ids),
             tallies: apic_ids.iter().map(|_| Tally::default()).collect(),
-            trace: Trace::create(config.trace.as_deref())?,
+            trace: Trace::default(),
             config,
             memory,
             threads,
-        })
+        }
     }
 }

@@ -11,6 +11,7 @@ use std::sync::atomic::{AtomicU64, Ordering::Relaxed};
 use std::thread;
 use std::time::{Duration, Instant};
 
+use rand_core::{OsRng, RngCore};
 use rustix::event::{PollFd, PollFlags, Timespec, poll};
 use rustix::fs::{AtFlags, Mode, OFlags, inotify, openat, renameat, unlinkat};
 use serde::Serialize;
@@ -168,12 +169,12 @@ impl Output {
         let write = || {
             let mut json = serde_json::to_vec(contents)?;
             json.push(b'\n');
-            let draft = name.with_added_extension("tmp");
-            // If something is there and stays, creating the draft fails.
-            let _ = unlinkat(directory, &draft, AtFlags::empty());
+            let draft = format!(".snp-{:x}", OsRng.next_u64());
             let flags = OFlags::WRONLY | OFlags::CREATE | OFlags::EXCL | OFlags::CLOEXEC;
-            File::from(openat(directory, &draft, flags, Mode::from(0o666))?).write_all(&json)?;
-            Ok(renameat(directory, &draft, directory, name)?)
+            let mut file = File::from(openat(directory, &draft, flags, Mode::from(0o666))?);
+            let written = file.write_all(&json);
+            let replaced = written.and_then(|()| Ok(renameat(directory, &draft, directory, name)?));
+            replaced.inspect_err(|_| _ = unlinkat(directory, &draft, AtFlags::empty()))
         };
         write().map_err(|source| PublishError {
             path: path.clone(),

@@ -3,8 +3,9 @@
 use std::error::Error;
 use std::ffi::{CStr, c_char};
 use std::fmt::Display;
+use std::io::{self, Write};
 use std::sync::atomic::{AtomicBool, AtomicU64, Ordering::SeqCst};
-use std::sync::{Arc, LazyLock, Mutex};
+use std::sync::{Arc, LazyLock, Mutex, OnceLock};
 use std::time::Duration;
 use std::{fs, panic, process, slice, thread};
 
@@ -24,12 +25,19 @@ const PUBLISH_INTERVAL: Duration = Duration::from_millis(100);
 static CONFIG: LazyLock<Mutex<Config>> = LazyLock::new(Mutex::default);
 /// Emptied at exit, so that the last files written are the final ones.
 static REPORTS: Mutex<Option<Publisher>> = Mutex::new(None);
+static TRACED: OnceLock<Arc<Machine>> = OnceLock::new();
+
+/// In one write, or a line of QEMU's could land inside it.
+fn say(message: impl Display) {
+    let line = format!("snp: {}\n", message.to_string().replace('\n', " "));
+    let _ = io::stderr().write_all(line.as_bytes());
+}
 
 /// Prints the one line and exits. Any later caller waits for that exit.
 pub fn die(message: impl Display) -> ! {
     static DYING: AtomicBool = AtomicBool::new(false);
     if !DYING.swap(true, SeqCst) {
-        eprintln!("snp: {}", message.to_string().replace('\n', " "));
+        say(message);
         process::exit(EXIT_STATUS);
     }
     loop {
@@ -137,8 +145,7 @@ fn start(
     let name = path.display().to_string();
     let image = fs::read(&path).map_err(|error| format!("cannot read {name}: {error}"))?;
     let apic_ids: Vec<_> = cpus.iter().map(|slot| slot.apic_id).collect();
-    let machine = Machine::new(config, memory, &apic_ids, Box::new(calls));
-    let machine = Arc::new(machine.map_err(|error| format!("cannot write the trace: {error}"))?);
+    let machine = Arc::new(Machine::new(config, memory, &apic_ids, Box::new(calls)));
 
     // The parser panics on some files whose checksum is right.
     let damaged = format!("{name}: damaged IGVM file");
@@ -156,10 +163,7 @@ fn start(
     .map_err(|error| format!("{name}: {error}"))?;
     panic::set_hook(Box::new(|panic| {
         // Not through `die`: the exit handler takes locks that this thread may hold.
-        eprintln!(
-            "snp: bug in the emulator: {}",
-            panic.to_string().replace('\n', " ")
-        );
+        say(format_args!("bug in the emulator: {panic}"));
     }));
 
     for (index, slot) in cpus.iter_mut().enumerate() {
@@ -171,6 +175,9 @@ fn start(
                 cpu: slot.cpu,
             },
         )));
+    }
+    if machine.config.trace.is_some() {
+        TRACED.get_or_init(|| Arc::clone(&machine));
     }
     if machine.config.counters.is_some() || machine.config.grant_map.is_some() {
         let pause = Pause::new(machine.config.counters.as_deref());
@@ -198,9 +205,11 @@ fn keep_publishing(pause: &Pause) {
 #[unsafe(no_mangle)]
 extern "C" fn snp_finish() {
     let reports = REPORTS.lock().expect("publisher panicked").take();
-    if let Some(mut publisher) = reports
-        && let Err(error) = publisher.publish()
-    {
-        eprintln!("snp: {error}");
+    let unpublished = reports.and_then(|mut it| Some(it.publish().err()?.to_string()));
+    let cut = TRACED.get().and_then(|machine| machine.trace.failure());
+    if let Some(error) = unpublished.or(cut.map(|why| format!("cannot write the trace: {why}"))) {
+        say(error);
+        // SAFETY: it takes no pointer. `exit` is already running, and may not be called again.
+        unsafe { libc::_exit(EXIT_STATUS) }
     }
 }

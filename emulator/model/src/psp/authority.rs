@@ -21,7 +21,6 @@ use rsa::pss::SigningKey;
 use rsa::signature::{Keypair, RandomizedSigner, SignatureEncoding};
 use sha2::Sha384;
 
-use super::chip::TCB;
 use super::random;
 
 type Result<T> = std::result::Result<T, Box<dyn Error>>;
@@ -37,24 +36,24 @@ struct Authority {
     key: SigningKey<Sha384>,
 }
 
-/// Returns the ARK, the ASK and the VCEK.
-pub(super) fn certify(key: &VerifyingKey, chip_id: &[u8]) -> Result<[Document; 3]> {
+/// Returns the ARK, the ASK, and a VCEK for each key and its TCB.
+pub(super) fn certify(keys: &[(VerifyingKey, [u8; 8])], chip_id: &[u8]) -> Result<Vec<Document>> {
     let (ark, ask) = (Authority::new("TEST-ARK")?, Authority::new("TEST-ASK")?);
     let amd = |arcs: &str, value| extension(&format!("1.3.6.1.4.1.3704.1.{arcs}"), false, value);
-    let extensions = [
-        amd("1", 0u8.to_der()?)?,
-        amd("2", Ia5StringRef::new("Milan-B0")?.to_der()?)?,
-        amd("3.1", TCB[0].to_der()?)?,
-        amd("3.2", TCB[1].to_der()?)?,
-        amd("3.3", TCB[6].to_der()?)?,
-        amd("3.8", TCB[7].to_der()?)?,
-        amd("4", chip_id.to_vec())?,
-    ];
-    Ok([
-        ark.delegate(&ark)?,
-        ark.delegate(&ask)?,
-        ask.issue(name("TEST-VCEK")?, key, &extensions)?,
-    ])
+    let mut certificates = vec![ark.delegate(&ark)?, ark.delegate(&ask)?];
+    for (key, tcb) in keys {
+        let extensions = [
+            amd("1", 0u8.to_der()?)?,
+            amd("2", Ia5StringRef::new("Milan-B0")?.to_der()?)?,
+            amd("3.1", tcb[0].to_der()?)?,
+            amd("3.2", tcb[1].to_der()?)?,
+            amd("3.3", tcb[6].to_der()?)?,
+            amd("3.8", tcb[7].to_der()?)?,
+            amd("4", chip_id.to_vec())?,
+        ];
+        certificates.push(ask.issue(name("TEST-VCEK")?, key, &extensions)?);
+    }
+    Ok(certificates)
 }
 
 fn constructed(tag: Tag, parts: &[Der]) -> Result<Der> {

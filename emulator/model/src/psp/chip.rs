@@ -1,6 +1,7 @@
 //! The identity of the emulated chip: its key and certificates, kept in a directory.
 
 use std::error::Error;
+use std::fmt::Display;
 use std::fs::{self, DirBuilder};
 use std::os::unix::fs::DirBuilderExt;
 use std::path::{Path, PathBuf};
@@ -12,19 +13,22 @@ use p384::pkcs8::{DecodePrivateKey, Document, EncodePrivateKey, LineEnding, der}
 use rand_core::OsRng;
 use sha2::{Digest, Sha512};
 
+use super::firmware::Firmware;
 use super::{authority, random};
 
-/// In Milan's order: boot loader, TEE, four unused bytes, SNP firmware and microcode.
-pub(super) const TCB: [u8; 8] = [4, 1, 0, 0, 0, 0, 24, 219];
-
-const FORMAT: &str = "1\n";
+const FORMAT: &str = "2\n";
+/// A chip in this format has one VCEK, which is for the old firmware.
+const FIRST_FORMAT: &str = "1\n";
 const FORMAT_FILE: &str = "version";
-const KEY_FILE: &str = "vcek.key";
+const FIRMWARE_FILE: &str = "firmware";
 const PEM_LABEL: &str = "CERTIFICATE";
-const CERTIFICATE_FILES: [&str; 3] = ["ark.pem", "ask.pem", "vcek.pem"];
 
 pub(crate) struct Chip {
+    /// The same under every firmware. The chip's ID and derived keys come from it.
+    identity: SigningKey,
+    /// The VCEK of the firmware that runs.
     key: SigningKey,
+    pub(super) firmware: Firmware,
     /// The ARK, the ASK and the VCEK, as DER.
     pub certificates: [Vec<u8>; 3],
 }
@@ -44,7 +48,7 @@ impl Chip {
     }
 
     fn read(directory: &Path) -> Result<Self, Box<dyn Error>> {
-        fn load<T, E: Error>(
+        fn load<T, E: Display>(
             directory: &Path,
             name: &str,
             parse: impl FnOnce(&str) -> Result<T, E>,
@@ -54,27 +58,42 @@ impl Chip {
             parse(&text).map_err(|error| format!("{name}: {error}"))
         }
 
-        if fs::read_to_string(directory.join(FORMAT_FILE))? != FORMAT {
-            return Err("its format is not version 1".into());
-        }
-        let [ark, ask, vcek] = CERTIFICATE_FILES.map(|name| {
-            load(directory, name, |text| match Document::from_pem(text)? {
+        let firmware = match &*fs::read_to_string(directory.join(FORMAT_FILE))? {
+            FORMAT => load(directory, FIRMWARE_FILE, Firmware::named)?,
+            FIRST_FORMAT => Firmware {
+                vcek: Firmware::NEW.vcek,
+                ..Firmware::OLD
+            },
+            _ => return Err("its format is not version 1 or 2".into()),
+        };
+        let [ark, ask, vcek] = ["ark", "ask", firmware.vcek].map(|name| {
+            let parse = |text: &str| match Document::from_pem(text)? {
                 (PEM_LABEL, certificate) => Ok(certificate.into_vec()),
                 _ => Err(der::Error::from(der::pem::Error::Label)),
-            })
+            };
+            load(directory, &format!("{name}.pem"), parse)
         });
+        let key = |name| {
+            load(
+                directory,
+                &format!("{name}.key"),
+                SigningKey::from_pkcs8_pem,
+            )
+        };
         Ok(Self {
-            key: load(directory, KEY_FILE, SigningKey::from_pkcs8_pem)?,
+            identity: key(Firmware::NEW.vcek)?,
+            key: key(firmware.vcek)?,
+            firmware,
             certificates: [ark?, ask?, vcek?],
         })
     }
 
     pub(super) fn id(&self) -> [u8; 64] {
-        id_of(self.key.verifying_key())
+        id_of(self.identity.verifying_key())
     }
 
     pub(super) fn secret(&self) -> Vec<u8> {
-        self.key.to_bytes().to_vec()
+        self.identity.to_bytes().to_vec()
     }
 
     pub(super) fn sign(&self, message: &[u8]) -> Signature {
@@ -95,14 +114,22 @@ fn default_directory() -> Option<PathBuf> {
 
 /// The directory appears whole or not at all, and replaces nothing but an empty one.
 fn create(directory: &Path) -> Result<(), Box<dyn Error>> {
-    let key = SigningKey::random(&mut OsRng);
-    let certificates = authority::certify(key.verifying_key(), &id_of(key.verifying_key()))?;
     let mut files = vec![
-        (FORMAT_FILE, FORMAT.to_owned()),
-        (KEY_FILE, key.to_pkcs8_pem(LineEnding::LF)?.to_string()),
+        (FORMAT_FILE.to_owned(), FORMAT.to_owned()),
+        (FIRMWARE_FILE.to_owned(), "new\n".to_owned()),
     ];
-    for (name, certificate) in CERTIFICATE_FILES.into_iter().zip(certificates) {
-        files.push((name, certificate.to_pem(PEM_LABEL, LineEnding::LF)?));
+    let (mut names, mut keys) = (vec!["ark", "ask"], Vec::new());
+    for Firmware { tcb, vcek, .. } in [Firmware::NEW, Firmware::OLD] {
+        let key = SigningKey::random(&mut OsRng);
+        let text = key.to_pkcs8_pem(LineEnding::LF)?.to_string();
+        files.push((format!("{vcek}.key"), text));
+        names.push(vcek);
+        keys.push((*key.verifying_key(), tcb));
+    }
+    let certificates = authority::certify(&keys, &id_of(&keys[0].0))?;
+    for (name, certificate) in names.into_iter().zip(certificates) {
+        let text = certificate.to_pem(PEM_LABEL, LineEnding::LF)?;
+        files.push((format!("{name}.pem"), text));
     }
 
     let draft = directory.with_extension(format!("{:x}", u64::from_le_bytes(random())));

@@ -44,6 +44,8 @@ pub enum LaunchError {
     Digest(LaunchDigest),
     #[error("the {0} key's signature in the ID block is not valid")]
     Signature(&'static str),
+    #[error("cannot write the trace: {0}")]
+    Trace(std::io::Error),
 }
 
 /// Loads `image` and hands its VMSA to vCPU 0. `cpu` supplies the CPUID values.
@@ -64,7 +66,7 @@ pub fn launch(machine: &Machine, cpu: &mut impl Cpu, image: &[u8]) -> Result<(),
         areas: BTreeMap::new(),
         vmsa: None,
     };
-    for directive in file.directives() {
+    for directive in in_qemus_order(&IgvmFile::new_from_binary(image, None)?) {
         loader.apply(cpu, directive)?;
     }
     let (gpa, page) = loader.vmsa.ok_or(LaunchError::BootVmsa)?;
@@ -73,6 +75,9 @@ pub fn launch(machine: &Machine, cpu: &mut impl Cpu, image: &[u8]) -> Result<(),
     let mut guest = loader.guest;
     guest.digest.extend(gpa, PageKind::Vmsa, &vmsa);
     guest.identity = identity::identify(file.directives(), guest.digest, guest.policy)?;
+    if let Some(path) = &machine.config.trace {
+        machine.trace.start(path).map_err(LaunchError::Trace)?;
+    }
     let guest = machine.psp.context.get_or_init(|| guest);
     let event = format_args!("launch digest {}", guest.digest);
     machine.trace.log(0, Vmpl::ZERO, event);
@@ -80,16 +85,54 @@ pub fn launch(machine: &Machine, cpu: &mut impl Cpu, image: &[u8]) -> Result<(),
     Ok(())
 }
 
+/// QEMU gathers adjacent pages of one sort, and holds that run back until a page comes that does not
+/// continue it, or the file ends. Any other directive takes effect at once, and so overtakes the run.
+fn in_qemus_order(file: &IgvmFile) -> Vec<&Directive> {
+    let ours = snp_mask(file).unwrap_or_default();
+    let (mut order, mut held) = (Vec::new(), Vec::new());
+    let mut continuation = None;
+    for directive in file.directives() {
+        if (directive.compatibility_mask()).is_some_and(|mask| mask & ours == 0) {
+            continuation = None;
+            continue;
+        }
+        let Directive::PageData {
+            gpa,
+            compatibility_mask,
+            flags,
+            data_type,
+            data,
+        } = directive
+        else {
+            order.push(directive);
+            continuation = None;
+            continue;
+        };
+        let sort = (compatibility_mask, flags, data_type, data.is_empty());
+        if continuation != Some((*gpa, sort)) {
+            order.append(&mut held);
+        }
+        held.push(directive);
+        let len = if flags.is_2mb_page() { HUGE_PAGE } else { PAGE };
+        continuation = Some((gpa.wrapping_add(len), sort));
+    }
+    order.extend(held);
+    order
+}
+
+/// The bit that stands for SEV-SNP in the file's headers.
+fn snp_mask(file: &IgvmFile) -> Option<u32> {
+    let mask = |IgvmPlatformHeader::SupportedPlatform(platform): &_| {
+        (platform.platform_type == IgvmPlatformType::SEV_SNP).then_some(platform.compatibility_mask)
+    };
+    file.platforms().iter().find_map(mask)
+}
+
 /// Returns the guest policy.
 fn check_headers(file: &IgvmFile) -> Result<u64, LaunchError> {
     const SMT_AND_RESERVED: u64 = 3 << 16;
 
-    let is_snp = |IgvmPlatformHeader::SupportedPlatform(platform): &_| {
-        platform.platform_type == IgvmPlatformType::SEV_SNP
-    };
-    if !file.platforms().iter().any(is_snp) {
-        return Err(LaunchError::Platform);
-    }
+    snp_mask(file).ok_or(LaunchError::Platform)?;
     file.initializations()
         .iter()
         .try_fold(SMT_AND_RESERVED, |_, header| match *header {

@@ -4,6 +4,7 @@
 mod authority;
 mod chip;
 mod digest;
+mod firmware;
 mod identity;
 mod launch;
 mod message;

@@ -4,7 +4,7 @@ use hmac::{Hmac, Mac};
 use sha2::Sha256;
 use zerocopy::{FromBytes, IntoBytes};
 
-use super::chip::{Chip, TCB};
+use super::chip::Chip;
 use super::message::Request;
 use super::{Context, Status};
 
@@ -83,12 +83,10 @@ fn report(
     level: u32,
     request: &ReportRequest,
 ) -> Result<Vec<u8>, Status> {
-    const VERSION: u32 = 3;
     const ECDSA_P384_SHA384: u32 = 1;
     const SMT_ENABLED: u64 = 1;
+    const ALIAS_CHECK_COMPLETE: u64 = 1 << 5;
     const NO_MIGRATION_AGENT: [u8; 32] = [0xff; 32];
-    /// Build, minor and major.
-    const FIRMWARE: [u8; 3] = [29, 55, 1];
 
     require((level..=3).contains(&request.vmpl) && request.reserved == [0; 24])?;
     check_key_choice(request.key)?;
@@ -96,17 +94,18 @@ fn report(
     let nibble = |at: u32| (guest.processor >> at & 0xf) as u8;
     let family = nibble(8).wrapping_add((guest.processor >> 20) as u8);
     let processor = [family, nibble(16) << 4 | nibble(4), nibble(0)];
-    let identity = &guest.identity;
+    let (identity, firmware) = (&guest.identity, &chip.firmware);
+    let platform = SMT_ENABLED | (ALIAS_CHECK_COMPLETE * u64::from(firmware.alias_check));
     let fields: &[(usize, &[u8])] = &[
-        (0x000, VERSION.as_bytes()),
+        (0x000, firmware.report_version.as_bytes()),
         (0x004, identity.svn.as_bytes()),
         (0x008, guest.policy.as_bytes()),
         (0x010, &identity.family),
         (0x020, &identity.image),
         (0x030, request.vmpl.as_bytes()),
         (0x034, ECDSA_P384_SHA384.as_bytes()),
-        (0x038, &TCB),
-        (0x040, SMT_ENABLED.as_bytes()),
+        (0x038, &firmware.tcb),
+        (0x040, platform.as_bytes()),
         (0x048, &[identity.author_key.is_some().into()]),
         (0x050, &request.data),
         (0x090, &guest.digest.0),
@@ -114,13 +113,15 @@ fn report(
         (0x110, &identity.author_key.unwrap_or([0; 48])),
         (0x140, &guest.report_id),
         (0x160, &NO_MIGRATION_AGENT),
-        (0x180, &TCB),
+        (0x180, &firmware.tcb),
         (0x188, &processor),
         (0x1a0, &chip.id()),
-        (0x1e0, &TCB),
-        (0x1e8, &FIRMWARE),
-        (0x1ec, &FIRMWARE),
-        (0x1f0, &TCB),
+        (0x1e0, &firmware.tcb),
+        (0x1e8, &firmware.release),
+        (0x1ec, &firmware.release),
+        (0x1f0, &firmware.tcb),
+        (0x1f8, firmware.mitigations.as_bytes()),
+        (0x200, firmware.mitigations.as_bytes()),
     ];
     let mut report = vec![0; REPORT_SIZE];
     for &(offset, value) in fields {
@@ -148,7 +149,8 @@ fn key(chip: &Chip, guest: &Context, level: u32, request: &KeyRequest) -> Result
     ];
     require((level..=3).contains(&request.vmpl) && request.reserved == 0)?;
     require(request.fields >> fields.len() == 0 && request.svn <= identity.svn)?;
-    require(request.tcb.iter().zip(&TCB).all(|(asked, is)| asked <= is))?;
+    let mut parts = request.tcb.iter().zip(&chip.firmware.tcb);
+    require(parts.all(|(asked, is)| asked <= is))?;
     check_key_choice(request.root >> 1)?;
 
     let root = match request.root & 1 {

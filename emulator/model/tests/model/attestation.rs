@@ -26,7 +26,7 @@ const REPORT: u8 = 5;
 const POLICY: u64 = 0xb_0000;
 
 /// Most tests share one chip, since making one takes a while.
-const CHIP: &str = concat!(env!("CARGO_TARGET_TMPDIR"), "/test-chip");
+const CHIP: &str = concat!(env!("CARGO_TARGET_TMPDIR"), "/test-chip-2");
 
 fn boot(options: &[(&str, &str)]) -> Guest {
     boot_with(options, b"firmware")
@@ -234,12 +234,35 @@ fn a_chip_is_made_on_first_use_and_says_that_it_is_not_amds() {
 }
 
 #[test]
+fn the_same_chip_runs_each_firmware_under_the_vcek_for_it() {
+    let id = first_report(&mut boot(&[])).chip_id;
+    let copy = tempfile::tempdir().unwrap();
+    for file in fs::read_dir(CHIP).unwrap().map(Result::unwrap) {
+        fs::copy(file.path(), copy.path().join(file.file_name())).unwrap();
+    }
+    for (firmware, vcek, expected) in [
+        ("new", "vcek.pem", (31, true, Some(0xfef))),
+        ("unmitigated\n", "vcek.pem", (31, false, Some(0))),
+        ("old\r\n", "old-vcek.pem", (24, false, None)),
+    ] {
+        fs::write(copy.path().join("firmware"), firmware).unwrap();
+        let report = first_report(&mut boot(&[("chip", copy.path().to_str().unwrap())]));
+        let read = |name| fs::read(copy.path().join(name)).unwrap();
+        let chain = Chain::from_pem(&read("ark.pem"), &read("ask.pem"), &read(vcek)).unwrap();
+        (&chain, &report).verify().unwrap();
+        let alias_check = report.plat_info.alias_check_complete();
+        let found = (report.launch_tcb.snp, alias_check, report.launch_mit_vector);
+        assert_eq!((found, report.chip_id), (expected, id));
+    }
+}
+
+#[test]
 fn a_directory_that_holds_something_else_is_left_alone() {
     let parent = tempfile::tempdir().unwrap();
     let directory = parent.path().join("mine");
     fs::create_dir(&directory).unwrap();
-    for (name, why) in [("notes", "not empty"), ("version", "not version 1")] {
-        fs::write(directory.join(name), "2\n").unwrap();
+    for (name, why) in [("notes", "not empty"), ("version", "not version 1 or 2")] {
+        fs::write(directory.join(name), "3\n").unwrap();
         let mut g = boot(&[("chip", directory.to_str().unwrap())]);
         g.register_ghcb();
         let fatal = g.try_call([PLAIN, REQUEST.0, RESPONSE.0], &[]).unwrap_err();

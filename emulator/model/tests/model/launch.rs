@@ -210,6 +210,29 @@ fn the_digest_agrees_with_the_igvm_crates_for_every_kind_of_page() {
 }
 
 #[test]
+fn a_parameter_area_overtakes_the_run_of_pages_before_it() {
+    let data = |n: u64| page(PAGE + n * 0x1000, IgvmPageDataType::NORMAL, b"data");
+    let zeros = |n: u64| page(PAGE + n * 0x1000, IgvmPageDataType::NORMAL, &[]);
+    let area = parameter(Directive::VpCount, 0);
+    // The pages before the area, and how many of them are measured before it.
+    for (before, first) in [
+        (vec![data(1)], 0),
+        (vec![data(1), data(2), data(3)], 0),
+        (vec![data(1), data(3)], 1),
+        (vec![data(1), zeros(2), zeros(3)], 1),
+        (vec![data(1), data(2), required(HUGE, 0x1000), data(3)], 3),
+    ] {
+        let after = [data(4), boot_vmsa(BOOT_VMSA)];
+        let measured = [&before[..first], &area, &before[first..], &after].concat();
+        let file = igvm::IgvmFile::new_from_binary(&image(0x3_0000, measured), None).unwrap();
+        let expected = generate_snp_measurement(file.initializations(), file.directives(), 1);
+        let launched = try_launch(&image(0x3_0000, [&before[..], &area, &after].concat()));
+        let digest = launched.unwrap().psp.digest().unwrap();
+        assert_eq!(digest.0, expected.unwrap(), "{before:?}");
+    }
+}
+
+#[test]
 fn files_that_a_real_host_refuses_are_refused() {
     let normal = |gpa| page(gpa, IgvmPageDataType::NORMAL, &[]);
     for (directives, message) in [

@@ -109,12 +109,14 @@ fn publishing_follows_no_link_that_appears_later() {
     let g = Guest::boot(&[("counters", text(&out.join("c")))]);
     let mut publisher = Publisher::new(g.machine.clone()).unwrap();
 
-    symlink(other.join("victim"), out.join("c.tmp")).unwrap();
+    symlink(other.join("victim"), out.join("c")).unwrap();
+    fs::write(out.join("c.tmp"), "the user's").unwrap();
     fs::rename(&out, &moved).unwrap();
     symlink(&other, &out).unwrap();
     publisher.publish().unwrap();
     assert_eq!(fs::read_dir(&other).unwrap().count(), 0);
     assert_eq!(read(&moved.join("c"))["version"], 1);
+    assert_eq!(fs::read_dir(&moved).unwrap().count(), 2);
 }
 
 #[test]

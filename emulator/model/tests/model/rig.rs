@@ -187,7 +187,7 @@ pub fn machine(options: &[(&str, &str)]) -> (Arc<Machine>, Arc<ThreadLog>) {
         &APIC_IDS,
         Box::new(FakeThreads(log.clone())),
     );
-    (Arc::new(machine.unwrap()), log)
+    (Arc::new(machine), log)
 }
 
 /// A valid VMSA, whose RIP is 0x1000 times one more than its level.

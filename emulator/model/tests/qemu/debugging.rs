@@ -1,6 +1,9 @@
 //! `vmpl emulate` on an image that is not vmpl's, with the trace and with gdb.
 
 use std::fs;
+use std::net::TcpListener;
+use std::os::unix::fs::MetadataExt;
+use std::os::unix::process::CommandExt;
 use std::process::{Command, Stdio};
 use std::thread::sleep;
 use std::time::Duration;
@@ -79,6 +82,8 @@ fn gdb_starts_at_the_first_instruction_and_follows_the_levels() {
     while !dir.path().join("gdb.sock").exists() && emulator.try_wait().unwrap().is_none() {
         sleep(Duration::from_millis(20));
     }
+    let socket = dir.path().join("gdb.sock").metadata().unwrap();
+    assert_eq!(socket.mode() & 0o777, 0o600);
     let gdb = Command::new("timeout")
         .args("120 gdb -nx -batch -ex".split(' '))
         .args(["set remotetimeout 60", "-x", "script", "guest"])
@@ -101,6 +106,51 @@ fn gdb_starts_at_the_first_instruction_and_follows_the_levels() {
     assert!(end.contains("reason set 15, code 0,"), "{end}");
 }
 
+/// Sends one request to the port, and prints the first byte that comes back.
+const CLIENT: &str = r#"
+    until exec 3<>/dev/tcp/127.0.0.1/$0; do sleep 0.05; done 2>/dev/null
+    printf '+$?#3f' >&3; head -c 1 <&3
+"#;
+
+#[test]
+fn the_gdb_port_serves_its_own_user_again_and_again_and_no_other() {
+    let free = TcpListener::bind("127.0.0.1:0").unwrap().local_addr();
+    let port = free.unwrap().port().to_string();
+    let (dir, mut command) = emulate(Case::RegisterFile, &format!("--gdb {port}"));
+    let emulator = command.spawn().unwrap();
+    let own = dir.path().metadata().unwrap().uid();
+    let answer = |user| {
+        let mut client = Command::new("timeout");
+        client.args(["60", "bash", "-c", CLIENT, &port]);
+        client.current_dir("/").uid(user).output().unwrap().stdout
+    };
+    assert!(!answer(own).is_empty());
+    // Only root can be someone else.
+    if own == 0 {
+        assert_eq!(answer(65534), b"");
+    }
+    let gdb = Command::new("timeout")
+        .args("120 gdb -nx -batch -ex".split(' '))
+        .args(["set remotetimeout 60", "-ex"])
+        .arg(format!("target remote 127.0.0.1:{port}"))
+        .args(["-ex", "print $vmpl", "-ex", "detach"])
+        .output();
+    let end = String::from_utf8(emulator.wait_with_output().unwrap().stderr).unwrap();
+    let transcript = String::from_utf8(gdb.unwrap().stdout).unwrap();
+    assert_in_order(&transcript, &["$1 = 0\n", "detached"]);
+    assert_in_order(&end, &["reason set 15, code 0,"]);
+    assert_eq!(end.contains("not from your own user"), own == 0, "{end}");
+    TcpListener::bind(format!("127.0.0.1:{port}")).expect("the port is free again");
+}
+
+#[test]
+fn qemus_own_options_open_no_stub() {
+    let (_dir, mut command) = emulate(Case::UserMode, "-- -gdb tcp:127.0.0.1:0");
+    let output = command.output().unwrap();
+    assert_eq!(output.status.code(), Some(125));
+    assert!(output.stderr.ends_with(b"; use --gdb PORT\n"), "{output:?}");
+}
+
 #[test]
 fn no_option_overwrites_the_image() {
     for (option, reason) in [
@@ -113,4 +163,14 @@ fn no_option_overwrites_the_image() {
         assert_eq!(output.stderr, format!("vmpl: {reason}\n").as_bytes());
         assert!(fs::read(dir.path().join("guest.igvm")).unwrap() == image(Case::UserMode));
     }
+}
+
+#[test]
+fn a_launch_that_fails_leaves_the_last_trace() {
+    let (dir, mut command) = emulate(Case::UserMode, "--trace events");
+    for name in ["guest.igvm", "events"] {
+        fs::write(dir.path().join(name), "old").unwrap();
+    }
+    assert_eq!(command.output().unwrap().status.code(), Some(125));
+    assert_eq!(fs::read(dir.path().join("events")).unwrap(), b"old");
 }
