@@ -55,12 +55,14 @@ fn seeds() -> [Vec<u8>; 3] {
 /// Whatever is accepted must hold the one real report.
 fn accepts(file: &[u8], certificates: Vec<Certificate>) -> bool {
     let expected = Expectations {
-        digest: REPORT[0x90..0xc0].try_into().unwrap(),
+        digests: vec![REPORT[0x90..0xc0].try_into().unwrap()],
         nonce: Nonce(REPORT[0x50..0x90].try_into().unwrap()),
-        minimum_tcb: None,
+        minimum_tcb: "snp=8".parse().ok(),
+        mitigations: None,
         product: Some("Milan".into()),
         roots: Vec::new(),
         certificates,
+        revocation_lists: Vec::new(),
         now: UNIX_EPOCH + Duration::from_secs(1_750_000_000),
     };
     let accepted = !verify(file, &expected).iter().any(|check| check.failed());

@@ -2,13 +2,17 @@
 
 use std::time::SystemTime;
 
-use sev::certs::snp::{self, Verifiable};
-use x509_cert::der::asn1::{Ia5StringRef, ObjectIdentifier};
-use x509_cert::der::{Decode, DecodePem};
+use p384::ecdsa::signature::Verifier;
+use rsa::pkcs8::DecodePublicKey;
+use rsa::{RsaPublicKey, pss};
+use sha2::Sha384;
+use x509_cert::der::asn1::{BitString, Ia5StringRef, ObjectIdentifier};
+use x509_cert::der::{Decode, DecodeOwned, Encode};
+use x509_cert::name::Name;
 
-const EC_KEY: ObjectIdentifier = ObjectIdentifier::new_unwrap("1.2.840.10045.2.1");
+use crate::report::KeyKind;
+
 const COMMON_NAME: ObjectIdentifier = ObjectIdentifier::new_unwrap("2.5.4.3");
-const PEM_END: &str = "-----END CERTIFICATE-----";
 
 /// A GUID, an offset and a length.
 const ENTRY_SIZE: usize = 24;
@@ -16,19 +20,29 @@ const ENTRY_SIZE: usize = 24;
 const MAX_ENTRIES: usize = 16;
 
 #[derive(Clone, Debug, PartialEq, Eq)]
-pub struct Certificate(x509_cert::Certificate);
+pub struct Certificate(pub(crate) x509_cert::Certificate);
+
+/// One value as DER, or any number as PEM. Text around those, and PEM with another `label`, is skipped.
+pub(crate) fn decode<T: DecodeOwned>(file: &[u8], label: &str) -> Result<Vec<T>, String> {
+    let from_der = |der: &[u8]| T::from_der(der).map_err(|error| error.to_string());
+    let blocks = pem::parse_many(&*crate::text(file)).map_err(|error| error.to_string())?;
+    if blocks.is_empty() {
+        return Ok(vec![from_der(file)?]);
+    }
+    let wanted = blocks.iter().filter(|block| block.tag() == label);
+    let all: Vec<T> = (wanted.map(|block| from_der(block.contents()))).collect::<Result<_, _>>()?;
+    match all.is_empty() {
+        true => Err(format!("it holds only a {}", blocks[0].tag())),
+        false => Ok(all),
+    }
+}
 
 impl Certificate {
     /// One certificate as DER, or any number as PEM.
     pub fn parse_all(bytes: &[u8]) -> Result<Vec<Self>, String> {
-        let all = match str::from_utf8(bytes) {
-            Ok(text) if text.contains(PEM_END) => (text.split_inclusive(PEM_END))
-                .filter(|part| !part.trim().is_empty())
-                .map(|part| x509_cert::Certificate::from_pem(part.trim()).map(Self))
-                .collect(),
-            _ => x509_cert::Certificate::from_der(bytes).map(|one| vec![Self(one)]),
-        };
-        all.map_err(|error| format!("not a certificate in PEM or DER: {error}"))
+        let all = decode(bytes, "CERTIFICATE");
+        let all = all.map_err(|why| format!("not a certificate in PEM or DER: {why}"))?;
+        Ok(all.into_iter().map(Self).collect())
     }
 
     /// Skips an entry that holds anything else, such as a revocation list. The GUIDs are only the
@@ -55,14 +69,38 @@ impl Certificate {
         }
     }
 
-    /// Whether it is of the kind that signs reports: a VCEK or a VLEK. Authorities have RSA keys.
-    pub(crate) fn is_leaf(&self) -> bool {
-        self.0.tbs_certificate.subject_public_key_info.algorithm.oid == EC_KEY
+    /// `None` for one that signs no reports. A VCEK names its chip, and a VLEK its cloud provider.
+    pub(crate) fn kind(&self) -> Option<KeyKind> {
+        match (self.chip_id(), self.amd_extension("5")) {
+            (Some(_), None) => Some(KeyKind::Vcek),
+            (None, Some(_)) => Some(KeyKind::Vlek),
+            _ => None,
+        }
     }
 
-    pub(crate) fn signed(&self, other: &Self) -> bool {
-        self.0.tbs_certificate.subject == other.0.tbs_certificate.issuer
-            && (&self.for_sev(), &other.for_sev()).verify().is_ok()
+    pub(crate) fn chip_id(&self) -> Option<&[u8]> {
+        self.amd_extension("4")
+    }
+
+    pub(crate) fn public_key<T: DecodePublicKey>(&self) -> Option<T> {
+        let der = self.0.tbs_certificate.subject_public_key_info.to_der();
+        T::from_public_key_der(&der.ok()?).ok()
+    }
+
+    pub(crate) fn signed(&self, Self(other): &Self) -> bool {
+        let body = &other.tbs_certificate;
+        body.signature == other.signature_algorithm
+            && self.issued(&body.issuer, body, &other.signature)
+    }
+
+    /// AMD's authorities sign with RSA-PSS and SHA-384, and nothing else is taken.
+    pub(crate) fn issued(&self, issuer: &Name, body: &impl Encode, signature: &BitString) -> bool {
+        let verify = || {
+            let key = pss::VerifyingKey::<Sha384>::new(self.public_key::<RsaPublicKey>()?);
+            let signature = pss::Signature::try_from(signature.as_bytes()?).ok()?;
+            key.verify(&body.to_der().ok()?, &signature).ok()
+        };
+        self.0.tbs_certificate.subject == *issuer && verify().is_some()
     }
 
     pub(crate) fn check_dates(&self, now: SystemTime) -> Result<(), String> {
@@ -86,9 +124,5 @@ impl Certificate {
     pub(crate) fn product(&self) -> Option<&str> {
         let name = Ia5StringRef::from_der(self.amd_extension("2")?).ok()?;
         name.as_str().split('-').next()
-    }
-
-    pub(crate) fn for_sev(&self) -> snp::Certificate {
-        self.0.clone().into()
     }
 }

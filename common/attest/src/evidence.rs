@@ -5,8 +5,10 @@ use std::str::FromStr;
 use serde::{Deserialize, Serialize};
 use sha2::{Digest, Sha512};
 
+use crate::report::Report;
+
 const VERSION: u32 = 1;
-const REPORT_SIZE: usize = 0x4a0;
+const REPORT_SIZE: usize = size_of::<Report>();
 /// An SVSM's manifest starts with this, and then has its own length.
 const MANIFEST_GUID: &[u8] = b"\xbb\x9e\x84\x63\x92\x3d\x70\x46\xa1\xff\x58\xf9\xc9\x4b\x87\xbb";
 
@@ -52,7 +54,8 @@ impl Evidence {
         #[derive(Deserialize)]
         struct Anything {}
 
-        if !file.trim_ascii_start().starts_with(b"{") {
+        let text = crate::text(file);
+        if !text.trim_start().starts_with('{') {
             return match file.len() {
                 REPORT_SIZE => Ok(Self {
                     report: file.to_vec(),
@@ -65,14 +68,13 @@ impl Evidence {
             };
         }
         let damaged = |error| format!("the file is damaged: {error}");
-        let Versioned::<Anything> { version, .. } =
-            serde_json::from_slice(file).map_err(damaged)?;
+        let Versioned::<Anything> { version, .. } = serde_json::from_str(&text).map_err(damaged)?;
         if version != VERSION {
             return Err(format!(
                 "the file has format {version}, and this vmpl reads only {VERSION}"
             ));
         }
-        let evidence: Self = serde_json::from_slice(file).map_err(damaged)?;
+        let evidence: Self = serde_json::from_str(&text).map_err(damaged)?;
         // Anything else could be the tail of a longer nonce that only began with the verifier's.
         let manifest = &evidence.manifest;
         let start = [MANIFEST_GUID, &(manifest.len() as u32).to_le_bytes()].concat();

@@ -3,7 +3,6 @@
 use std::fmt;
 use std::str::FromStr;
 
-use sev::firmware::host::TcbVersion;
 use x509_cert::der::Decode;
 
 use crate::Certificate;
@@ -18,14 +17,40 @@ const PARTS: [(&str, &str); 5] = [
 ];
 
 /// A version for some of the parts. Only Turin and later have an FMC.
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
 pub struct Tcb([Option<u8>; PARTS.len()]);
 
 impl Tcb {
-    pub(crate) fn reported(tcb: TcbVersion) -> Self {
-        let [bootloader, tee, snp, microcode] =
-            [tcb.bootloader, tcb.tee, tcb.snp, tcb.microcode].map(Some);
-        Self([tcb.fmc, bootloader, tee, snp, microcode])
+    /// From a report. `None` if a reserved byte is not zero.
+    pub(crate) fn unpack(bytes: [u8; 8], has_fmc: bool) -> Option<Self> {
+        let (fmc, rest) = match (has_fmc, bytes) {
+            (true, [fmc, loader, tee, snp, 0, 0, 0, code]) => (Some(fmc), [loader, tee, snp, code]),
+            (false, [loader, tee, 0, 0, 0, 0, snp, code]) => (None, [loader, tee, snp, code]),
+            _ => return None,
+        };
+        let [bootloader, tee, snp, microcode] = rest.map(Some);
+        Some(Self([fmc, bootloader, tee, snp, microcode]))
+    }
+
+    pub(crate) fn new(snp: u8, microcode: Option<u8>) -> Self {
+        Self([None, None, None, Some(snp), microcode])
+    }
+
+    pub(crate) fn has_fmc(self) -> bool {
+        self.0[0].is_some()
+    }
+
+    pub(crate) fn snp(self) -> Option<u8> {
+        self.0[3]
+    }
+
+    pub(crate) fn microcode(self) -> Option<u8> {
+        self.0[4]
+    }
+
+    /// Takes from `other` the parts that this lacks.
+    pub(crate) fn or(self, other: Self) -> Self {
+        Self(std::array::from_fn(|n| self.0[n].or(other.0[n])))
     }
 
     pub(crate) fn certified(leaf: &Certificate) -> Self {

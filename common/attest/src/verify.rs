@@ -2,22 +2,25 @@
 
 use std::time::SystemTime;
 
-use sev::certs::snp::Verifiable;
-use sev::firmware::guest::AttestationReport as Report;
-use sev::parser::ByteParser;
-
-use crate::{Certificate, Evidence, Nonce, Tcb, chain};
+use crate::floor::{self, Floor, Floors};
+use crate::report::{KeyKind, Report, Versions};
+use crate::{Certificate, Evidence, Nonce, RevocationList, Tcb, chain};
 
 pub struct Expectations {
-    pub digest: [u8; 48],
+    /// The digests that hosts give for one image. The first is QEMU's.
+    pub digests: Vec<[u8; 48]>,
     pub nonce: Nonce,
+    /// Each part that it has stands in place of the built-in floor's.
     pub minimum_tcb: Option<Tcb>,
+    /// The bits that the mitigation vectors must have, in place of the floor's.
+    pub mitigations: Option<u64>,
     /// The kind of processor. Each kind counts its firmware versions by itself.
     pub product: Option<String>,
     /// If there are any, they are trusted in place of AMD's.
     pub roots: Vec<Certificate>,
     /// They come before the host's, and are trusted no more than those.
     pub certificates: Vec<Certificate>,
+    pub revocation_lists: Vec<RevocationList>,
     pub now: SystemTime,
 }
 
@@ -44,59 +47,66 @@ impl Check {
 /// The file is to be believed if no check has failed.
 pub fn verify(file: &[u8], expected: &Expectations) -> Vec<Check> {
     let check = |name, finding| Check { name, finding };
-    let parsed = Evidence::parse(file).and_then(|file| Ok((parse_report(&file.report)?, file)));
+    let parsed = Evidence::parse(file).and_then(|file| Ok((Report::parse(&file.report)?, file)));
     let (report, evidence) = match parsed {
         Ok(parsed) => parsed,
         Err(why) => return vec![check("format", Finding::Failure(why))],
     };
     let from_host = Certificate::from_table(&evidence.certificates);
     let certificates = [&expected.certificates[..], &from_host].concat();
-    let leaf = certificates.iter().find(|one| one.is_leaf());
-    let chain = check_chain(&report, leaf, &certificates, expected);
+    let (leaf, is_signed) = choose_leaf(&report, &certificates);
+    let versions = match report.versions(leaf) {
+        Ok(versions) => versions,
+        Err(why) => return vec![check("format", Finding::Failure(why))],
+    };
+    let chain = check_chain(&report, versions.reported, leaf, &certificates, expected);
+    let floors = Floors::of(leaf.and_then(Certificate::product), report.cpuid());
+    let floor = floors.choose(expected.minimum_tcb, expected.mitigations);
 
     vec![
         check("chain", chain.unwrap_or_else(Finding::Failure)),
-        check("signature", check_signature(&report, leaf)),
-        check("digest", check_digest(&report, &expected.digest)),
+        check("signature", check_signature(leaf, is_signed)),
+        check("digest", check_digest(&report, &expected.digests)),
         check("nonce", check_nonce(&report, &evidence, &expected.nonce)),
         check("vmpl", check_level(&report)),
         check("debug", check_debug(&report)),
         check("migration", check_migration(&report)),
         check("product", check_product(leaf, expected.product.as_deref())),
-        check("tcb", check_tcb(&report, expected.minimum_tcb)),
+        check("tcb", check_tcb(versions, &floor, &floors.newest())),
+        check("fixes", check_fixes(&report, &floor, &floors.newest())),
     ]
 }
 
-fn parse_report(bytes: &[u8]) -> Result<Report, String> {
-    if bytes.iter().all(|&byte| byte == 0) {
-        return Err("the report is empty or all zeros".into());
+/// Among the keys of the kind that the report names, the one that signed it, or else the first.
+fn choose_leaf<'a>(report: &Report, all: &'a [Certificate]) -> (Option<&'a Certificate>, bool) {
+    let kind = report.key_kind().ok();
+    let mut leaves = all
+        .iter()
+        .filter(|one| kind.is_some() && one.kind() == kind);
+    match leaves.clone().find(|leaf| report.is_signed_by(leaf)) {
+        Some(signer) => (Some(signer), true),
+        None => (leaves.next(), false),
     }
-    let report = Report::from_bytes(bytes);
-    let report = report.map_err(|error| format!("the report cannot be read: {error}"))?;
-    // The crate verifies the report as it would write it, and 48 bytes of each 72-byte number.
-    // Without these two checks, a change to any byte that it drops would pass.
-    let signature = &report.signature;
-    let is_exact = report.to_bytes().is_ok_and(|again| again[..] == *bytes)
-        && [signature.r(), signature.s()].map(|number| &number[48..]) == [&[0; 24]; 2];
-    is_exact
-        .then_some(report)
-        .ok_or_else(|| "the report has reserved bytes that are not zero".into())
 }
 
 fn check_chain(
     report: &Report,
+    tcb: Tcb,
     leaf: Option<&Certificate>,
     certificates: &[Certificate],
     expected: &Expectations,
 ) -> Result<Finding, String> {
-    let (chip, tcb) = (
-        hex::encode(report.chip_id),
-        Tcb::reported(report.reported_tcb),
-    );
-    let leaf = leaf.ok_or_else(|| {
-        format!("the host gave no VCEK; name with --certs the one for chip {chip} at {tcb}")
+    let (kind, chip) = (report.key_kind()?, hex::encode(report.chip_id));
+    let leaf = leaf.ok_or_else(|| match kind {
+        KeyKind::Vcek if report.hides_chip() => {
+            format!("the host gave no VCEK, and hides its chip; ask it for the one at {tcb}")
+        }
+        KeyKind::Vcek => {
+            format!("the host gave no VCEK; name with --certs the one for chip {chip} at {tcb}")
+        }
+        KeyKind::Vlek => format!("the host gave no VLEK; name with --certs its one for {tcb}"),
     })?;
-    let chain = chain::find(leaf, certificates, &expected.roots, expected.now)?;
+    let chain = chain::find(leaf, kind, certificates, expected)?;
 
     // A key that leaked from old firmware can sign any report, but its certificate shows its age.
     let certified = Tcb::certified(leaf);
@@ -107,8 +117,8 @@ fn check_chain(
         ));
     }
     // A VLEK names no chip, and a host may hide the chip from the report.
-    let other_chip = |id: &[u8]| report.chip_id != [0; 64] && !report.chip_id.starts_with(id);
-    if leaf.amd_extension("4").is_some_and(other_chip) {
+    let other_chip = |id: &[u8]| !report.hides_chip() && !report.chip_id.starts_with(id);
+    if leaf.chip_id().is_some_and(other_chip) {
         return Err(format!("{} is not for chip {chip}", leaf.name()));
     }
 
@@ -128,21 +138,22 @@ fn judge(passed: bool, good: impl Into<String>, bad: impl Into<String>) -> Findi
     }
 }
 
-fn check_signature(report: &Report, leaf: Option<&Certificate>) -> Finding {
+fn check_signature(leaf: Option<&Certificate>, is_signed: bool) -> Finding {
     let Some(leaf) = leaf else {
         return Finding::Failure("there is no certificate to check it with".into());
     };
     judge(
-        (&leaf.for_sev(), report).verify().is_ok(),
+        is_signed,
         format!("{} signed the report", leaf.name()),
         format!("{} did not sign this report", leaf.name()),
     )
 }
 
-fn check_digest(report: &Report, expected: &[u8; 48]) -> Finding {
-    let [found, wanted] = [&report.measurement, expected].map(hex::encode);
+fn check_digest(report: &Report, expected: &[[u8; 48]]) -> Finding {
+    let found = hex::encode(report.measurement);
+    let wanted = expected.first().map(hex::encode).unwrap_or_default();
     let bad = format!("the guest was launched from {found}, not {wanted}");
-    judge(found == wanted, found, bad)
+    judge(expected.contains(&report.measurement), found, bad)
 }
 
 fn check_nonce(report: &Report, evidence: &Evidence, nonce: &Nonce) -> Finding {
@@ -155,17 +166,17 @@ fn check_nonce(report: &Report, evidence: &Evidence, nonce: &Nonce) -> Finding {
 
 /// All levels share the launch digest, so only this field shows that the monitor asked.
 fn check_level(report: &Report) -> Finding {
-    let asker = match report.vmpl {
+    let asker = match report.vmpl.get() {
         u32::MAX => "the host".into(),
         level => format!("VMPL{level}"),
     };
     let bad = format!("the report is for {asker}, not for VMPL0");
-    judge(report.vmpl == 0, "the report is for VMPL0", bad)
+    judge(report.vmpl.get() == 0, "the report is for VMPL0", bad)
 }
 
 fn check_debug(report: &Report) -> Finding {
     judge(
-        !report.policy.debug_allowed(),
+        !report.allows_debug(),
         "the host may not debug the guest",
         "the host may debug the guest, and so read its memory",
     )
@@ -173,7 +184,7 @@ fn check_debug(report: &Report) -> Finding {
 
 fn check_migration(report: &Report) -> Finding {
     judge(
-        !report.policy.migrate_ma_allowed(),
+        !report.allows_migration_agent(),
         "the guest cannot be given a migration agent",
         "the guest may be given a migration agent, which could export its memory",
     )
@@ -183,9 +194,7 @@ fn check_product(leaf: Option<&Certificate>, wanted: Option<&str>) -> Finding {
     let found = leaf.and_then(Certificate::product);
     let name = found.unwrap_or("unknown");
     let Some(wanted) = wanted else {
-        return Finding::Warning(format!(
-            "{name}; without --product any passes, and each numbers its firmware differently"
-        ));
+        return Finding::Warning(format!("{name}; without --product any passes"));
     };
     let matches = found.is_some_and(|found| found.eq_ignore_ascii_case(wanted));
     judge(
@@ -195,17 +204,63 @@ fn check_product(leaf: Option<&Certificate>, wanted: Option<&str>) -> Finding {
     )
 }
 
-fn check_tcb(report: &Report, minimum: Option<Tcb>) -> Finding {
-    let reported = Tcb::reported(report.reported_tcb);
-    let Some(minimum) = minimum else {
-        return Finding::Warning(format!("{reported}; without --min-tcb any firmware passes"));
+/// `floor` is what the verifier asks for, and `newest` what AMD's bulletins do.
+fn check_tcb(versions: Versions, floor: &Floor, newest: &Floor) -> Finding {
+    let Versions { reported, launch } = versions;
+    let shortfall = |floor: &Floor| {
+        // An update does not undo what older firmware let the host do to this guest.
+        let moments = [(reported, ""), (launch, " at the launch")];
+        let missed = moments.into_iter().find_map(|(tcb, when)| {
+            Some(format!(
+                "{tcb}{when} is below {}",
+                tcb.shortfall(floor.tcb)?
+            ))
+        });
+        let unknown = |part| format!("{reported}; no floor for {part} is known for this processor");
+        missed.or(floor.unknown_part.map(unknown))
     };
-    // An update does not undo what older firmware let the host do to this guest.
-    let at_launch = Tcb::reported(report.launch_tcb);
-    for (tcb, when) in [(reported, ""), (at_launch, " at the launch")] {
-        if let Some(missed) = tcb.shortfall(minimum) {
-            return Finding::Failure(format!("{tcb}{when} is below {missed}"));
+    let date = floor::DATE;
+    match (shortfall(floor), shortfall(newest)) {
+        (Some(why), _) if floor.tcb != newest.tcb && floor.unknown_part.is_none() => {
+            Finding::Failure(why)
         }
+        (Some(why), _) => Finding::Failure(format!(
+            "{why}, by AMD's bulletins up to {date}; --min-tcb sets another floor"
+        )),
+        (None, Some(why)) => Finding::Warning(format!(
+            "{why}, by AMD's bulletins up to {date}; it passes by --min-tcb"
+        )),
+        (None, None) if floor.microcode_is_a_bound => Finding::Warning(format!(
+            "{reported} meets the floor of {date}, but AMD-SB-3061 may ask this processor for newer \
+             microcode; give its number with --min-tcb"
+        )),
+        (None, None) => Finding::Ok(format!("{reported} meets the floor of {date}")),
     }
-    Finding::Ok(reported.to_string())
+}
+
+/// New firmware is not enough: some of its fixes take effect only if the host does its part.
+fn check_fixes(report: &Report, floor: &Floor, newest: &Floor) -> Finding {
+    let in_force = report.mitigations();
+    let lacking = |floor: &Floor| {
+        let mut lacking = Vec::new();
+        if floor.alias_check && !report.has_checked_aliases() {
+            lacking.push("the firmware has not checked for aliased memory".to_owned());
+        }
+        if floor.mitigations & !in_force != 0 {
+            let missing = floor.mitigations & !in_force;
+            lacking.push(format!(
+                "the mitigations in force, {in_force:#x}, lack {missing:#x}"
+            ));
+        }
+        (!lacking.is_empty()).then(|| lacking.join("; "))
+    };
+    match (lacking(floor), lacking(newest)) {
+        (Some(why), _) => Finding::Failure(why),
+        (None, Some(why)) => {
+            Finding::Warning(format!("{why}; it passes by the floor that you set"))
+        }
+        (None, None) => Finding::Ok(format!(
+            "memory has no aliases, and the mitigations in force are {in_force:#x}"
+        )),
+    }
 }

@@ -27,12 +27,14 @@ fn year(year: u64) -> SystemTime {
 
 fn expectations() -> Expectations {
     Expectations {
-        digest: hex::decode(DIGEST).unwrap().try_into().unwrap(),
+        digests: vec![hex::decode(DIGEST).unwrap().try_into().unwrap()],
         nonce: NONCE.parse().unwrap(),
         minimum_tcb: Some("bootloader=3,tee=0,snp=8,microcode=115".parse().unwrap()),
+        mitigations: None,
         product: Some("milan".into()),
         roots: Vec::new(),
         certificates: certificates(VCEK),
+        revocation_lists: Vec::new(),
         now: year(2026),
     }
 }
@@ -66,28 +68,34 @@ fn with_table(entries: &[&[u8]]) -> Evidence {
 }
 
 #[test]
-fn the_real_report_passes_every_check_with_no_warning() {
+fn the_real_report_passes_with_warnings_only_for_its_old_firmware() {
     let checks = verify(&report(), &expectations());
     let chain = "SEV-VCEK < SEV-Milan < ARK-Milan, which is AMD's root";
     assert_eq!(checks[0].finding, Finding::Ok(chain.into()));
     for check in checks {
-        assert!(matches!(check.finding, Finding::Ok(_)), "{check:?}");
+        let is_right = match check.name {
+            "tcb" | "fixes" => matches!(check.finding, Finding::Warning(_)),
+            _ => matches!(check.finding, Finding::Ok(_)),
+        };
+        assert!(is_right, "{check:?}");
     }
+    let by_default = failures(&report(), |e| e.minimum_tcb = None);
+    assert_eq!(by_default, ["tcb", "fixes"]);
 }
 
 #[test]
 fn each_wrong_expectation_fails_its_own_check() {
     let report = report();
-    assert_eq!(failures(&report, |e| e.digest[47] ^= 1), ["digest"]);
+    assert_eq!(failures(&report, |e| e.digests[0][47] ^= 1), ["digest"]);
     assert_eq!(failures(&report, |e| e.nonce.0[63] ^= 1), ["nonce"]);
     let genoa = Some("Genoa".into());
     assert_eq!(failures(&report, |e| e.product = genoa), ["product"]);
     for minimum in [
-        "bootloader=4",
-        "tee=1",
+        "snp=8,bootloader=4",
+        "snp=8,tee=1",
         "snp=9,microcode=1",
-        "microcode=116",
-        "fmc=0",
+        "snp=8,microcode=116",
+        "snp=8,fmc=0",
     ] {
         let failed = failures(&report, |e| e.minimum_tcb = minimum.parse().ok());
         assert_eq!(failed, ["tcb"], "{minimum}");
@@ -187,6 +195,27 @@ fn the_file_has_a_version() {
 }
 
 #[test]
+fn files_load_as_editors_and_other_tools_save_them() {
+    let saved = |text: &str| {
+        let marked = format!("\u{feff}{}", text.replace('\n', " \r\n"));
+        let utf16 = |bytes: fn(u16) -> [u8; 2]| marked.encode_utf16().flat_map(bytes).collect();
+        [
+            utf16(u16::to_le_bytes),
+            utf16(u16::to_be_bytes),
+            marked.clone().into_bytes(),
+        ]
+    };
+    for file in saved(&with_table(&[VCEK]).to_json()) {
+        assert_eq!(Evidence::parse(&file), Ok(with_table(&[VCEK])));
+    }
+    let pem = str::from_utf8(ASK_AND_ARK).unwrap();
+    let annotated = format!("Certificate:\n  Data: caf\u{e9}\n{pem}\n# the end");
+    for file in [saved(pem), saved(&annotated)].concat() {
+        assert_eq!(certificates(&file), certificates(ASK_AND_ARK));
+    }
+}
+
+#[test]
 fn certificates_come_from_the_user_or_else_from_the_host() {
     let unknown_chip = ["chain", "signature", "product"];
     let host_gives = |entries: &[&[u8]], named: bool| {
@@ -195,7 +224,10 @@ fn certificates_come_from_the_user_or_else_from_the_host() {
     };
     assert_eq!(host_gives(&[b"a list", ASK_AND_ARK, VCEK], false), PASSES);
     assert_eq!(host_gives(&[OTHER_VCEK], true), PASSES);
-    assert_eq!(host_gives(&[OTHER_VCEK], false), unknown_chip);
+    assert_eq!(host_gives(&[OTHER_VCEK, VCEK], false), PASSES);
+    // For that chip's product, `snp=8` is new firmware, which must show its fixes.
+    let other_product = [&unknown_chip[..], &["fixes"]].concat();
+    assert_eq!(host_gives(&[OTHER_VCEK], false), other_product);
     assert_eq!(host_gives(&[ASK_AND_ARK], false), unknown_chip);
 
     let mut forged = VCEK.to_vec();
