@@ -7,7 +7,7 @@ use syscalls::x86_64::Sysno as S;
 use vmpl_filter::{Action, Verdict};
 
 use crate::rules::{JIT, LIMITS, NET};
-use crate::{Call, Check, Condition, Endpoints, Net, Op, Policy};
+use crate::{Call, Check, Condition, Net, Op, Policy};
 
 const SOCK_TYPE_MASK: c_int = 0xf;
 /// Asks `personality` for the present one.
@@ -51,24 +51,16 @@ impl Closures {
     }
 
     /// Landlock judges `bind` and `connect` of plain TCP, and nothing else.
-    fn net(&mut self, Net { connect, listen }: &Net) {
+    fn net(&mut self, net: &Net) {
         use libc::{AF_UNIX, EACCES, ENOENT, EOPNOTSUPP};
-        let either =
-            |has: fn(&Endpoints) -> bool| [connect, listen].iter().any(|e| e.any || has(e));
-        let accepts = listen.any || listen.unix || !listen.tcp.is_empty();
-        // A socket of another kind could then do nothing that the lists forbid.
-        let any_socket = connect.any && (listen.any || !accepts);
+        let (connect, any_socket) = (&net.connect, net.allows_any_socket());
         let option = |name| [one_of(&[libc::SOL_TCP]), one_of(&[name])];
         match self.call.0 {
-            S::socket if !any_socket => {
-                // `listen` on an unbound TCP socket is not judged, so it must not be had for "unix".
-                let tcp = !accepts || either(|e| !e.tcp.is_empty());
-                self.socket(tcp, either(|e| e.udp), either(|e| e.unix));
-            }
+            S::socket if !any_socket => self.socket(net.allows_udp(), net.allows_unix()),
             S::socketpair if !any_socket => {
                 self.refuse(&[("family", &none_of(&[AF_UNIX]))], EACCES, OPEN_ALL);
             }
-            S::listen if !accepts => {
+            S::listen if !net.accepts() => {
                 self.refuse(
                     &[],
                     EACCES,
@@ -100,8 +92,8 @@ impl Closures {
         }
     }
 
-    fn socket(&mut self, tcp: bool, udp: bool, unix: bool) {
-        use libc::{AF_INET, AF_INET6, AF_UNIX, EACCES, SOCK_DGRAM, SOCK_STREAM};
+    fn socket(&mut self, udp: bool, unix: bool) {
+        use libc::{AF_INET, AF_INET6, AF_NETLINK, AF_UNIX, EACCES, SOCK_DGRAM, SOCK_STREAM};
         let of_type = |types: &[c_int]| Op::Masked(bits(SOCK_TYPE_MASK), values(types));
         let inet = ("family", &one_of(&[AF_INET, AF_INET6]));
         let stream = ("type", &of_type(&[SOCK_STREAM]));
@@ -112,7 +104,15 @@ impl Closures {
         let mptcp = ("protocol", &one_of(&[libc::IPPROTO_MPTCP]));
         self.refuse(&[inet, mptcp], libc::EPROTONOSUPPORT, OPEN_ALL);
         for checks in [
-            &[("family", &none_of(&[AF_INET, AF_INET6, AF_UNIX]))][..],
+            &[(
+                "family",
+                &none_of(&[AF_INET, AF_INET6, AF_UNIX, AF_NETLINK]),
+            )][..],
+            // A routing socket lists the interfaces. The module lets it do no more.
+            &[
+                ("family", &one_of(&[AF_NETLINK])),
+                ("protocol", &none_of(&[libc::NETLINK_ROUTE])),
+            ],
             &[
                 inet,
                 stream,
@@ -127,19 +127,16 @@ impl Closures {
         ] {
             self.refuse(checks, EACCES, OPEN_ALL);
         }
-        if !tcp {
-            self.refuse(
-                &[inet, stream],
-                EACCES,
-                "add the port to `connect` or `listen` in [net]",
-            );
-        }
+        // Java and `if_nametoindex` ask about interfaces through a plain one, which the module mutes.
         if !udp {
-            self.refuse(
-                &[inet, datagram],
-                EACCES,
-                "add \"udp\" to `connect` in [net]",
-            );
+            let plain = [SOCK_DGRAM, SOCK_DGRAM | libc::SOCK_CLOEXEC];
+            for unusual in [("type", &none_of(&plain)), ("protocol", &none_of(&[0]))] {
+                self.refuse(
+                    &[inet, datagram, unusual],
+                    EACCES,
+                    "add \"udp\" to `connect` in [net]",
+                );
+            }
         }
         if !unix {
             let unix = ("family", &one_of(&[AF_UNIX]));

@@ -42,7 +42,7 @@ pub use error::{Error, nearest, quote};
 pub use expand::{List, action_name};
 pub use files::{Files, PathEntry};
 pub use groups::groups;
-pub use limits::{Limits, Size, Speed};
+pub use limits::{Limits, Size, Speed, parse_duration};
 pub use net::{Endpoints, Net};
 pub use rules::Origin;
 pub use signature::{Constants, Kind, Param, Width, parse_number};

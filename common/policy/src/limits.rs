@@ -103,11 +103,36 @@ fn size(value: Value) -> Result<u64> {
 }
 
 fn time(value: Value) -> Result<Duration> {
+    // In version 1 of the format, units have no case: "5M" is five minutes.
+    let text = value.string().unwrap_or_default();
+    time_with_unit(text).map_err(|wanted| value.expected(wanted))
+}
+
+/// The error says what was expected.
+fn time_with_unit(text: &str) -> std::result::Result<Duration, &'static str> {
     // To humantime, a capital M is a month.
-    let text = value.string().map(str::to_ascii_lowercase);
-    match text.and_then(|text| humantime::parse_duration(text.trim()).ok()) {
-        Some(time) if !time.is_zero() && time <= MAX_TIME => Ok(time),
-        Some(_) => Err(value.expected("a time above 0 and below ten years")),
-        None => Err(value.expected("a time with its unit, like \"30s\" or \"1h 30m\"")),
+    match humantime::parse_duration(text.to_ascii_lowercase().trim()) {
+        Ok(time) if !time.is_zero() && time <= MAX_TIME => Ok(time),
+        Ok(_) | Err(humantime::DurationError::NumberOverflow) => {
+            Err("a time above 0 and below ten years")
+        }
+        Err(_) => Err("a time with its unit, like \"30s\" or \"1h 30m\""),
     }
+}
+
+/// Reads a time limit on a command line. As for `timeout`, a bare number counts seconds.
+pub fn parse_duration(text: &str) -> std::result::Result<Duration, String> {
+    let mut units = text.split(|c: char| !c.is_alphabetic());
+    if units.any(|unit| unit == "M") {
+        return Err(
+            "M may mean minutes or months; write m for minutes, or a number of days, like 30d"
+                .into(),
+        );
+    }
+    let text = text.trim();
+    let is_bare = text
+        .bytes()
+        .all(|byte| byte.is_ascii_digit() || byte == b'.');
+    let unit = if is_bare { "s" } else { "" };
+    time_with_unit(&format!("{text}{unit}")).map_err(|wanted| format!("expected {wanted}"))
 }

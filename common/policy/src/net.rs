@@ -23,6 +23,31 @@ pub struct Endpoints {
     pub any: bool,
 }
 
+impl Net {
+    pub(crate) fn accepts(&self) -> bool {
+        self.listen.any || self.listen.unix || !self.listen.tcp.is_empty()
+    }
+
+    fn either(&self, has: fn(&Endpoints) -> bool) -> bool {
+        [&self.connect, &self.listen]
+            .into_iter()
+            .any(|list| list.any || has(list))
+    }
+
+    pub fn allows_udp(&self) -> bool {
+        self.either(|list| list.udp)
+    }
+
+    pub(crate) fn allows_unix(&self) -> bool {
+        self.either(|list| list.unix)
+    }
+
+    /// Whether a socket of another kind could do nothing that the lists forbid.
+    pub fn allows_any_socket(&self) -> bool {
+        self.connect.any && (self.listen.any || !self.accepts())
+    }
+}
+
 impl Endpoints {
     /// As a policy writes them, without the quotes.
     pub fn entries(&self) -> impl Iterator<Item = String> {

@@ -142,7 +142,12 @@ fn net_closes_the_ways_round_landlock() {
             ("socket AF_INET SOCK_STREAM IPPROTO_SMC", EACCES),
             ("socket AF_INET SOCK_SEQPACKET", EACCES),
             ("socket AF_INET SOCK_RAW IPPROTO_TCP", EACCES),
-            ("socket AF_INET SOCK_DGRAM", EACCES),
+            ("socket AF_INET SOCK_DGRAM|SOCK_NONBLOCK", EACCES),
+            ("socket AF_INET6 SOCK_DGRAM IPPROTO_UDP", EACCES),
+            ("socket AF_NETLINK SOCK_RAW NETLINK_GENERIC", EACCES),
+            // The module lets these two ask about the interfaces, and no more.
+            ("socket AF_INET SOCK_DGRAM", PASS),
+            ("socket AF_NETLINK SOCK_RAW NETLINK_ROUTE", PASS),
             ("socket AF_SMC SOCK_STREAM", EACCES),
             ("socket AF_VSOCK|0x100000000 SOCK_STREAM", EACCES),
             ("socket AF_UNIX SOCK_STREAM", EACCES),
@@ -163,14 +168,14 @@ fn net_closes_the_ways_round_landlock() {
         &[
             ("socket AF_INET SOCK_DGRAM", PASS),
             ("socket AF_INET SOCK_DGRAM IPPROTO_ICMP", EACCES),
-            ("socket AF_INET SOCK_STREAM", EACCES),
+            ("socket AF_INET SOCK_STREAM", PASS),
             ("socket AF_UNIX SOCK_DGRAM", PASS),
             ("listen", PASS),
         ],
     );
     let (mptcp, netlink) = (
         "socket AF_INET SOCK_STREAM IPPROTO_MPTCP",
-        "socket AF_NETLINK 3",
+        "socket AF_NETLINK SOCK_RAW NETLINK_GENERIC",
     );
     assert_judged(
         "net.connect = ['any']",

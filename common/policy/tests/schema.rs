@@ -97,8 +97,28 @@ fn assert_agreed(schema: &Value, text: &str, good: bool) {
     );
 }
 
+/// Writes the list that ends the file again.
+fn update_constants() {
+    const INDENT: &str = "\n       ";
+    let path = format!("{POLICIES}/policy.schema.json");
+    let old = fs::read_to_string(&path).unwrap();
+    let mut text = old[..=old.rfind('[').unwrap()].to_owned() + INDENT;
+    for name in BTreeSet::from_iter(Constants::all().map(|c| c.0).chain(["NULL"])) {
+        if text.len() - text.rfind('\n').unwrap() + name.len() > 116 {
+            text += INDENT;
+        }
+        text += &format!(" \"{name}\",");
+    }
+    text.pop();
+    fs::write(path, text + "\n      ]\n    }\n  }\n}\n").unwrap();
+}
+
+/// `UPDATE_SCHEMA=1` writes the constants.
 #[test]
 fn the_schema_offers_every_name() {
+    if std::env::var_os("UPDATE_SCHEMA").is_some() {
+        update_constants();
+    }
     let schema = schema();
     let names = Call::all()
         .map(Call::name)

@@ -3,7 +3,7 @@
 use std::path::Path;
 use std::time::Duration;
 
-use vmpl_policy::{Limits, Policy, Source};
+use vmpl_policy::{Limits, Policy, Source, parse_duration};
 
 fn parse(body: &str) -> Result<Policy, String> {
     Policy::parse(&format!("version = 1\n{body}"), "p").map_err(|error| error.to_string())
@@ -49,6 +49,30 @@ fn units_are_taken_as_people_write_them() {
     for time in ["90s", "90 s", "1m 30s", "1M30S", "1.5min", "90000ms"] {
         let policy = parse(&format!("limits.wall_time = '{time}'")).unwrap();
         assert_eq!(policy.limits.wall_time, Some(Duration::from_secs(90)));
+    }
+}
+
+#[test]
+fn a_capital_m_is_never_a_month() {
+    let policy = parse("limits.wall_time = '5M'").unwrap();
+    assert_eq!(policy.limits.wall_time, Some(Duration::from_mins(5)));
+    for text in ["90", " 90.0 ", "90S", "1.5m", "1 MIN 30s", "90000MS"] {
+        assert_eq!(parse_duration(text), Ok(Duration::from_secs(90)), "{text}");
+    }
+    for (text, cause) in [
+        ("5M", "minutes or months"),
+        ("1h 5 M", "minutes or months"),
+        ("0", "above 0"),
+        ("11y", "below ten years"),
+        ("99999999999999999999999", "below ten years"),
+        ("", "with its unit"),
+        ("-5", "with its unit"),
+        ("1,5m", "with its unit"),
+        ("1:30", "with its unit"),
+        ("1m 30", "with its unit"),
+    ] {
+        let message = parse_duration(text).unwrap_err();
+        assert!(message.contains(cause), "{text}: {message}");
     }
 }
 

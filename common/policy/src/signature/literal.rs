@@ -27,11 +27,11 @@ impl Param {
         if let Some(number) = parse_number(term) {
             return Ok(number);
         }
-        let is = |member: &(&str, i128)| member.0.eq_ignore_ascii_case(term);
-        let anywhere = || Constants::all().chain([("NULL", 0)]).find(is);
+        let null = || term.eq_ignore_ascii_case("NULL").then_some(("NULL", 0));
+        let anywhere = || null().or_else(|| Constants::any(term));
         let found = self
             .constants()
-            .map_or_else(anywhere, |own| own.members().find(is));
+            .map_or_else(anywhere, |own| own.member(term));
         found.map(|member| member.1).ok_or_else(|| {
             let members = match self.constants() {
                 Some(own) => Vec::from_iter(own.members()),

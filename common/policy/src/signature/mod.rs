@@ -1,6 +1,7 @@
 //! What each call's arguments are called, how wide they are, and what they mean.
 
 mod constants;
+mod headers;
 mod literal;
 mod sets;
 

@@ -1,10 +1,12 @@
 //! Why a call gets its verdict, and what would change it.
 
+mod gaps;
+
 use vmpl_filter::Verdict;
 
 use crate::binding::combine;
 use crate::rules::{LIMITS, Name};
-use crate::{Call, Check, Condition, Op, Origin, Policy, Undecided, write_args};
+use crate::{BUILT_IN_NAME, Call, Check, Condition, Op, Origin, Policy, Undecided, write_args};
 
 impl Policy {
     /// What the compiled policy gives.
@@ -29,7 +31,11 @@ impl Policy {
     /// The same in a few words, for a call that was refused or logged.
     pub fn reason(&self, rule: u32) -> String {
         if let Some((image, rule)) = self.image_rule(rule) {
-            return image.reason(rule);
+            let reason = image.reason(rule);
+            return match reason == BUILT_IN_NAME {
+                true => format!("{}, which has the built-in rules", image.name()),
+                false => reason,
+            };
         }
         let name = self.name();
         match self.origin(rule) {
@@ -38,7 +44,7 @@ impl Policy {
             Some(_) if rule == LIMITS => format!("[limits] in {name}"),
             Some(Origin::Net) => format!("[net] in {name}"),
             Some(Origin::Jit) => format!("`jit = false` in {name}"),
-            Some(_) if self.has_built_in_syscalls() => "the built-in policy".to_owned(),
+            Some(_) if self.has_built_in_syscalls() => BUILT_IN_NAME.to_owned(),
             Some(Origin::Rule { line }) => format!("the rule at {name}:{line}"),
             Some(Origin::Fallback) => format!("{name} tests the arguments of its older form"),
             Some(Origin::AllowList) => format!("`allow` in {name}"),
