@@ -13,7 +13,7 @@ libfuzzer_sys::fuzz_target!(init: vmpl_fuzz::sow("import", seeds()), |data: &[u8
     for import in [
         vmpl_import::oci(&source, &["SYS_ADMIN".to_owned()]),
         vmpl_import::systemd(&source),
-        vmpl_import::minijail(&source, |_| Ok(source.clone())),
+        vmpl_import::minijail(&source, |_| Ok(Some(source.clone()))),
     ] {
         let messages = import.map_or_else(|error| vec![error.to_string()], |import| import.notes);
         for message in messages {

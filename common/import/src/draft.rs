@@ -6,6 +6,7 @@ use vmpl_filter::Action;
 use vmpl_policy::{Call, Check, Errno, nearest, quote};
 
 use crate::compare::{Comparison, alternatives};
+use crate::printable;
 
 /// A policy takes no more.
 const MAX_CASES: usize = 10_000;
@@ -74,7 +75,7 @@ impl Draft {
         action: Action,
     ) -> Result<Vec<Case>, String> {
         let lists = alternatives(call, comparisons)?;
-        self.translated += lists.len();
+        self.translated += lists.len().max(1);
         if self.translated > MAX_CASES {
             return Err(format!(
                 "the filter has more than {MAX_CASES} rules, the limit"
@@ -91,7 +92,7 @@ impl Draft {
     }
 
     pub fn note(&mut self, note: impl Into<String>) {
-        let note = note.into();
+        let note = printable(&note.into());
         if !self.notes.contains(&note) {
             self.notes.push(note);
         }

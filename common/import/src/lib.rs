@@ -33,8 +33,7 @@ pub struct Error(String);
 
 impl Error {
     fn at(place: impl fmt::Display, message: impl fmt::Display) -> Self {
-        let line = format!("{place}: {message}");
-        Self(line.replace(char::is_control, "\u{fffd}"))
+        Self(printable(&format!("{place}: {message}")))
     }
 }
 
@@ -46,28 +45,40 @@ impl fmt::Display for Error {
 
 impl std::error::Error for Error {}
 
+/// Spells out what could end a comment, command a terminal, or hide or reorder the text around it.
+fn printable(text: &str) -> String {
+    let shown = |c: char| match c {
+        '"' | '\'' | '\\' => c.to_string(),
+        _ => c.escape_debug().to_string(),
+    };
+    text.chars().map(shown).collect()
+}
+
 fn text(source: &Source) -> &str {
     source.text.strip_prefix('\u{feff}').unwrap_or(&source.text)
 }
 
-/// The lines that are neither blank nor comments, each with its number, joined where one ends in `\`.
-fn logical_lines(source: &Source, comments: &[char]) -> Result<Vec<(usize, String)>, Error> {
+/// The lines that are neither blank nor comments, each with its number, joined where they continue.
+/// `code` gives what counts of a line and whether the next continues it, or `None` for a comment.
+fn logical_lines(
+    source: &Source,
+    code: fn(&str) -> Option<(&str, bool)>,
+) -> Result<Vec<(usize, String)>, Error> {
     let mut lines: Vec<(usize, String)> = Vec::new();
     let mut continued = false;
-    for (number, line) in (1..).zip(text(source).lines().map(str::trim)) {
-        if line.contains('\r') {
+    for (number, line) in (1..).zip(text(source).lines()) {
+        if line.trim().contains('\r') {
             let message = "a line ends in a bare carriage return; save the file with LF or CRLF";
             return Err(Error::at(format!("{}:{number}", source.name), message));
         }
-        if line.starts_with(comments) {
+        let Some((part, continues)) = code(line) else {
             continue;
-        }
-        let part = line.strip_suffix('\\').unwrap_or(line);
+        };
         match lines.last_mut() {
             Some((_, whole)) if continued => whole.extend([" ", part]),
             _ => lines.push((number, part.to_owned())),
         }
-        continued = line.ends_with('\\');
+        continued = continues;
     }
     lines.retain(|(_, line)| !line.trim().is_empty());
     Ok(lines)

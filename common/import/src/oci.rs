@@ -202,8 +202,12 @@ struct Rules {
 /// Reads a profile as a runtime would for a container that has the `capabilities`.
 pub fn oci(source: &Source, capabilities: &[String]) -> Result<Import, Error> {
     let fail = |message: String| Error::at(&source.name, message);
-    let profile: Profile =
-        serde_json::from_str(crate::text(source)).map_err(|error| fail(error.to_string()))?;
+    let profile: Profile = serde_json::from_str(crate::text(source)).map_err(|error| {
+        fail(match error.is_data() {
+            true => error.to_string(),
+            false => format!("{error}; it is not valid JSON"),
+        })
+    })?;
     let errno = profile.default_errno.as_deref();
     let default = profile
         .default_action

@@ -1,11 +1,12 @@
 //! The settings of a systemd unit that filter syscalls, as systemd.exec(5) describes them.
 
+mod groups;
 mod restrict;
 
 use std::collections::{BTreeMap, BTreeSet};
 
 use vmpl_filter::Action;
-use vmpl_policy::{Call, Source, groups, nearest, quote, unknown_name};
+use vmpl_policy::{Call, Source, nearest, quote, unknown_name};
 
 use crate::draft::{Draft, denial};
 use crate::{Error, Import, logical_lines};
@@ -26,6 +27,10 @@ const IMPORTED: [&str; 10] = [
     "LockPersonality",
     "MemoryDenyWriteExecute",
 ];
+
+/// A key this near to one of those is a slip. Of systemd's own, `Personality` is nearest, at 4. Any
+/// other key is left out and named, so that no list of keys can fall behind systemd.
+const MAX_SLIP: usize = 3;
 
 /// A list that a first line makes one of members or, with `~`, of exceptions. Later lines of the
 /// same kind add to it, and those of the other kind take away.
@@ -62,6 +67,7 @@ struct Unit {
     /// From entries like `mkdir:EROFS`.
     own_refusals: BTreeMap<Call, Action>,
     restrictions: Restrictions,
+    unknown_groups: BTreeSet<String>,
 }
 
 pub fn systemd(source: &Source) -> Result<Import, Error> {
@@ -72,12 +78,19 @@ pub fn systemd(source: &Source) -> Result<Import, Error> {
         refusal: Action::Kill,
         own_refusals: BTreeMap::new(),
         restrictions: Restrictions::default(),
+        unknown_groups: BTreeSet::new(),
     };
     let (mut applies, mut found, mut left_out) = (true, false, BTreeSet::new());
-    for (number, line) in logical_lines(source, &['#', ';'])? {
+    let mut foreign = false;
+    for (number, line) in logical_lines(source, code)? {
         let fail = |why: String| Error::at(format!("{}:{number}", source.name), why);
         if line.starts_with('[') {
             applies = SECTIONS.contains(&line.trim());
+            foreign = line.starts_with("[X-");
+            continue;
+        }
+        // systemd leaves these to other programs.
+        if foreign || line.starts_with("X-") {
             continue;
         }
         let setting = line
@@ -85,8 +98,7 @@ pub fn systemd(source: &Source) -> Result<Import, Error> {
             .map(|(key, value)| (key.trim(), value.trim()));
         let (key, value) =
             setting.ok_or_else(|| fail("expected a line like `Key=value`".into()))?;
-        let slip = nearest(key, IMPORTED).filter(|known| known.len().abs_diff(key.len()) < 3);
-        match slip {
+        match meant(key) {
             Some(known) if known != key => {
                 return Err(fail(format!(
                     "unknown setting {}; did you mean {known}?",
@@ -98,7 +110,7 @@ pub fn systemd(source: &Source) -> Result<Import, Error> {
                 unit.set(key, value).map_err(fail)?;
                 found = true;
             }
-            None if applies => left_out.extend([key.escape_debug().to_string()]),
+            None if applies => left_out.extend([key.to_owned()]),
             None => {}
         }
     }
@@ -109,12 +121,43 @@ pub fn systemd(source: &Source) -> Result<Import, Error> {
         ));
     }
     let mut draft = unit.into_draft();
-    draft.note_list("left out, with whatever they restrict", left_out);
+    let (filters, others): (Vec<_>, Vec<_>) = left_out.iter().partition(|key| {
+        let key = key.to_ascii_lowercase();
+        key.starts_with("systemcall") || key.starts_with("syscall")
+    });
+    draft.note_list(
+        "misspelt or newer than systemd 257, so the calls that they filter are not filtered",
+        filters,
+    );
+    draft.note_list("left out, with whatever they restrict", others);
     draft.finish(source)
+}
+
+/// Only a backslash that ends a line, and is not itself escaped, continues it. To take more would
+/// hide the next line's setting.
+fn code(line: &str) -> Option<(&str, bool)> {
+    let line = line.trim_start();
+    let backslashes = line.len() - line.trim_end_matches('\\').len();
+    let continues = backslashes % 2 == 1;
+    let code = &line[..line.len() - usize::from(continues)];
+    (!line.starts_with(['#', ';'])).then_some((code, continues))
+}
+
+/// The imported setting that `key` is, or is a slip for.
+fn meant(key: &str) -> Option<&'static str> {
+    let distance = |known: &str| strsim::osa_distance(&key.to_lowercase(), &known.to_lowercase());
+    let length = key.chars().count();
+    let alike = IMPORTED.into_iter();
+    let alike = alike.filter(|known| known.len().abs_diff(length) <= MAX_SLIP);
+    let (distance, known) = alike.map(|known| (distance(known), known)).min()?;
+    (distance <= MAX_SLIP).then_some(known)
 }
 
 impl Unit {
     fn set(&mut self, key: &str, value: &str) -> Result<(), String> {
+        if value.ends_with('\\') {
+            return Err("systemd continues a line only if nothing follows its one `\\`".to_owned());
+        }
         let (inverted, words) = words(value);
         match key {
             "SystemCallFilter" if value.is_empty() => {
@@ -125,7 +168,7 @@ impl Unit {
             "SystemCallLog" if value.is_empty() => self.logged = None,
             "SystemCallLog" => {
                 for word in words {
-                    let calls = self.calls(word)?;
+                    let calls = self.calls(word, false)?;
                     Selection::update(&mut self.logged, inverted, calls);
                 }
             }
@@ -142,7 +185,7 @@ impl Unit {
             let implied = if inverted {
                 Vec::new()
             } else {
-                self.calls("@default")?
+                self.calls("@default", false)?
             };
             Selection::update(&mut self.allowed, inverted, implied);
         }
@@ -157,7 +200,7 @@ impl Unit {
                 }
                 None => (*word, None),
             };
-            let calls = self.calls(name)?;
+            let calls = self.calls(name, inverted)?;
             for call in &calls {
                 self.own_refusals.remove(call);
                 self.own_refusals.extend(own.map(|own| (*call, own)));
@@ -167,21 +210,31 @@ impl Unit {
         Ok(())
     }
 
-    fn calls(&mut self, name: &str) -> Result<Vec<Call>, String> {
+    /// A later systemd may have more groups. Unless they are `refused`, the policy is no weaker
+    /// without their calls.
+    fn calls(&mut self, name: &str, refused: bool) -> Result<Vec<Call>, String> {
         if !name.starts_with('@') {
             return Ok(Vec::from_iter(self.draft.call(name)?));
         }
-        self.draft.note(
-            "groups have the members of systemd 252, and the calls that Linux has gained since",
-        );
-        let group = groups().find(|group| group.0 == name);
-        group
-            .map(|group| group.1.collect())
-            .ok_or_else(|| unknown_name(name))
+        self.draft.note("groups have the members of systemd 257");
+        if let Some(calls) = groups::members(name) {
+            return Ok(Vec::from_iter(calls));
+        }
+        let misspelt = nearest(name, vmpl_policy::groups().map(|group| group.0)).is_some();
+        let plain = |c| matches!(c, 'a'..='z' | '0'..='9' | '-');
+        if refused || misspelt || !name[1..].chars().all(plain) {
+            return Err(unknown_name(name));
+        }
+        self.unknown_groups.insert(name.to_owned());
+        Ok(Vec::new())
     }
 
     fn into_draft(self) -> Draft {
         let mut draft = self.draft;
+        draft.note_list(
+            "left out, as systemd 257 has no such group",
+            &self.unknown_groups,
+        );
         if self
             .allowed
             .as_ref()

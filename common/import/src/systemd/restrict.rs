@@ -129,8 +129,7 @@ fn bits(value: c_int) -> u64 {
 }
 
 fn family(name: &str) -> Result<u64, String> {
-    let mut families = Constants::all().filter(|(known, _)| known.starts_with("AF_"));
-    let found = families.find(|(known, _)| known.eq_ignore_ascii_case(name));
+    let found = Constants::any(name).filter(|(known, _)| known.starts_with("AF_"));
     let number = found.and_then(|(_, number)| number.try_into().ok());
     number.ok_or_else(|| format!("unknown address family {}", quote(name)))
 }
