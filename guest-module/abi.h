@@ -38,6 +38,7 @@ static_assert(sizeof(struct vmpl_rights_list) == 4096);
 #define VMPL_IOC_END 0x8010b906U
 #define VMPL_IOC_RELEASE 0xb907U
 #define VMPL_IOC_ADD_PROBE 0x4010b908U
+#define VMPL_IOC_WATCH 0x4048b909U
 #define VMPL_CREATE_EXECUTE_ONLY 0x1U
 #define VMPL_CREATE_INSPECT 0x2U
 #define VMPL_CREATE_TRACE 0x4U
@@ -117,6 +118,12 @@ struct vmpl_probe {
 };
 static_assert(sizeof(struct vmpl_probe) == 16);
 
+struct vmpl_failures {
+	u64 calls[8];
+	u64 errnos;
+};
+static_assert(sizeof(struct vmpl_failures) == 72);
+
 struct vmpl_event {
 	u64 args[6];
 	u64 ip;
@@ -130,6 +137,36 @@ struct vmpl_event {
 	u16 errno;
 };
 static_assert(sizeof(struct vmpl_event) == 88);
+
+#define VMPL_IOC_ADD_RULE 0x4020b910U
+#define VMPL_IOC_RESTRICT 0x4018b911U
+#define VMPL_RULE_WRITABLE 0x1U
+#define VMPL_RULE_IMAGE_WRITABLE 0x2U
+#define VMPL_RULE_READ_ONLY 0x4U
+#define VMPL_RULE_PINNED 0x8U
+#define VMPL_RULE_ANY_DEPTH 0x10U
+#define VMPL_RULE_ENCLOSED 0x20U
+#define VMPL_RESTRICT_ATTRIBUTES 0x1U
+#define VMPL_RESTRICT_IMAGE_ATTRIBUTES 0x2U
+#define VMPL_RESTRICT_UDP 0x4U
+#define VMPL_RESTRICT_ROUTING 0x8U
+#define VMPL_RESTRICT_UNBOUND_LISTEN 0x10U
+#define VMPL_RESTRICT_NAMED_SOCKETS 0x20U
+
+struct vmpl_rule {
+	struct vmpl_ticket ticket;
+	u64 name;
+	u32 fd;
+	u32 kinds;
+};
+static_assert(sizeof(struct vmpl_rule) == 32);
+
+struct vmpl_restrict {
+	struct vmpl_ticket ticket;
+	u32 flags;
+	u32 reserved;
+};
+static_assert(sizeof(struct vmpl_restrict) == 24);
 
 #define VMPL_HOT_IDLE 0x0U
 #define VMPL_HOT_POSTED 0x1U
@@ -180,6 +217,7 @@ static_assert(sizeof(struct vmpl_pool_loan) == 16);
 #define VMPL_MODE_INSPECT 0x2U
 #define VMPL_MODE_TRACE 0x4U
 #define VMPL_MODE_ANSWER 0x8U
+#define VMPL_MODE_INSPECT_SOCKET 0x10U
 #define VMPL_EVENT_CAPACITY 0x9UL
 #define VMPL_XSAVE_OFFSET 0x500UL
 #define VMPL_XSAVE_SIZE 0xb00UL

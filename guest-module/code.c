@@ -10,6 +10,7 @@
 #include <linux/highmem.h>
 #include <linux/mem_encrypt.h>
 #include <linux/mm.h>
+#include <linux/module.h>
 #include <linux/pagemap.h>
 #include <linux/pkeys.h>
 #include <linux/ptrace.h>
@@ -21,6 +22,9 @@
 #include "mark.h"
 #include "sandbox.h"
 #include "trap.h"
+
+/* How many other mappings may lie among the segments of one file. */
+#define SEGMENT_REACH 16
 
 static const struct vm_operations_struct protected_ops;
 
@@ -150,15 +154,39 @@ static bool is_unprotected_code(const struct vm_area_struct *vma)
 	       !vma->vm_private_data;
 }
 
-/* Otherwise mremap() could grow the mapping of the file's headers over its code. */
-static void pin_earlier_segments(struct vm_area_struct *code)
+/*
+ * Otherwise mremap() could grow the mapping of the file's headers over its code. A loader puts the
+ * segments side by side, so the search ends nearby, however many mappings there are.
+ */
+static void pin_earlier_segments(struct vm_area_struct *code, bool upwards)
 {
-	struct vm_area_struct *vma;
-	VMA_ITERATOR(vmas, code->vm_mm, 0);
+	VMA_ITERATOR(vmas, code->vm_mm, upwards ? code->vm_end : code->vm_start);
 
-	for_each_vma(vmas, vma) {
-		if (vma->vm_file == code->vm_file && vma->vm_pgoff < code->vm_pgoff + vma_pages(code))
+	for (unsigned int passed = 0; passed < SEGMENT_REACH;) {
+		struct vm_area_struct *vma = upwards ? vma_next(&vmas) : vma_prev(&vmas);
+
+		if (!vma)
+			break;
+		if (vma->vm_file == code->vm_file && !(vma->vm_flags & VM_DONTEXPAND) &&
+		    vma->vm_pgoff < code->vm_pgoff + vma_pages(code))
 			vm_flags_set(vma, VM_DONTEXPAND);
+		else
+			passed++;
+	}
+}
+
+/* Takes away Linux's PTEs, but for those of pages that the program has written. */
+static void unmap_file_pages(struct vm_area_struct *vma)
+{
+	typeof(zap_page_range_single) *zap = symbol_get(zap_page_range_single);
+	unsigned long size = vma->vm_end - vma->vm_start;
+
+	if (zap) {
+		zap(vma, vma->vm_start, size, &(struct zap_details){ .even_cows = false });
+		symbol_put(zap_page_range_single);
+	} else {
+		/* Not every kernel exports that. This visits every mapping of the same pages. */
+		unmap_mapping_range(vma->vm_file->f_mapping, PFN_PHYS(vma->vm_pgoff), size, false);
 	}
 }
 
@@ -169,7 +197,8 @@ static void protect_vma(struct vm_area_struct *vma, struct vmpl_plan *plan)
 	 * waits for the faults that hold only the VMA's own lock.
 	 */
 	vm_flags_set(vma, VM_DONTEXPAND | VM_DONTDUMP);
-	pin_earlier_segments(vma);
+	pin_earlier_segments(vma, false);
+	pin_earlier_segments(vma, true);
 
 	WRITE_ONCE(plan->file_ops, vma->vm_ops);
 	if (vma->vm_ops->close)
@@ -178,10 +207,8 @@ static void protect_vma(struct vm_area_struct *vma, struct vmpl_plan *plan)
 	vma->vm_private_data = plan;
 	mapping_opened(vma);
 
-	/* Other processes lose their PTEs too, and fault them in again. */
 	if (vmpl_linux_maps_any(vma->vm_start, vma->vm_end))
-		unmap_mapping_range(vma->vm_file->f_mapping, PFN_PHYS(vma->vm_pgoff),
-				    vma->vm_end - vma->vm_start, false);
+		unmap_file_pages(vma);
 }
 
 /* Linux's own execute-only key: pkey_alloc() never hands it out, and pkey_free() refuses it. */
@@ -197,13 +224,13 @@ static int reserve_key(struct mm_struct *mm)
 }
 
 /* Protects what has an answered plan. Returns a plan that is not answered yet, or NULL. */
-static struct vmpl_plan *protect_planned(struct vmpl_plans *plans, struct mm_struct *mm)
+static struct vmpl_plan *protect_planned(struct vmpl_plans *plans, struct range range)
 {
 	struct vmpl_plan *unanswered = NULL;
 	struct vm_area_struct *vma;
-	VMA_ITERATOR(vmas, mm, 0);
+	VMA_ITERATOR(vmas, current->mm, range.start);
 
-	for_each_vma(vmas, vma) {
+	for_each_vma_range(vmas, vma, range.end) {
 		struct vmpl_plan *plan;
 
 		if (!is_unprotected_code(vma))
@@ -223,8 +250,8 @@ static struct vmpl_plan *protect_planned(struct vmpl_plans *plans, struct mm_str
 	return unanswered;
 }
 
-/* Protects all file code that the current task has mapped, and returns its protection key. */
-int vmpl_code_protect(struct vmpl_plans *plans)
+/* Protects all file code that the current task has in @range, and returns its protection key. */
+int vmpl_code_protect(struct vmpl_plans *plans, struct range range)
 {
 	struct mm_struct *mm = current->mm;
 
@@ -235,7 +262,7 @@ int vmpl_code_protect(struct vmpl_plans *plans)
 		if (mmap_write_lock_killable(mm))
 			return -EINTR;
 		key = reserve_key(mm);
-		unanswered = key > 0 ? protect_planned(plans, mm) : NULL;
+		unanswered = key > 0 ? protect_planned(plans, range) : NULL;
 		mmap_write_unlock(mm);
 		if (IS_ERR_OR_NULL(unanswered))
 			return PTR_ERR_OR_ZERO(unanswered) ?: key;
@@ -261,6 +288,45 @@ static struct file *code_at(unsigned long address, pgoff_t *index)
 	return vmpl_plan_protects(plan_of(vma), *index) ? vma->vm_file : NULL;
 }
 
+/* As code_at(), but it takes the lock, and a reference to the file. */
+static struct file *get_code_at(unsigned long address, pgoff_t *index)
+{
+	struct file *file;
+
+	if (mmap_read_lock_killable(current->mm))
+		return ERR_PTR(-EINTR);
+	file = code_at(address, index);
+	if (file)
+		get_file(file);
+	mmap_read_unlock(current->mm);
+	return file;
+}
+
+bool vmpl_code_is_protected(unsigned long address)
+{
+	pgoff_t index;
+	struct file *file __free(fput) = get_code_at(address, &index);
+
+	return !IS_ERR_OR_NULL(file);
+}
+
+/* Reads the current task's memory, protected or not. What cannot be read is zeros. */
+void vmpl_code_read(void *buffer, unsigned long address, size_t size)
+{
+	memset(buffer, 0, size);
+	for (size_t part; size; buffer += part, address += part, size -= part) {
+		pgoff_t index = 0;
+		struct file *file __free(fput) = get_code_at(address, &index);
+		loff_t position = PFN_PHYS(index) + offset_in_page(address);
+
+		part = min(size, PAGE_SIZE - offset_in_page(address));
+		if (!IS_ERR_OR_NULL(file))
+			kernel_read(file, buffer, part, &position);
+		else if (copy_from_user(buffer, (void __user *)address, part))
+			memset(buffer, 0, part);
+	}
+}
+
 static int map_copy(struct vmpl_space *space, unsigned long address, struct page *copy)
 {
 	unsigned int rights = VMPL_RIGHT_EXECUTE | (vmpl_rmp_execute_only ? 0 : VMPL_RIGHT_READ);
@@ -276,20 +342,14 @@ static int map_copy(struct vmpl_space *space, unsigned long address, struct page
 /* Handles an instruction fetch from a page that Linux's tables do not map. */
 enum vmpl_fill vmpl_code_fill(struct vmpl_space *space, unsigned long address)
 {
-	struct file *file __free(fput) = NULL;
-	struct mm_struct *mm = current->mm;
 	pgoff_t index, index_now;
+	struct file *file __free(fput) = get_code_at(address, &index);
+	struct mm_struct *mm = current->mm;
 	struct page *copy;
 	int err = 0;
 
-	if (mmap_read_lock_killable(mm))
-		return VMPL_FILL_RETRY;
-	file = code_at(address, &index);
-	if (file)
-		get_file(file);
-	mmap_read_unlock(mm);
-	if (!file)
-		return VMPL_FILL_ABSENT;
+	if (IS_ERR_OR_NULL(file))
+		return file ? VMPL_FILL_RETRY : VMPL_FILL_ABSENT;
 
 	/* File systems take their locks before the mmap lock, so read without it and look again. */
 	copy = vmpl_copy_from_file(file, index);

@@ -6,7 +6,9 @@
 #include "plan.h"
 
 /* These may sleep. */
-int vmpl_code_protect(struct vmpl_plans *plans);
+int vmpl_code_protect(struct vmpl_plans *plans, struct range range);
+bool vmpl_code_is_protected(unsigned long address);
+void vmpl_code_read(void *buffer, unsigned long address, size_t size);
 enum vmpl_fill vmpl_code_fill(struct vmpl_space *space, unsigned long address);
 
 #endif

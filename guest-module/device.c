@@ -8,6 +8,7 @@
 #include "device.h"
 #include "mark.h"
 #include "sandbox.h"
+#include "trace.h"
 
 static struct vmpl_sandbox *supervised(struct file *file)
 {
@@ -101,6 +102,9 @@ static long device_ioctl(struct file *file, unsigned int command, unsigned long 
 		return create(file, argument);
 	case VMPL_IOC_ENTER:
 		return enter(argument);
+	case VMPL_IOC_ADD_RULE:
+	case VMPL_IOC_RESTRICT:
+		return vmpl_rules_ioctl(command, argument);
 	case VMPL_IOC_END:
 		if (sandbox)
 			vmpl_sandbox_close(sandbox);
@@ -113,6 +117,8 @@ static long device_ioctl(struct file *file, unsigned int command, unsigned long 
 		return sandbox ? answer(sandbox, argument) : -EINVAL;
 	case VMPL_IOC_ADD_PROBE:
 		return sandbox ? add_probe(sandbox, argument) : -EINVAL;
+	case VMPL_IOC_WATCH:
+		return sandbox ? vmpl_trace_watch(&sandbox->events, argument) : -EINVAL;
 	case VMPL_IOC_RELEASE:
 		if (sandbox)
 			vmpl_events_release(&sandbox->events);

@@ -1,25 +1,32 @@
 // SPDX-License-Identifier: GPL-2.0
 /*
  * The queue to the supervisor. Recording never sleeps. A task that is to stand still while the
- * supervisor looks at it gets a mark, and waits before it next runs or enters a syscall.
+ * supervisor looks at it gets a mark, and waits before it next runs or enters a syscall. Every task
+ * waits there while the queue is backed up, so that a flood slows the sandbox and loses nothing.
  */
 
 #include <linux/pid_namespace.h>
+#include <linux/sched/signal.h>
 #include <linux/timekeeping.h>
 
 #include "events.h"
 #include "mark.h"
 
-/* Waiting costs a switch for each call, so outside a trace it is rationed. */
+/* Waiting costs a switch for each call, so for the proxy's events it is rationed outside a trace. */
 #define INSPECTION_COST (10 * NSEC_PER_MSEC)
 #define INSPECTION_BURST 256
-/* The supervisor stops when its program does, and other tasks should go on. */
-#define INSPECTION_TIMEOUT (2 * HZ)
+/* The rest of the queue is for the tasks that are already running. */
+#define BACKLOG 128
+/* Seldom, or a crowd of waiting tasks would starve the supervisor that they wait for. */
+#define STOP_CHECK_INTERVAL HZ
+/* The supervisor may be writing to a pipe that only a waiting task would read. */
+#define STALL_CHECKS 15
 
 void vmpl_events_init(struct vmpl_events *events, u32 create_flags, wait_queue_head_t *news)
 {
 	events->inspect = create_flags & (VMPL_CREATE_INSPECT | VMPL_CREATE_TRACE);
 	events->trace = create_flags & VMPL_CREATE_TRACE;
+	events->supervisor = get_task_pid(current, PIDTYPE_PID);
 	events->supervisor_ns = get_pid_ns(task_active_pid_ns(current));
 	events->news = news;
 	init_waitqueue_head(&events->releases);
@@ -29,19 +36,51 @@ void vmpl_events_init(struct vmpl_events *events, u32 create_flags, wait_queue_h
 
 void vmpl_events_free(struct vmpl_events *events)
 {
+	put_pid(events->supervisor);
 	put_pid_ns(events->supervisor_ns);
+}
+
+static u64 taken(const struct vmpl_events *events)
+{
+	return events->queued - kfifo_len(&events->queue);
+}
+
+/* The supervisor stops when its program does. Other tasks must go on: one may be about to wake it. */
+static bool supervisor_is_away(const struct vmpl_events *events)
+{
+	struct task_struct *supervisor;
+
+	guard(rcu)();
+	supervisor = pid_task(events->supervisor, PIDTYPE_PID);
+	return !events->trace &&
+	       (!supervisor || task_is_stopped(supervisor) || READ_ONCE(events->stalled));
+}
+
+bool vmpl_events_are_backed_up(const struct vmpl_events *events)
+{
+	return data_race(kfifo_len(&events->queue)) >= BACKLOG && !supervisor_is_away(events);
 }
 
 u32 vmpl_events_mode(const struct vmpl_events *events)
 {
-	u64 limit;
+	u64 until = READ_ONCE(events->inspected_until);
+	bool may_wait;
 
 	if (events->trace)
 		return VMPL_MODE_TRACE | VMPL_MODE_INSPECT;
-	if (!events->inspect)
-		return VMPL_MODE_TALLY;
-	limit = ktime_get_coarse_ns() + INSPECTION_BURST * INSPECTION_COST;
-	return READ_ONCE(events->inspected_until) < limit ? VMPL_MODE_INSPECT : 0;
+	may_wait = !until || until < ktime_get_coarse_ns() + INSPECTION_BURST * INSPECTION_COST;
+	if (events->inspect)
+		return may_wait ? VMPL_MODE_INSPECT : 0;
+	return VMPL_MODE_TALLY | (may_wait ? VMPL_MODE_INSPECT_SOCKET : 0);
+}
+
+/* Takes one wait out of the ration. */
+void vmpl_events_charge(struct vmpl_events *events)
+{
+	guard(spinlock)(&events->lock);
+	events->charged_at = ktime_get_coarse_ns();
+	WRITE_ONCE(events->inspected_until,
+		   max(events->inspected_until, events->charged_at) + INSPECTION_COST);
 }
 
 void vmpl_events_record(struct vmpl_events *events, struct vmpl_event *event, bool wait)
@@ -63,30 +102,66 @@ void vmpl_events_record(struct vmpl_events *events, struct vmpl_event *event, bo
 	wake_up_interruptible(events->news);
 }
 
-/* Only a fatal signal ends the wait early, so that the program sees no EINTR. */
+/*
+ * Leaves the events to a supervisor that is away, unless it has read them and may still be looking
+ * at the task. It must not take memory that has changed since for the call's.
+ */
+static bool abandon(struct vmpl_events *events, u64 last)
+{
+	if (!supervisor_is_away(events))
+		return false;
+	guard(spinlock_irq)(&events->lock);
+	if (taken(events) >= last && !events->stalled)
+		return false;
+	events->abandoned = max(events->abandoned, last);
+	return true;
+}
+
+/* Of signals, only a fatal one ends the wait, so that the program sees no EINTR. */
 void vmpl_events_wait(struct vmpl_events *events)
 {
-	long timeout = events->trace ? MAX_SCHEDULE_TIMEOUT : INSPECTION_TIMEOUT;
 	u64 ours = READ_ONCE(events->queued), start = ktime_get_coarse_ns();
+	u64 released = READ_ONCE(events->released);
+	unsigned int checks = 0;
 
 	clear_bit(VMPL_MARK_WAITING, vmpl_mark(current));
-	wait_event_killable_timeout(events->releases, READ_ONCE(events->released) >= ours, timeout);
+	while (!abandon(events, ours) &&
+	       !wait_event_killable_timeout(events->releases, READ_ONCE(events->released) >= ours,
+					    STOP_CHECK_INTERVAL)) {
+		guard(spinlock_irq)(&events->lock);
+		checks = released == events->released ? checks + 1 : 0;
+		released = events->released;
+		if (checks >= STALL_CHECKS)
+			WRITE_ONCE(events->stalled, true);
+	}
 
-	/* The time spent here earns nothing, or a slow supervisor would be waited for every time. */
+	/*
+	 * The time since the event earns nothing, or a slow supervisor would be waited for every time.
+	 * It may have taken this CPU before the task got here.
+	 */
 	guard(spinlock_irq)(&events->lock);
-	WRITE_ONCE(events->inspected_until, max(events->inspected_until, start) + INSPECTION_COST +
-					    ktime_get_coarse_ns() - start);
+	start = events->charged_at ?: start;
+	events->charged_at = 0;
+	if (events->inspected_until > start)
+		WRITE_ONCE(events->inspected_until,
+			   events->inspected_until + ktime_get_coarse_ns() - start);
 }
 
 bool vmpl_events_take(struct vmpl_events *events, struct vmpl_event *event)
 {
 	guard(spinlock_irq)(&events->lock);
-	return kfifo_get(&events->queue, event);
+	if (!kfifo_get(&events->queue, event))
+		return false;
+	if (taken(events) <= events->abandoned)
+		event->flags &= ~VMPL_EVENT_WAITING;
+	return true;
 }
 
 void vmpl_events_release(struct vmpl_events *events)
 {
-	scoped_guard(spinlock_irq, &events->lock)
-		WRITE_ONCE(events->released, events->queued - kfifo_len(&events->queue));
+	scoped_guard(spinlock_irq, &events->lock) {
+		WRITE_ONCE(events->released, taken(events));
+		WRITE_ONCE(events->stalled, false);
+	}
 	wake_up_all(&events->releases);
 }

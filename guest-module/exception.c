@@ -13,6 +13,7 @@
 #include "code.h"
 #include "exception.h"
 #include "stride.h"
+#include "unwinder.h"
 
 #define DR6_CAUSES (DR_TRAP_BITS | DR_STEP)
 
@@ -54,6 +55,9 @@ static struct vmpl_trap handle_page_fault(struct vmpl_space *space, const struct
 		fill = with_interrupts(vmpl_code_fill(space, exit->address));
 	else if (access & X86_PF_WRITE)
 		fill = vmpl_fill_ahead(space, exit->address, fill);
+	else if (fill == VMPL_FILL_ABSENT && space->code_key &&
+		 vmpl_answer_unwinder(space, exit->address))
+		return CARRY_ON;
 
 	switch (fill) {
 	case VMPL_FILL_RETRY:

@@ -7,6 +7,7 @@
 #include "copies.h"
 #include "device.h"
 #include "divert.h"
+#include "hooks.h"
 #include "level.h"
 #include "recheck.h"
 #include "support.h"
@@ -51,12 +52,20 @@ static int __init vmpl_init(void)
 		return err;
 	}
 
+	err = vmpl_hooks_init();
+	if (err) {
+		vmpl_recheck_exit();
+		vmpl_copies_exit();
+		return err;
+	}
+
 	hotplug = cpuhp_setup_state(CPUHP_AP_ONLINE_DYN, "vmpl:online", start_cpu, NULL);
 	err = hotplug < 0 ? hotplug : misc_register(&vmpl_device);
 	if (err) {
 		if (hotplug >= 0)
 			cpuhp_remove_state_nocalls(hotplug);
 		on_each_cpu(stop_cpu, NULL, true);
+		vmpl_hooks_exit();
 		vmpl_recheck_exit();
 		vmpl_copies_exit();
 		pr_err("not loading: cannot start the proxies or add the device (%pe)\n",

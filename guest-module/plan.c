@@ -13,7 +13,9 @@
 void vmpl_plans_init(struct vmpl_plans *plans, wait_queue_head_t *changed)
 {
 	mutex_init(&plans->lock);
-	INIT_LIST_HEAD(&plans->list);
+	hash_init(plans->by_version);
+	INIT_LIST_HEAD(&plans->unanswered);
+	INIT_LIST_HEAD(&plans->answered);
 	plans->changed = changed;
 }
 
@@ -36,7 +38,8 @@ void vmpl_plans_free(struct vmpl_plans *plans)
 {
 	struct vmpl_plan *plan, *next;
 
-	list_for_each_entry_safe(plan, next, &plans->list, link)
+	list_splice(&plans->unanswered, &plans->answered);
+	list_for_each_entry_safe(plan, next, &plans->answered, link)
 		vmpl_plan_put(plan);
 }
 
@@ -50,17 +53,15 @@ static struct vmpl_file_version version_of(const struct inode *inode)
 
 static bool forget_oldest(struct vmpl_plans *plans)
 {
-	struct vmpl_plan *plan;
+	struct vmpl_plan *plan = list_first_entry_or_null(&plans->answered, struct vmpl_plan, link);
 
-	list_for_each_entry_reverse(plan, &plans->list, link) {
-		if (plan->state == PLAN_ANSWERED) {
-			list_del(&plan->link);
-			plans->count--;
-			vmpl_plan_put(plan);
-			return true;
-		}
-	}
-	return false;
+	if (!plan)
+		return false;
+	list_del(&plan->link);
+	hash_del(&plan->by_version);
+	plans->count--;
+	vmpl_plan_put(plan);
+	return true;
 }
 
 /* Returns a reference to the plan for @file, and queues a query if there was none. */
@@ -70,9 +71,10 @@ struct vmpl_plan *vmpl_plan_for(struct vmpl_plans *plans, struct file *file)
 	struct vmpl_plan *plan;
 
 	guard(mutex)(&plans->lock);
-	list_for_each_entry(plan, &plans->list, link) {
+	hash_for_each_possible(plans->by_version, plan, by_version, version.inode) {
 		if (!memcmp(&plan->version, &version, sizeof(version))) {
-			list_move(&plan->link, &plans->list);
+			if (plan->state == PLAN_ANSWERED)
+				list_move_tail(&plan->link, &plans->answered);
 			kref_get(&plan->users);
 			return plan;
 		}
@@ -92,7 +94,8 @@ struct vmpl_plan *vmpl_plan_for(struct vmpl_plans *plans, struct file *file)
 	kref_init(&plan->users);
 	kref_get(&plan->users);
 
-	list_add(&plan->link, &plans->list);
+	list_add_tail(&plan->link, &plans->unanswered);
+	hash_add(plans->by_version, &plan->by_version, version.inode);
 	plans->count++;
 	WRITE_ONCE(plans->queued, plans->queued + 1);
 	wake_up_interruptible(plans->changed);
@@ -111,7 +114,7 @@ static u32 dequeue(struct vmpl_plans *plans, struct path *path, struct vmpl_file
 	struct vmpl_plan *plan;
 
 	guard(mutex)(&plans->lock);
-	list_for_each_entry_reverse(plan, &plans->list, link) {
+	list_for_each_entry(plan, &plans->unanswered, link) {
 		if (plan->state == PLAN_QUEUED) {
 			plan->state = PLAN_TAKEN;
 			WRITE_ONCE(plans->queued, plans->queued - 1);
@@ -176,10 +179,11 @@ int vmpl_plans_answer(struct vmpl_plans *plans, const struct vmpl_answer *answer
 		return -EFAULT;
 
 	guard(mutex)(&plans->lock);
-	list_for_each_entry(plan, &plans->list, link) {
+	list_for_each_entry(plan, &plans->unanswered, link) {
 		if (plan->id == answer->file && plan->state == PLAN_TAKEN) {
 			plan->readable = no_free_ptr(readable);
 			plan->pages = answer->pages;
+			list_move_tail(&plan->link, &plans->answered);
 			smp_store_release(&plan->state, PLAN_ANSWERED);
 			wake_up_interruptible(plans->changed);
 			return 0;

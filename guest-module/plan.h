@@ -3,6 +3,7 @@
 #define VMPL_PLAN_H
 
 #include <linux/fs.h>
+#include <linux/hashtable.h>
 #include <linux/kref.h>
 
 #include "abi.h"
@@ -11,6 +12,7 @@
 struct vmpl_plan {
 	struct kref users;
 	struct list_head link;
+	struct hlist_node by_version;
 	u32 id;
 	struct vmpl_file_version {
 		u64 device, inode, size, changed_seconds, changed_nanoseconds;
@@ -26,10 +28,12 @@ struct vmpl_plan {
 	const struct vm_operations_struct *file_ops;
 };
 
-/* The plans of one sandbox, the most recently used first. */
+/* The plans of one sandbox. */
 struct vmpl_plans {
 	struct mutex lock;
-	struct list_head list;
+	DECLARE_HASHTABLE(by_version, 7);
+	/* In the order of the queries, and of the last use. */
+	struct list_head unanswered, answered;
 	unsigned int count, queued;
 	u32 last_id;
 	/* Woken for each query and each answer. */

@@ -40,8 +40,46 @@ void vmpl_probes_free(struct vmpl_probes *probes)
 		path_put(&probes->list[i].path);
 }
 
+/* Zero if probe @i is not in @vma. */
+static u64 site_in(const struct vmpl_probes *probes, u64 i, const struct vm_area_struct *vma)
+{
+	u64 within;
+
+	if (!vma || !vma->vm_file || !(vma->vm_flags & VM_EXEC) ||
+	    file_user_inode(vma->vm_file) != d_inode(probes->list[i].path.dentry))
+		return 0;
+	within = probes->list[i].offset - PFN_PHYS(vma->vm_pgoff);
+	if (within >= vma->vm_end - vma->vm_start)
+		return 0;
+	return (i + 1) << SITE_PROBE_SHIFT | (vma->vm_start + within);
+}
+
+/* Whether no site has gone, and none has come in @changed. */
+static bool still_hold(const struct vmpl_probes *probes, const struct vmpl_probe_sites *sites,
+		       struct range changed)
+{
+	struct vm_area_struct *vma;
+	VMA_ITERATOR(vmas, current->mm, changed.start);
+
+	for (unsigned int slot = 0; slot < VMPL_MAX_PROBES; slot++) {
+		u64 site = READ_ONCE(sites->sites[slot]);
+
+		vma = vma_lookup(current->mm, site % BIT(SITE_PROBE_SHIFT));
+		if (site && site != site_in(probes, (site >> SITE_PROBE_SHIFT) - 1, vma))
+			return false;
+	}
+	for_each_vma_range(vmas, vma, changed.end) {
+		for (unsigned int i = 0; i < READ_ONCE(sites->count); i++) {
+			if (site_in(probes, i, vma))
+				return false;
+		}
+	}
+	return true;
+}
+
 /* Finds the probes in the current task's memory. Each gets a site before any gets a second. */
-int vmpl_probes_locate(const struct vmpl_probes *probes, struct vmpl_probe_sites *sites)
+int vmpl_probes_locate(const struct vmpl_probes *probes, struct vmpl_probe_sites *sites,
+		       struct range changed)
 {
 	unsigned int count = smp_load_acquire(&probes->count), spare = count;
 	u64 found[VMPL_MAX_PROBES] = {};
@@ -53,21 +91,24 @@ int vmpl_probes_locate(const struct vmpl_probes *probes, struct vmpl_probe_sites
 		return 0;
 	if (mmap_read_lock_killable(mm))
 		return -EINTR;
+	if (READ_ONCE(sites->count) == count && still_hold(probes, sites, changed))
+		goto unlock;
 	for_each_vma(vmas, vma) {
-		for (u64 i = 0; vma->vm_file && vma->vm_flags & VM_EXEC && i < count; i++) {
-			u64 within = probes->list[i].offset - PFN_PHYS(vma->vm_pgoff);
+		for (unsigned int i = 0; i < count; i++) {
+			u64 site = site_in(probes, i, vma);
 			unsigned int slot;
 
-			if (file_user_inode(vma->vm_file) != d_inode(probes->list[i].path.dentry) ||
-			    within >= vma->vm_end - vma->vm_start)
+			if (!site)
 				continue;
 			slot = found[i] ? spare++ : i;
 			if (slot < VMPL_MAX_PROBES)
-				found[slot] = (i + 1) << SITE_PROBE_SHIFT | (vma->vm_start + within);
+				found[slot] = site;
 		}
 	}
 	for (unsigned int slot = 0; slot < VMPL_MAX_PROBES; slot++)
 		WRITE_ONCE(sites->sites[slot], found[slot]);
+	WRITE_ONCE(sites->count, count);
+unlock:
 	mmap_read_unlock(mm);
 	return 0;
 }

@@ -5,6 +5,7 @@
 #include <linux/moduleparam.h>
 #include <asm/nospec-branch.h>
 #include <asm/pkru.h>
+#include <asm/unistd.h>
 
 #include "monitor.h"
 #include "proxy.h"
@@ -28,9 +29,19 @@ static struct vmpl_run *this_run_page(const struct vmpl_sandbox *sandbox)
 	return sandbox->level->run_by_cpu[smp_processor_id()];
 }
 
+static void record(struct vmpl_events *events, struct vmpl_event *event, u32 mode)
+{
+	bool inspect = mode & VMPL_MODE_INSPECT ||
+		       (mode & VMPL_MODE_INSPECT_SOCKET && event->number == __NR_socket);
+
+	if (inspect)
+		vmpl_events_charge(events);
+	vmpl_events_record(events, event, inspect || event->action == VMPL_ACTION_PROBE);
+}
+
 static struct vmpl_exit request(struct vmpl_sandbox *sandbox, struct vmpl_run *run, u64 work)
 {
-	bool inspect = READ_ONCE(run->setting.mode) & VMPL_MODE_INSPECT;
+	u32 mode = READ_ONCE(run->setting.mode);
 	u64 number = READ_ONCE(run->done) + 1;
 	struct vmpl_exit exit;
 
@@ -55,8 +66,8 @@ static struct vmpl_exit request(struct vmpl_sandbox *sandbox, struct vmpl_run *r
 		struct vmpl_event event = run->events[i];
 
 		barrier();
-		vmpl_events_record(&sandbox->events, &event,
-				   inspect || event.action == VMPL_ACTION_PROBE);
+		event.result = READ_ONCE(run->regs.rsp);
+		record(&sandbox->events, &event, mode);
 	}
 	return exit;
 }

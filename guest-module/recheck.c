@@ -11,6 +11,7 @@
 #include "mark.h"
 #include "proxy.h"
 #include "recheck.h"
+#include "space.h"
 #include "trace.h"
 
 struct call {
@@ -23,7 +24,7 @@ struct call {
  */
 static DEFINE_PER_CPU(struct call, allowed);
 
-static struct tracepoint *sys_enter;
+static struct tracepoint *sys_enter, *sys_exit;
 
 static struct call call_in(const struct pt_regs *regs, u64 number)
 {
@@ -51,6 +52,8 @@ static bool may_change_code(const struct vmpl_sandbox *sandbox, const struct cal
 	case __NR_pkey_mprotect:
 		return executable;
 	case __NR_mremap:
+		/* It may move another thread's new code out of the range that is searched for it. */
+		return sandbox->execute_only || probed;
 	case __NR_munmap:
 		return probed;
 	}
@@ -83,14 +86,42 @@ static void on_sys_enter(void *unused, struct pt_regs *regs, long number)
 	}
 }
 
+/* Notes where the new code is. A tracer gets to change the registers only after this. */
+static void on_sys_exit(void *unused, struct pt_regs *regs, long result)
+{
+	struct vmpl_space *space;
+	u32 number = regs->orig_ax;
+
+	if (likely(!test_bit(VMPL_MARK_NEW_CODE, vmpl_mark(current))))
+		return;
+	space = vmpl_space_find(vmpl_sandbox_id(current));
+	if (!space)
+		return;
+	if ((number == __NR_mmap || number == __NR_mremap) && !IS_ERR_VALUE(result))
+		vmpl_space_note_new_code(space, result, number == __NR_mmap ? regs->si : regs->dx);
+	else
+		/* Even a call that fails may have changed a part of its range. */
+		vmpl_space_note_new_code(space, regs->di, regs->si);
+}
+
 int __init vmpl_recheck_init(void)
 {
+	int err;
+
 	sys_enter = vmpl_find_tracepoint("sys_enter");
-	return sys_enter ? tracepoint_probe_register(sys_enter, on_sys_enter, NULL) : -ENOENT;
+	sys_exit = vmpl_find_tracepoint("sys_exit");
+	if (!sys_enter || !sys_exit)
+		return -ENOENT;
+	err = tracepoint_probe_register(sys_enter, on_sys_enter, NULL) ?:
+	      tracepoint_probe_register(sys_exit, on_sys_exit, NULL);
+	if (err)
+		vmpl_recheck_exit();
+	return err;
 }
 
 void __init vmpl_recheck_exit(void)
 {
+	tracepoint_probe_unregister(sys_exit, on_sys_exit, NULL);
 	tracepoint_probe_unregister(sys_enter, on_sys_enter, NULL);
 	tracepoint_synchronize_unregister();
 }

@@ -113,12 +113,14 @@ static struct vmpl_trap run_slice(struct vmpl_sandbox *sandbox, struct vmpl_spac
 /* Protects and probes the task's new code, and gives its memory a space. Drops @sandbox. */
 static int prepare_memory(struct vmpl_sandbox *sandbox)
 {
-	int key = sandbox->execute_only ? vmpl_code_protect(&sandbox->plans) : 0;
+	struct range range = vmpl_space_take_new_code(vmpl_space_find(sandbox->id));
+	int key = sandbox->execute_only ? vmpl_code_protect(&sandbox->plans, range) : 0;
 	int err = min(key, 0);
 
 	if (!err && !vmpl_space_find(sandbox->id))
 		err = vmpl_space_create(sandbox->id, sandbox->level, key);
-	err = err ?: vmpl_probes_locate(&sandbox->probes, &vmpl_space_find(sandbox->id)->probes);
+	err = err ?: vmpl_probes_locate(&sandbox->probes, &vmpl_space_find(sandbox->id)->probes,
+					range);
 	if (!err)
 		clear_bit(VMPL_MARK_NEW_CODE, vmpl_mark(current));
 	vmpl_sandbox_put(sandbox);
@@ -140,7 +142,8 @@ static struct vmpl_trap step(struct pt_regs *regs, struct vmpl_space **ran_in)
 	if (unlikely(offender))
 		return offender == current->signal ? kill_for_policy() : vmpl_kill_task();
 
-	if (unlikely(test_bit(VMPL_MARK_WAITING, vmpl_mark(current))))
+	if (unlikely(test_bit(VMPL_MARK_WAITING, vmpl_mark(current)) ||
+		     vmpl_events_are_backed_up(&sandbox->events)))
 		return stand_still();
 
 	space = vmpl_space_find(id);

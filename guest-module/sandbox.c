@@ -72,6 +72,7 @@ static void free_sandbox(struct kref *users)
 
 	vmpl_plans_free(&sandbox->plans);
 	vmpl_hotcalls_free(&sandbox->hotcalls);
+	vmpl_rules_free(&sandbox->rules);
 	vmpl_probes_free(&sandbox->probes);
 	vmpl_events_free(&sandbox->events);
 	kvfree(sandbox);
@@ -95,8 +96,7 @@ static void dismantle(struct vmpl_sandbox *sandbox)
 	if (sandbox->filter_slot > 0)
 		ida_free(&filter_slots, sandbox->filter_slot);
 	atomic_dec(&sandbox->level->sandboxes);
-	if (sandbox->events.inspect)
-		vmpl_trace_put();
+	vmpl_trace_stop(&sandbox->events);
 	vmpl_sandbox_put(sandbox);
 }
 
@@ -137,7 +137,7 @@ struct vmpl_sandbox *vmpl_sandbox_create(struct vmpl_create *request)
 	init_waitqueue_head(&sandbox->news);
 	vmpl_plans_init(&sandbox->plans, &sandbox->news);
 	vmpl_events_init(&sandbox->events, request->flags, &sandbox->news);
-	err = sandbox->events.inspect ? vmpl_trace_get() : 0;
+	err = vmpl_trace_start(&sandbox->events);
 	if (err) {
 		vmpl_sandbox_put(sandbox);
 		return ERR_PTR(err);

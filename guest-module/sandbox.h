@@ -7,6 +7,7 @@
 #include "level.h"
 #include "plan.h"
 #include "probe.h"
+#include "rules.h"
 
 /* Owned by its supervisor's descriptor. Tasks know only the id, and look it up under RCU. */
 struct vmpl_sandbox {
@@ -18,6 +19,7 @@ struct vmpl_sandbox {
 	bool execute_only;
 	struct vmpl_plans plans;
 	struct vmpl_probes probes;
+	struct vmpl_rules rules;
 	struct vmpl_hotcalls hotcalls;
 	unsigned int pool_pages;
 

@@ -7,6 +7,9 @@
 
 #include "space.h"
 
+/* An entry of new_code is the first page's number, above this many bits for the number of pages. */
+#define PAGE_COUNT_BITS 27
+
 static DEFINE_HASHTABLE(spaces, 10);
 static DEFINE_SPINLOCK(spaces_lock);
 
@@ -68,6 +71,7 @@ static void free_space(struct mmu_notifier *notifier)
 	struct vmpl_space *space = to_space(notifier);
 
 	vmpl_shadow_free(&space->shadow);
+	xa_destroy(&space->new_code);
 	kfree_rcu(space, rcu);
 }
 
@@ -94,6 +98,29 @@ struct vmpl_space *vmpl_space_find(u32 sandbox)
 	return NULL;
 }
 
+/*
+ * Spares the current task a search of all its mappings for the one that it has just made. A note
+ * that cannot be kept only costs that search. Never sleeps.
+ */
+void vmpl_space_note_new_code(struct vmpl_space *space, unsigned long start, unsigned long size)
+{
+	void *entry = NULL;
+
+	if (start < TASK_SIZE_MAX && size < PFN_PHYS(BIT(PAGE_COUNT_BITS) - 1))
+		entry = xa_mk_value(PFN_DOWN(start) << PAGE_COUNT_BITS | PFN_UP(size));
+	xa_store(&space->new_code, current->pid, entry, GFP_NOWAIT | __GFP_ACCOUNT);
+}
+
+/* The current task's note, or all addresses if it has none. The end is exclusive. */
+struct range vmpl_space_take_new_code(struct vmpl_space *space)
+{
+	void *entry = space ? xa_erase(&space->new_code, current->pid) : NULL;
+	u64 start = PFN_PHYS(xa_to_value(entry) >> PAGE_COUNT_BITS);
+	u64 size = PFN_PHYS(xa_to_value(entry) % BIT(PAGE_COUNT_BITS));
+
+	return (struct range){ start, entry ? start + size : TASK_SIZE_MAX };
+}
+
 /* For changes of which Linux tells no notifier. */
 void vmpl_spaces_unmap(struct mm_struct *mm, unsigned long start, unsigned long end)
 {
@@ -116,6 +143,7 @@ int vmpl_space_create(u32 sandbox, struct vmpl_level *level, unsigned int code_k
 	space->sandbox = sandbox;
 	space->code_key = code_key;
 	space->notifier.ops = &notifier_ops;
+	xa_init(&space->new_code);
 
 	err = vmpl_level_init_shadow(level, &space->shadow);
 	if (err) {

@@ -3,6 +3,7 @@
 #define VMPL_SPACE_H
 
 #include <linux/mmu_notifier.h>
+#include <linux/xarray.h>
 
 #include "level.h"
 #include "pool.h"
@@ -18,6 +19,8 @@ struct vmpl_space {
 	struct vmpl_shadow shadow;
 	struct vmpl_probe_sites probes;
 	struct vmpl_pool pool;
+	/* By thread id: the range in which its last syscall may have put code. */
+	struct xarray new_code;
 	/* A thread has asked for a seccomp filter on all of them. */
 	bool filtered;
 
@@ -35,6 +38,9 @@ static inline bool vmpl_space_is_changing(const struct vmpl_space *space, unsign
 {
 	return space->changes && address >= space->change_start && address < space->change_end;
 }
+
+void vmpl_space_note_new_code(struct vmpl_space *space, unsigned long start, unsigned long size);
+struct range vmpl_space_take_new_code(struct vmpl_space *space);
 
 void vmpl_spaces_unmap(struct mm_struct *mm, unsigned long start, unsigned long end);
 

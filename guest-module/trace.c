@@ -4,13 +4,15 @@
 #include <linux/sched/signal.h>
 #include <linux/sched/task_stack.h>
 #include <linux/tracepoint.h>
+#include <linux/uaccess.h>
 
 #include "mark.h"
 #include "sandbox.h"
 #include "trace.h"
 
 static DEFINE_MUTEX(traces_lock);
-static unsigned int traces;
+/* The sandboxes that need the hooks, and those of them that want every result. */
+static unsigned int listeners, traced;
 
 struct search {
 	const char *name;
@@ -33,7 +35,16 @@ struct tracepoint *vmpl_find_tracepoint(const char *name)
 	return search.found;
 }
 
-static void record_in_mode(u32 mode, struct vmpl_event *event)
+static bool is_watched(const struct vmpl_failures *watched, const struct vmpl_event *event)
+{
+	u64 errno = -event->result;
+
+	return event->action == VMPL_ACTION_RETURN && errno < BITS_PER_TYPE(watched->errnos) &&
+	       READ_ONCE(watched->errnos) & BIT(errno) && event->number < BITS_PER_TYPE(watched->calls) &&
+	       test_bit(event->number, (const unsigned long *)watched->calls);
+}
+
+void vmpl_trace(struct vmpl_event *event)
 {
 	struct vmpl_sandbox *sandbox;
 
@@ -41,26 +52,27 @@ static void record_in_mode(u32 mode, struct vmpl_event *event)
 		return;
 	guard(irqsave)();
 	sandbox = vmpl_sandbox_find(vmpl_sandbox_id(current));
-	if (sandbox && vmpl_events_mode(&sandbox->events) & mode) {
+	if (sandbox && (sandbox->events.trace || is_watched(&sandbox->events.watched, event))) {
 		event->ip = task_pt_regs(current)->ip;
 		vmpl_events_record(&sandbox->events, event, true);
 	}
 }
 
-void vmpl_trace(struct vmpl_event *event)
+static void on_return(struct pt_regs *regs, long result)
 {
-	record_in_mode(VMPL_MODE_TRACE, event);
-}
-
-/* EACCES is how Landlock refuses. */
-static void on_sys_exit(void *unused, struct pt_regs *regs, long result)
-{
-	record_in_mode(result == -EACCES ? VMPL_MODE_INSPECT : VMPL_MODE_TRACE, &(struct vmpl_event){
+	vmpl_trace(&(struct vmpl_event){
 		.action = VMPL_ACTION_RETURN,
 		.number = regs->orig_ax,
 		.args = { regs->di, regs->si, regs->dx, regs->r10, regs->r8, regs->r9 },
 		.result = result,
 	});
+}
+
+/* Runs after every syscall of the guest, so one that succeeds must cost next to nothing. */
+static void on_sys_exit(void *unused, struct pt_regs *regs, long result)
+{
+	if (unlikely(IS_ERR_VALUE(result) || READ_ONCE(traced)))
+		on_return(regs, result);
 }
 
 static void on_signal(void *unused, int signal, struct kernel_siginfo *info,
@@ -91,10 +103,10 @@ static void unhook(unsigned int count)
 					    hooks[count].handler, NULL);
 }
 
-int vmpl_trace_get(void)
+static int add_listener(void)
 {
-	guard(mutex)(&traces_lock);
-	for (unsigned int i = 0; !traces && i < ARRAY_SIZE(hooks); i++) {
+	lockdep_assert_held(&traces_lock);
+	for (unsigned int i = 0; !listeners && i < ARRAY_SIZE(hooks); i++) {
 		struct tracepoint *point = vmpl_find_tracepoint(hooks[i].name);
 		int err = point ? tracepoint_probe_register(point, hooks[i].handler, NULL) : -ENOENT;
 
@@ -103,13 +115,50 @@ int vmpl_trace_get(void)
 			return err;
 		}
 	}
-	traces++;
+	listeners++;
 	return 0;
 }
 
-void vmpl_trace_put(void)
+static bool listens(const struct vmpl_events *events)
+{
+	return events->trace || events->watched.errnos;
+}
+
+int vmpl_trace_start(const struct vmpl_events *events)
+{
+	int err;
+
+	guard(mutex)(&traces_lock);
+	err = events->trace ? add_listener() : 0;
+	if (!err)
+		WRITE_ONCE(traced, traced + events->trace);
+	return err;
+}
+
+int vmpl_trace_watch(struct vmpl_events *events, const struct vmpl_failures __user *argument)
+{
+	struct vmpl_failures more, *watched = &events->watched;
+	int err;
+
+	if (copy_from_user(&more, argument, sizeof(more)))
+		return -EFAULT;
+	if (!more.errnos)
+		return -EINVAL;
+
+	guard(mutex)(&traces_lock);
+	err = listens(events) ? 0 : add_listener();
+	if (err)
+		return err;
+	for (unsigned int i = 0; i < ARRAY_SIZE(more.calls); i++)
+		WRITE_ONCE(watched->calls[i], watched->calls[i] | more.calls[i]);
+	WRITE_ONCE(watched->errnos, watched->errnos | more.errnos);
+	return 0;
+}
+
+void vmpl_trace_stop(const struct vmpl_events *events)
 {
 	guard(mutex)(&traces_lock);
-	if (!--traces)
+	WRITE_ONCE(traced, traced - events->trace);
+	if (listens(events) && !--listeners)
 		unhook(ARRAY_SIZE(hooks));
 }

@@ -2,15 +2,16 @@
 #ifndef VMPL_TRACE_H
 #define VMPL_TRACE_H
 
-#include "abi.h"
+#include "events.h"
 
 struct tracepoint *vmpl_find_tracepoint(const char *name);
 
-/* One for each sandbox that is traced or inspected. */
-int vmpl_trace_get(void);
-void vmpl_trace_put(void);
+/* For every sandbox, in this order. The second is optional. */
+int vmpl_trace_start(const struct vmpl_events *events);
+int vmpl_trace_watch(struct vmpl_events *events, const struct vmpl_failures __user *argument);
+void vmpl_trace_stop(const struct vmpl_events *events);
 
-/* Records an event of the current task, if its sandbox is traced. */
+/* Records an event of the current task, if its sandbox is traced or watches for it. */
 void vmpl_trace(struct vmpl_event *event);
 
 #endif

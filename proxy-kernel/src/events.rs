@@ -1,8 +1,11 @@
 //! The events of one stay, which reach the module together.
 
 use vmpl_abi::device::{ACTION_PROBE, Event};
-use vmpl_abi::run::{EVENT_CAPACITY, MODE_INSPECT, MODE_TALLY};
+use vmpl_abi::run::{EVENT_CAPACITY, MODE_INSPECT, MODE_INSPECT_SOCKET, MODE_TALLY};
 use zerocopy::FromZeros;
+
+/// libc tries some kinds of socket unasked, and the supervisor must tell those from the program's.
+const SOCKET: u32 = 41;
 
 pub struct Batch {
     events: [Event; EVENT_CAPACITY],
@@ -25,7 +28,11 @@ impl Batch {
 
     /// Whether the module must have these before the task goes on. If not, one more fits.
     pub fn is_due(&self) -> bool {
-        let urgent = |event: &Event| self.mode & MODE_INSPECT != 0 || event.action == ACTION_PROBE;
+        let urgent = |event: &Event| {
+            self.mode & MODE_INSPECT != 0
+                || self.mode & MODE_INSPECT_SOCKET != 0 && event.number == SOCKET
+                || event.action == ACTION_PROBE
+        };
         self.length == EVENT_CAPACITY || self.events().last().is_some_and(urgent)
     }
 
@@ -33,7 +40,8 @@ impl Batch {
     pub fn add(&mut self, event: Event) {
         let mut earlier = self.events[..self.length].iter_mut();
         let twin = if self.mode & MODE_TALLY != 0 {
-            let kind = |it: &Event| (it.action, it.number, it.rule);
+            let socket = |it: &Event| (it.number == SOCKET).then(|| [0, 1, 2].map(|n| it.args[n]));
+            let kind = |it: &Event| (it.action, it.number, it.rule, socket(it));
             earlier.find(|it| kind(it) == kind(&event))
         } else {
             let last = earlier.next_back();

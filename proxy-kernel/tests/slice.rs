@@ -2,7 +2,7 @@ use proxy_kernel::{DEBUG, Exception, GENERAL_PROTECTION, PAGE_FAULT, Served, Sli
 use vmpl_abi::device::{ACTION_ALLOW, ACTION_DENY, ACTION_KILL, ACTION_LOG, ACTION_PROBE, Event};
 use vmpl_abi::run::{
     EVENT_CAPACITY, EXIT_EXCEPTION, EXIT_KILL, EXIT_SYSCALL, EXIT_YIELD, Exit, MODE_ANSWER,
-    MODE_INSPECT, MODE_TALLY, MODE_TRACE, Regs, Setting,
+    MODE_INSPECT, MODE_INSPECT_SOCKET, MODE_TALLY, MODE_TRACE, Regs, Setting,
 };
 use vmpl_filter::{Action, Verdict, encode};
 use zerocopy::FromZeros;
@@ -146,6 +146,18 @@ fn equal_denials_share_an_event_and_under_a_tally_so_do_similar_ones() {
             [100]
         );
     }
+}
+
+#[test]
+fn kinds_of_socket_stay_apart_and_can_be_inspected_alone() {
+    const SOCKET: u64 = 41;
+    let script = [DENIED, SOCKET, SOCKET, 1 << 32 | SOCKET, ALLOWED].map(|it| (Stop::Syscall, it));
+    let counts = |mode| {
+        let outcome = play_in(&in_mode(mode), &policy(Action::Deny(EACCES)), &script);
+        Vec::from_iter(outcome.events.iter().map(|event| event.count))
+    };
+    assert_eq!(counts(MODE_TALLY), [1, 2, 1]);
+    assert_eq!(counts(MODE_TALLY | MODE_INSPECT_SOCKET), [1, 1]);
 }
 
 #[test]

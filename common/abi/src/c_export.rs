@@ -85,6 +85,7 @@ pub fn c_header(out: &mut dyn Write) -> fmt::Result {
     for section in [
         crate::monitor::write_c,
         crate::device::write_c,
+        crate::rules::write_c,
         crate::hotcall::write_c,
         crate::pool::write_c,
         crate::run::write_c,

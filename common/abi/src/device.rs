@@ -9,16 +9,18 @@
 //! [`Query`] has not been taken.
 //!
 //! A task whose event has `EVENT_WAITING` stands still until `IOC_RELEASE`, so that the supervisor can
-//! read what the arguments point to. Its other threads go on.
+//! read what the arguments point to. Its other threads go on. All tasks wait while many events are
+//! unread, so that none is lost. Outside a trace, no task waits for a supervisor that is stopped,
+//! or that has released nothing for 15 seconds.
 //!
 //! A confined task cannot open or use the device: it gets EPERM.
 
 pub const PATH: &str = "/dev/vmpl";
 
-const fn ioctl<T>(direction: u32, number: u32) -> u32 {
+pub(crate) const fn ioctl<T>(direction: u32, number: u32) -> u32 {
     direction << 30 | (size_of::<T>() as u32) << 16 | 0xb9 << 8 | number
 }
-const IN: u32 = 1;
+pub(crate) const IN: u32 = 1;
 const OUT: u32 = 2;
 
 shared! {
@@ -39,12 +41,14 @@ shared! {
     pub const IOC_RELEASE: u32 = ioctl::<()>(0, 7);
     /// Applies to tasks that enter later. Probes count up from 0. ENOSPC after `MAX_PROBES`.
     pub const IOC_ADD_PROBE: u32 = ioctl::<Probe>(IN, 8);
+    /// Adds to the failures that are reported as `ACTION_RETURN`. A task waits after each.
+    pub const IOC_WATCH: u32 = ioctl::<Failures>(IN, 9);
 
     /// Make private, file-backed, executable mappings execute-only.
     pub const CREATE_EXECUTE_ONLY: u32 = 1 << 0;
-    /// Report the return of a call that Linux fails with EACCES. A task waits after that, and after a
-    /// call that is denied, logged or fatal: 256 times at once and then 100 times a second, for two
-    /// seconds at most. Without this, calls that differ only in their arguments may share an event.
+    /// A task waits after a call that is denied, logged or fatal: 256 times at once and then 100 times
+    /// a second. Without this, that holds for `socket` alone, and other calls that differ only in
+    /// their arguments may share an event.
     pub const CREATE_INSPECT: u32 = 1 << 1;
     /// Report allowed calls, results, signals and faults too. A task waits after each, without limit.
     pub const CREATE_TRACE: u32 = 1 << 2;
@@ -139,7 +143,7 @@ shared! {
         pub tasks: u32,
         /// `STATUS_*` bits.
         pub flags: u32,
-        /// Events lost because the supervisor read too slowly. The one that kills is never lost.
+        /// Events lost because the queue was full. The one that kills is never lost.
         pub dropped_events: u64,
     }
 
@@ -165,12 +169,18 @@ shared! {
         pub reserved: u32,
     }
 
+    /// Any of these calls ending with any of these errnos. Bit `n` stands for number `n`.
+    pub struct Failures as "vmpl_failures" {
+        pub calls: [u64; 8],
+        pub errnos: u64,
+    }
+
     /// A syscall that the policy logged, denied or killed for, or what another `ACTION_*` describes.
     pub struct Event as "vmpl_event" {
         pub args: [u64; 6],
         /// The task's instruction pointer: for a syscall, just behind it.
         pub ip: u64,
-        /// For `ACTION_RETURN`.
+        /// For `ACTION_RETURN`. For a call that the proxy judged, the task's stack pointer.
         pub result: u64,
         pub number: u32,
         /// The compiled policy's own name for what decided.

@@ -14,6 +14,7 @@ pub mod hotcall;
 pub mod monitor;
 pub mod pool;
 pub mod proxy;
+pub mod rules;
 pub mod run;
 
 pub use c_export::c_header;

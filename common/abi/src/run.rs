@@ -32,7 +32,7 @@ shared! {
     /// As `EXIT_SYSCALL`, but the worker has taken the call and the slice is over.
     pub const EXIT_HOTCALL: u32 = 5;
 
-    /// Count calls that differ only in their arguments in one event.
+    /// Count calls that differ only in their arguments in one event, but for kinds of `socket`.
     pub const MODE_TALLY: u32 = 1 << 0;
     /// Yield after each event.
     pub const MODE_INSPECT: u32 = 1 << 1;
@@ -40,6 +40,8 @@ shared! {
     pub const MODE_TRACE: u32 = 1 << 2;
     /// `ids` are exact until the task next enters Linux, and nobody there watches its calls.
     pub const MODE_ANSWER: u32 = 1 << 3;
+    /// Yield after an event for `socket`.
+    pub const MODE_INSPECT_SOCKET: u32 = 1 << 4;
 
     pub const EVENT_CAPACITY: usize = 9;
     pub const XSAVE_OFFSET: usize = 1280;

@@ -1,8 +1,7 @@
 //! Which pages of a file can be made execute-only without breaking the program.
 //!
 //! A page of an executable segment stays readable if it holds anything that is not known to be code
-//! or padding. Unwind tables say what is code. They survive `strip`, and they cover every frame
-//! whose instructions the unwinder does not read.
+//! or padding. Unwind tables say what is code. They survive `strip`.
 //!
 //! The file is hostile, and may change while it is read. Time and memory are bounded, and what
 //! cannot be understood stays readable: a file can expose only itself that way.

@@ -1,0 +1,59 @@
+//! What the module refuses to a sandbox because Landlock cannot.
+//!
+//! Both requests go to any descriptor of `/dev/vmpl`, and fail with ESRCH if the ticket names no
+//! live sandbox. They hold for all of its tasks, and cannot be taken back.
+
+use crate::device::{IN, Ticket, ioctl};
+
+shared! {
+    pub const IOC_ADD_RULE: u32 = ioctl::<Rule>(IN, 16);
+    pub const IOC_RESTRICT: u32 = ioctl::<Restrict>(IN, 17);
+
+    /// Attributes may change here and beneath, as far as `RESTRICT_ATTRIBUTES` is concerned.
+    pub const RULE_WRITABLE: u32 = 1 << 0;
+    /// The same for `RESTRICT_IMAGE_ATTRIBUTES`.
+    pub const RULE_IMAGE_WRITABLE: u32 = 1 << 1;
+    /// Nothing may change here or beneath: EROFS.
+    pub const RULE_READ_ONLY: u32 = 1 << 2;
+    /// It may not be moved, removed or replaced: EBUSY, as for a mount point.
+    pub const RULE_PINNED: u32 = 1 << 3;
+    /// With a name: the rule is for that name at any depth beneath the directory.
+    pub const RULE_ANY_DEPTH: u32 = 1 << 4;
+    /// No directory moves into or out of this one: EXDEV, on which `mv` copies.
+    pub const RULE_ENCLOSED: u32 = 1 << 5;
+
+    /// A file's mode, owner, times, extended attributes and flags change only under
+    /// `RULE_WRITABLE`: EACCES.
+    pub const RESTRICT_ATTRIBUTES: u32 = RULE_WRITABLE;
+    /// The same for the image's policy, since both policies must allow.
+    pub const RESTRICT_IMAGE_ATTRIBUTES: u32 = RULE_IMAGE_WRITABLE;
+    /// A new UDP socket serves for ioctls alone: EACCES.
+    pub const RESTRICT_UDP: u32 = 1 << 2;
+    /// A routing socket may only ask: EPERM.
+    pub const RESTRICT_ROUTING: u32 = 1 << 3;
+    /// A TCP socket must be bound before it listens: EACCES.
+    pub const RESTRICT_UNBOUND_LISTEN: u32 = 1 << 4;
+    /// A named Unix socket is in reach only if the sandbox made it: EACCES.
+    pub const RESTRICT_NAMED_SOCKETS: u32 = 1 << 5;
+
+    ---
+
+    /// It ends where another file system is mounted.
+    pub struct Rule as "vmpl_rule" {
+        pub ticket: Ticket,
+        /// Zero, or the address of a C string. With that, the rule is for whatever has that name in
+        /// the directory `fd`, now or later.
+        pub name: u64,
+        /// It may have `O_PATH`.
+        pub fd: u32,
+        /// `RULE_*` bits.
+        pub kinds: u32,
+    }
+
+    pub struct Restrict as "vmpl_restrict" {
+        pub ticket: Ticket,
+        /// `RESTRICT_*` bits.
+        pub flags: u32,
+        pub reserved: u32,
+    }
+}

@@ -1,0 +1,327 @@
+// SPDX-License-Identifier: GPL-2.0
+/*
+ * What a confined task may not do to files, terminals, processes and sockets, where Landlock in
+ * Linux 6.12 has no say. Each check sees the object that Linux is about to act on, and never the
+ * task's memory.
+ */
+
+#include <linux/fdtable.h>
+#include <linux/magic.h>
+#include <linux/major.h>
+#include <linux/rtnetlink.h>
+#include <linux/tty.h>
+#include <net/af_unix.h>
+#include <net/inet_sock.h>
+#include <net/rtnetlink.h>
+
+#include "access.h"
+#include "mark.h"
+
+#define CONTROLLING_TERMINAL MKDEV(TTYAUX_MAJOR, 0)
+
+static u32 restricted(const struct vmpl_sandbox *sandbox, u32 flags)
+{
+	return READ_ONCE(sandbox->rules.restricted) & flags;
+}
+
+/* For sockets and pseudo-terminals, whose file systems make no use of i_private. */
+static void claim(const struct vmpl_sandbox *sandbox, struct inode *inode)
+{
+	WRITE_ONCE(inode->i_private, (void *)(unsigned long)sandbox->id);
+}
+
+static bool has_claimed(const struct vmpl_sandbox *sandbox, const struct inode *inode)
+{
+	return (unsigned long)READ_ONCE(inode->i_private) == sandbox->id;
+}
+
+/* Files */
+
+static int may_write(const struct vmpl_sandbox *sandbox, struct dentry *dentry)
+{
+	if (!(READ_ONCE(sandbox->rules.kinds) & VMPL_RULE_READ_ONLY))
+		return 0;
+	return vmpl_rules_covering(&sandbox->rules, dentry) & VMPL_RULE_READ_ONLY ? -EROFS : 0;
+}
+
+static int may_remove(const struct vmpl_sandbox *sandbox, struct dentry *dentry)
+{
+	bool pinned = vmpl_rules_on(&sandbox->rules, d_inode(dentry)) & VMPL_RULE_PINNED;
+
+	return may_write(sandbox, dentry) ?: pinned ? -EBUSY : 0;
+}
+
+static int may_change_attributes(const struct vmpl_sandbox *sandbox, struct dentry *dentry)
+{
+	u32 needed = restricted(sandbox, VMPL_RESTRICT_ATTRIBUTES | VMPL_RESTRICT_IMAGE_ATTRIBUTES);
+	/* A pipe, a socket or a memfd. */
+	bool pathless = dentry->d_sb->s_flags & SB_NOUSER;
+	/* overlayfs is passing a change that we have allowed on to the layer beneath. */
+	bool passed_on = current_cred() != current_real_cred();
+
+	if (needed && !pathless && !passed_on &&
+	    needed & ~vmpl_rules_covering(&sandbox->rules, dentry))
+		return -EACCES;
+	return may_write(sandbox, dentry);
+}
+
+static int on_create(const struct vmpl_sandbox *sandbox, void *const *args)
+{
+	return may_write(sandbox, args[1]);
+}
+
+/* A second name for a file in a read-only directory would be a writable one. */
+static int on_link(const struct vmpl_sandbox *sandbox, void *const *args)
+{
+	return may_write(sandbox, args[0]) ?: may_write(sandbox, args[2]);
+}
+
+static int on_remove(const struct vmpl_sandbox *sandbox, void *const *args)
+{
+	return may_remove(sandbox, args[1]);
+}
+
+/* A directory would take its entries past the rules about names. */
+static int may_cross(const struct vmpl_rules *rules, struct dentry *from, struct dentry *to)
+{
+	u32 differing;
+
+	if (!(READ_ONCE(rules->kinds) & VMPL_RULE_ENCLOSED) || (!d_is_dir(from) && !d_is_dir(to)))
+		return 0;
+	differing = vmpl_rules_covering(rules, from) ^ vmpl_rules_covering(rules, to);
+	return differing & VMPL_RULE_ENCLOSED ? -EXDEV : 0;
+}
+
+static int on_rename(const struct vmpl_sandbox *sandbox, void *const *args)
+{
+	struct dentry *from = args[1], *to = args[3];
+
+	return may_remove(sandbox, from) ?: may_remove(sandbox, to) ?:
+	       may_cross(&sandbox->rules, from, to);
+}
+
+static int on_open(const struct vmpl_sandbox *sandbox, void *const *args)
+{
+	const struct file *file = args[0];
+	bool writes = file->f_mode & FMODE_WRITE || file->f_flags & O_TRUNC;
+
+	return writes ? may_write(sandbox, file->f_path.dentry) : 0;
+}
+
+static int on_setattr(const struct vmpl_sandbox *sandbox, void *const *args)
+{
+	const struct iattr *change = args[2];
+
+	/* Landlock has judged a truncation, and the write for which Linux clears a set-id bit. */
+	if (change->ia_valid & (ATTR_SIZE | ATTR_FORCE))
+		return may_write(sandbox, args[1]);
+	return may_change_attributes(sandbox, args[1]);
+}
+
+static int on_xattr(const struct vmpl_sandbox *sandbox, void *const *args)
+{
+	return may_change_attributes(sandbox, args[1]);
+}
+
+/* Every ioctl that changes a file asks this, whichever file system has invented it. */
+static int on_change_by_descriptor(const struct vmpl_sandbox *sandbox, void *const *args)
+{
+	const struct file *file = args[0];
+
+	return may_change_attributes(sandbox, file->f_path.dentry);
+}
+
+/* Terminals */
+
+static int is_open_on(const void *inode, struct file *file, unsigned int fd)
+{
+	return file_inode(file) == inode && !(file->f_mode & FMODE_PATH);
+}
+
+static bool is_controlling_terminal(const struct file *file)
+{
+	const struct inode *inode = file_inode(file);
+	struct tty_struct *tty = get_current_tty();
+	bool same = tty && tty_devnum(tty) == inode->i_rdev;
+
+	/* Each mount of devpts counts from 0. */
+	if (same && imajor(inode) == UNIX98_PTY_SLAVE_MAJOR)
+		same = READ_ONCE(file->f_path.dentry->d_fsdata) == tty;
+	tty_kref_put(tty);
+	return same;
+}
+
+/* On another's terminal, a program could read a password or forge a prompt. */
+static int on_terminal_open(const struct vmpl_sandbox *sandbox, void *const *args)
+{
+	const struct file *file = args[1];
+	const struct inode *inode = args[0];
+
+	if (inode->i_rdev == CONTROLLING_TERMINAL || is_controlling_terminal(file) ||
+	    (inode->i_sb->s_magic == DEVPTS_SUPER_MAGIC && has_claimed(sandbox, inode)) ||
+	    iterate_fd(current->files, 0, is_open_on, inode))
+		return 0;
+	return -EACCES;
+}
+
+static int on_terminal_ioctl(const struct vmpl_sandbox *sandbox, void *const *args)
+{
+	const struct file *file = args[0];
+	const struct tty_struct *tty = ((struct tty_file_private *)file->private_data)->tty;
+
+	/* The shell would run what was typed. This is the errno of a Linux that has it off. */
+	if ((u32)(unsigned long)args[1] == TIOCSTI)
+		return -EIO;
+	/* Whoever has the master has the slave, and needs an ioctl to unlock or to find it. */
+	if (tty->driver->major == UNIX98_PTY_MASTER_MAJOR)
+		claim(sandbox, d_inode(tty->link->driver_data));
+	return 0;
+}
+
+/* Processes */
+
+/* A low limit kills as surely as a signal does, and could cut the supervisor's log short. */
+static int on_task_change(const struct vmpl_sandbox *sandbox, void *const *args)
+{
+	struct task_struct *task = args[0];
+
+	return vmpl_sandbox_id(task) == sandbox->id || same_thread_group(task, current) ? 0 : -EPERM;
+}
+
+/* Sockets */
+
+static int refuse_bind(struct socket *socket, struct sockaddr *address, int size)
+{
+	return -EACCES;
+}
+
+static int refuse_connect(struct socket *socket, struct sockaddr *address, int size, int flags)
+{
+	return -EACCES;
+}
+
+static int refuse_send(struct socket *socket, struct msghdr *message, size_t size)
+{
+	return -EACCES;
+}
+
+static int refuse_option(struct socket *socket, int level, int name, sockptr_t value,
+			 unsigned int size)
+{
+	return -EACCES;
+}
+
+/*
+ * Programs ask about network interfaces with ioctls on a UDP socket. This takes from one all that
+ * would give it a port or send a packet, as joining a multicast group does.
+ */
+static void make_mute(struct socket *socket)
+{
+	static struct proto_ops mute[2];
+	static DEFINE_SPINLOCK(copying);
+	struct proto_ops *ops = &mute[socket->ops->family == PF_INET6];
+
+	guard(spinlock)(&copying);
+	if (!ops->family) {
+		*ops = *socket->ops;
+		ops->bind = refuse_bind;
+		ops->connect = refuse_connect;
+		ops->sendmsg = refuse_send;
+		ops->setsockopt = refuse_option;
+		ops->splice_eof = NULL;
+	}
+	WRITE_ONCE(socket->ops, ops);
+}
+
+static int on_new_socket(const struct vmpl_sandbox *sandbox, void *const *args)
+{
+	struct socket *socket = args[0];
+	bool is_for_linux = (int)(unsigned long)args[4];
+
+	if (is_for_linux || !socket->sk)
+		return 0;
+	if (socket->sk->sk_family == AF_UNIX)
+		claim(sandbox, SOCK_INODE(socket));
+	else if (sk_is_udp(socket->sk) && restricted(sandbox, VMPL_RESTRICT_UDP))
+		make_mute(socket);
+	return 0;
+}
+
+/* Landlock judges the port in bind, which a program can leave out. The socket is locked. */
+static int on_listen(const struct vmpl_sandbox *sandbox, void *const *args)
+{
+	const struct sock *sk = args[0];
+
+	return restricted(sandbox, VMPL_RESTRICT_UNBOUND_LISTEN) && !sk->sk_num ? -EACCES : 0;
+}
+
+/* Lacking CAP_NET_ADMIN is not enough: a task has it again in namespaces of its own. */
+static int on_netlink_send(const struct vmpl_sandbox *sandbox, void *const *args)
+{
+	const struct sock *sk = args[0];
+	const struct sk_buff *batch = args[1];
+	struct nlmsghdr *message;
+	int left;
+
+	if (sk->sk_protocol != NETLINK_ROUTE || !restricted(sandbox, VMPL_RESTRICT_ROUTING))
+		return 0;
+	nlmsg_for_each_msg(message, nlmsg_hdr(batch), batch->len, left) {
+		if (message->nlmsg_type >= RTM_BASE &&
+		    rtnl_msgtype_kind(message->nlmsg_type) != RTNL_KIND_GET)
+			return -EPERM;
+	}
+	return 0;
+}
+
+/* Landlock does the same for abstract names. @to is locked and alive, so it has its socket. */
+static int may_reach(const struct vmpl_sandbox *sandbox, const struct sock *from,
+		     const struct sock *to)
+{
+	if (!restricted(sandbox, VMPL_RESTRICT_NAMED_SOCKETS) || !unix_sk(to)->path.dentry ||
+	    unix_peer(from) == to)
+		return 0;
+	return has_claimed(sandbox, SOCK_INODE(to->sk_socket)) ? 0 : -EACCES;
+}
+
+static int on_unix_connect(const struct vmpl_sandbox *sandbox, void *const *args)
+{
+	return may_reach(sandbox, args[0], args[1]);
+}
+
+static int on_unix_send(const struct vmpl_sandbox *sandbox, void *const *args)
+{
+	const struct socket *from = args[0], *to = args[1];
+
+	return may_reach(sandbox, from->sk, to->sk);
+}
+
+/* The most frequent come first. */
+const struct vmpl_hook vmpl_access_hooks[] = {
+	{ "security_file_open", on_open },
+	{ "security_inode_create", on_create },
+	{ "security_inode_mkdir", on_create },
+	{ "security_inode_mknod", on_create },
+	{ "security_inode_symlink", on_create },
+	{ "security_inode_link", on_link },
+	{ "security_inode_unlink", on_remove },
+	{ "security_inode_rmdir", on_remove },
+	{ "security_inode_rename", on_rename },
+	{ "security_inode_setattr", on_setattr },
+	{ "security_inode_setxattr", on_xattr },
+	{ "security_inode_removexattr", on_xattr },
+	{ "security_inode_set_acl", on_xattr },
+	{ "security_inode_remove_acl", on_xattr },
+	{ "mnt_want_write_file", on_change_by_descriptor },
+	{ "tty_open", on_terminal_open },
+	{ "tty_ioctl", on_terminal_ioctl },
+	{ "security_task_setrlimit", on_task_change },
+	{ "security_task_setnice", on_task_change },
+	{ "security_task_setioprio", on_task_change },
+	{ "security_task_setscheduler", on_task_change },
+	{ "security_socket_post_create", on_new_socket },
+	{ "inet_csk_listen_start", on_listen },
+	{ "security_netlink_send", on_netlink_send },
+	{ "security_unix_stream_connect", on_unix_connect },
+	{ "security_unix_may_send", on_unix_send },
+};
+static_assert(ARRAY_SIZE(vmpl_access_hooks) == VMPL_ACCESS_HOOKS);
