@@ -37,8 +37,9 @@ extern "C" {
  * -ENODEV              /dev/vmpl is missing
  * -ENOEXEC             ../bin/vmpl, seen from this library, cannot be run
  * -ENOSPC              the guest has too many sandboxes
- * -EOPNOTSUPP          the policy has require_rmp, and the hardware cannot do that; or its
- *                      [limits] cannot be enforced; or /sys, which has the image's policy, is hidden
+ * -EOPNOTSUPP          the policy has require_rmp or execute_only = "strict", and the hardware
+ *                      cannot do that; or its [limits] cannot be enforced; or /sys, which has the
+ *                      image's policy, is hidden
  * -EPERM               the caller is confined already
  */
 int vmpl_init(const char *policy_path) VMPL_MUST_CHECK;

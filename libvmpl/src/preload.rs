@@ -28,12 +28,24 @@ extern "C" fn construct() {
     match crate::init(None).and_then(|()| Ok(crate::enter(0)?)) {
         Ok(()) => return,
         Err(Failure::Ours(error)) => {
-            let _ = io::stderr().write_all(format!("vmpl: {error}\n").as_bytes());
+            let _ = io::stderr().write_all(line(&error).as_bytes());
         }
         Err(Failure::Reported { .. }) => {}
     }
     // SAFETY: _exit has no preconditions. Unlike exit, it runs none of the program's code.
     unsafe { libc::_exit(FAILURE) }
+}
+
+/// A message may quote a path, which must forge no line and drive no terminal.
+fn line(message: impl ToString) -> String {
+    let show = |c: char| match c {
+        '"' | '\'' | '\\' => c.to_string(),
+        _ => c.escape_debug().to_string(),
+    };
+    format!(
+        "vmpl: {}\n",
+        String::from_iter(message.to_string().chars().map(show))
+    )
 }
 
 /// Takes this library out of `LD_PRELOAD`, since children are confined already and could not enter
@@ -88,6 +100,11 @@ fn without(library: &Location, list: &[u8]) -> Option<Vec<u8>> {
 #[cfg(test)]
 mod tests {
     use super::*;
+
+    #[test]
+    fn a_message_stays_one_line_of_text() {
+        assert_eq!(line("\"é\u{1b}[2J\n"), "vmpl: \"é\\u{1b}[2J\\n\n");
+    }
 
     #[test]
     fn only_this_library_leaves_the_list() {

@@ -9,8 +9,8 @@ use std::path::Path;
 use vmpl_abi::LowerLevel;
 use vmpl_abi::device::{
     Answer, CREATE_EXECUTE_ONLY, CREATE_HOTCALLS, CREATE_INSPECT, CREATE_TRACE, Create, Enter,
-    Event, IOC_ADD_PROBE, IOC_ANSWER, IOC_CREATE, IOC_END, IOC_ENTER, IOC_RELEASE, IOC_STATUS,
-    IOC_TAKE_QUERY, NO_FD, PATH, Probe, Query, Status, Ticket,
+    Event, Failures, IOC_ADD_PROBE, IOC_ANSWER, IOC_CREATE, IOC_END, IOC_ENTER, IOC_RELEASE,
+    IOC_STATUS, IOC_TAKE_QUERY, IOC_WATCH, NO_FD, PATH, Probe, Query, Status, Ticket,
 };
 use zerocopy::{FromBytes, FromZeros, IntoBytes};
 
@@ -126,7 +126,7 @@ impl Device {
         restrictions: &Restrictions,
     ) -> Result<(), Error> {
         // First, because the policy may deny their calls.
-        guards::restrict_self(restrictions)?;
+        guards::restrict_self(restrictions, self, ticket)?;
         let mut enter = Enter {
             ticket,
             flags,
@@ -140,7 +140,11 @@ impl Device {
     }
 
     #[expect(unsafe_code, reason = "std has no ioctl")]
-    fn ioctl<T: FromBytes + IntoBytes>(&self, request: u32, argument: &mut T) -> io::Result<()> {
+    pub(crate) fn ioctl<T: FromBytes + IntoBytes>(
+        &self,
+        request: u32,
+        argument: &mut T,
+    ) -> io::Result<()> {
         assert_eq!((request >> 16 & 0x3fff) as usize, size_of::<T>());
         // SAFETY: the module writes no more than the size in the request, and any bytes are a `T`.
         match unsafe { libc::ioctl(self.0.as_raw_fd(), request.into(), &raw mut *argument) } {
@@ -163,7 +167,7 @@ fn why_missing() -> String {
 
 /// The supervisor's hold on a sandbox. When its last copy is closed, every task is killed.
 pub struct Sandbox {
-    device: Device,
+    pub(crate) device: Device,
     pub ticket: Ticket,
     /// A `PROTECTION_*` value.
     pub protection: u32,
@@ -219,6 +223,12 @@ impl Sandbox {
         };
         let added = self.device.ioctl(IOC_ADD_PROBE, &mut probe);
         added.map_err(|error| Error::os("add a probe", error))
+    }
+
+    /// Reports these `failures` too.
+    pub fn watch(&self, mut failures: Failures) -> Result<(), Error> {
+        let added = self.device.ioctl(IOC_WATCH, &mut failures);
+        added.map_err(|error| Error::os("watch for refused calls", error))
     }
 
     /// Lets go the tasks that wait on the events read so far.

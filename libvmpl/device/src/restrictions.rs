@@ -1,4 +1,4 @@
-//! The part of a policy that Linux enforces, which a task takes upon itself as it enters.
+//! The part of a policy that Linux and the module enforce, which a task takes upon itself as it enters.
 
 use std::ffi::OsString;
 use std::ops::RangeInclusive;
@@ -11,8 +11,12 @@ pub struct Restrictions {
     pub files: Option<Vec<Grant>>,
     pub connect: Option<Ports>,
     pub bind: Option<Ports>,
-    /// Abstract Unix sockets outside the sandbox are out of reach.
-    pub scope_abstract_sockets: bool,
+    /// Unix sockets outside the sandbox are out of reach.
+    pub scope_unix_sockets: bool,
+    /// A UDP socket serves only to ask about the network interfaces.
+    pub refuse_udp: bool,
+    /// So does a routing socket.
+    pub refuse_routing: bool,
     pub refuse_jit: bool,
     /// The directory of the cgroup to join, and never to leave.
     pub cgroup: Option<OsString>,

@@ -6,20 +6,15 @@ use rustix::thread::{
     remove_capability_from_bounding_set, set_capabilities,
 };
 
-/// These lead neither to user 0 nor to its files.
+/// These lead neither to user 0 nor to its files, and change nothing that the whole guest shares.
 const FOR_ANY_USER: Set = Set::NET_BIND_SERVICE
-    .union(Set::NET_BROADCAST)
-    .union(Set::NET_RAW)
     .union(Set::IPC_LOCK)
-    .union(Set::IPC_OWNER)
     .union(Set::SYS_CHROOT)
+    // su and sshd fail without it. Linux stamps each record with its sender.
+    .union(Set::AUDIT_WRITE)
+    // The module keeps these two inside the sandbox.
     .union(Set::SYS_NICE)
     .union(Set::SYS_RESOURCE)
-    .union(Set::SYS_TIME)
-    .union(Set::LEASE)
-    .union(Set::AUDIT_WRITE)
-    .union(Set::WAKE_ALARM)
-    .union(Set::BLOCK_SUSPEND)
     // Landlock keeps these two inside the sandbox.
     .union(Set::KILL)
     .union(Set::SYS_PTRACE);
@@ -46,20 +41,29 @@ pub(super) fn raise(held: Sets) -> Result<()> {
     set_capabilities(None, Sets { effective, ..held })
 }
 
-pub(super) fn limit_user(held: Sets) -> Result<()> {
-    keep(held, FOR_ANY_USER)
+/// With `SYS_RESOURCE`, a process could exempt itself from being killed at the memory limit.
+fn lost(has_limits: bool) -> Set {
+    match has_limits {
+        true => Set::SYS_RESOURCE,
+        false => Set::empty(),
+    }
 }
 
-pub(super) fn limit_root(held: Sets) -> Result<()> {
-    let bounded = limit_bounding_set();
-    keep(held, FOR_ROOT).and(bounded)
+pub(super) fn limit_user(held: Sets, has_limits: bool) -> Result<()> {
+    keep(held, FOR_ANY_USER - lost(has_limits))
+}
+
+pub(super) fn limit_root(held: Sets, has_limits: bool) -> Result<()> {
+    let kept = FOR_ROOT - lost(has_limits);
+    let bounded = limit_bounding_set(kept);
+    keep(held, kept).and(bounded)
 }
 
 /// Exec would give nothing back in any case. But it would try to, and for that reset the
 /// personality, which debuggers use to switch address randomisation off.
-fn limit_bounding_set() -> Result<()> {
+fn limit_bounding_set(kept: Set) -> Result<()> {
     let all = (0..u64::BITS).map(|bit| Set::from_bits_retain(1 << bit));
-    for capability in all.filter(|&capability| !FOR_ROOT.contains(capability)) {
+    for capability in all.filter(|&capability| !kept.contains(capability)) {
         match remove_capability_from_bounding_set(capability) {
             // Past the last one that this kernel has.
             Err(Errno::INVAL) => break,

@@ -9,8 +9,11 @@ use landlock::{
     AccessNet, BitFlags, CompatLevel, Compatible, NetPort, Ruleset, RulesetAttr, RulesetCreated,
     RulesetCreatedAttr, Scope,
 };
+use vmpl_abi::rules::{RULE_IMAGE_WRITABLE, RULE_WRITABLE};
 
 use super::files::{self, Rules};
+use super::mount_table;
+use super::rules::ModuleRules;
 use crate::{Error, Restrictions};
 
 /// No domain may trace a process outside it or read its memory, and this one may not signal it
@@ -18,7 +21,11 @@ use crate::{Error, Restrictions};
 ///
 /// Any rule about files makes Landlock refuse to attach, move or remove a mount, and leaves out the
 /// detached mounts that `fsmount` makes. So `root` gets one in any case.
-pub(super) fn enter(restrictions: &Restrictions, root: bool) -> Result<(), Error> {
+pub(super) fn enter(
+    restrictions: &Restrictions,
+    root: bool,
+    module: ModuleRules,
+) -> Result<(), Error> {
     let mut files = Vec::new();
     for layer in restrictions.layers() {
         files.push(files::rules(layer, root)?);
@@ -30,8 +37,11 @@ pub(super) fn enter(restrictions: &Restrictions, root: bool) -> Result<(), Error
     }
     let restrict = || {
         // All are made first: making one reads directories that another may hide.
-        let layers = restrictions.layers().zip(files);
-        let rulesets = layers.map(|(layer, files)| ruleset(layer, files));
+        let layers = restrictions
+            .layers()
+            .zip(files)
+            .zip([RULE_WRITABLE, RULE_IMAGE_WRITABLE]);
+        let rulesets = layers.map(|((layer, files), kind)| ruleset(layer, files, module, kind));
         for ruleset in rulesets.collect::<Result<Vec<_>, _>>()? {
             ruleset.restrict_self()?;
         }
@@ -43,9 +53,12 @@ pub(super) fn enter(restrictions: &Restrictions, root: bool) -> Result<(), Error
     })
 }
 
+/// `writable` is the kind of rule by which the module knows this layer's `write` entries.
 fn ruleset(
     restrictions: &Restrictions,
     files: Option<Rules>,
+    module: ModuleRules,
+    writable: u32,
 ) -> Result<RulesetCreated, Box<dyn error::Error>> {
     let ports = [
         (AccessNet::ConnectTcp, &restrictions.connect),
@@ -56,7 +69,7 @@ fn ruleset(
     let mut ruleset = Ruleset::default()
         .set_compatibility(CompatLevel::HardRequirement)
         .scope(Scope::Signal)?;
-    if restrictions.scope_abstract_sockets {
+    if restrictions.scope_unix_sockets {
         ruleset = ruleset.scope(Scope::AbstractUnixSocket)?;
     }
     if files.is_some() {
@@ -68,7 +81,23 @@ fn ruleset(
 
     let mut ruleset = ruleset.create()?;
     if let Some(files) = files {
-        files.add_to(&mut ruleset)?;
+        let table = restrictions
+            .files
+            .as_ref()
+            .map(|_| mount_table::read())
+            .transpose()?;
+        let mounts = table.as_deref().map(mount_table::parse);
+        let mounts = mounts
+            .map(|it| it.ok_or("cannot list the mounts"))
+            .transpose()?;
+        if mounts.is_some() {
+            // The flag for a layer has the same bit as its rules.
+            module.restrict(writable)?;
+        }
+        files.add_to(&mut ruleset, |object| match &mounts {
+            Some(mounts) => module.add_across_mounts(object, mounts, None, writable),
+            None => Ok(()),
+        })?;
     }
     for (access, ranges) in ports.into_iter().flatten() {
         for port in ranges.iter().cloned().flatten() {

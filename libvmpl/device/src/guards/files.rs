@@ -13,14 +13,12 @@ use landlock::{ABI, Access, AccessFs, BitFlags, PathBeneath, RulesetCreated, Rul
 use rustix::fs::{self, Dir, FileType, FsWord, Mode, OFlags};
 use rustix::io::{self, Errno};
 
-use super::{cannot, mount_table};
+use super::{HANDLE, cannot, mount_table};
 use crate::{Error, FileAccess, Restrictions};
 
 type Rights = BitFlags<AccessFs>;
 /// A device and an inode. Landlock's rules hang on inodes, by whatever path they are reached.
 type Identity = (u64, u64);
-
-const HANDLE: OFlags = OFlags::PATH.union(OFlags::CLOEXEC);
 
 /// Pipes, sockets and other objects without a path. Landlock neither judges them nor takes a rule.
 const PATHLESS: [FsWord; 3] = [0x5049_5045, 0x534f_434b, 0x0904_1934];
@@ -87,7 +85,12 @@ impl Rules {
     }
 
     /// Opens one path at a time, since a policy may have more than the task may hold.
-    pub(super) fn add_to(&self, ruleset: &mut RulesetCreated) -> Result<(), Box<dyn error::Error>> {
+    /// `on_writable` gets the very objects that Landlock lets the sandbox write.
+    pub(super) fn add_to(
+        &self,
+        ruleset: &mut RulesetCreated,
+        on_writable: impl Fn(&OwnedFd) -> std::io::Result<()>,
+    ) -> Added {
         let mut add = |object: &OwnedFd, rights| {
             (&mut *ruleset).add_rule(PathBeneath::new(object, rights))?;
             Ok(())
@@ -96,7 +99,15 @@ impl Rules {
             let allowed = match fs::open(path, HANDLE, Mode::empty()) {
                 Err(Errno::NOENT | Errno::NOTDIR) if *optional => continue,
                 Err(errno) => Err(errno.into()),
-                Ok(object) => self.seals.spread(&object, *rights, &mut add),
+                Ok(object) => self
+                    .seals
+                    .spread(&object, *rights, &mut add)
+                    .and_then(|()| {
+                        if rights.contains(AccessFs::WriteFile) {
+                            on_writable(&object)?;
+                        }
+                        Ok(())
+                    }),
             };
             allowed.map_err(|error| format!("{}: {error}", path.display()))?;
         }
@@ -134,7 +145,9 @@ impl Seals {
         let (stat, kind) = (fs::fstat(object)?, fs::fstatfs(object)?.f_type);
         let rights = match FileType::from_raw_mode(stat.st_mode) {
             FileType::Symlink => return Ok(()),
-            _ if PATHLESS.contains(&kind) => return Ok(()),
+            _ if PATHLESS.contains(&kind) || stat.st_nlink == 0 && is_memfd(object) => {
+                return Ok(());
+            }
             FileType::Directory => rights,
             _ => rights & AccessFs::from_file(ABI::V6),
         };
@@ -148,6 +161,12 @@ impl Seals {
         add(object, harmless)?;
         for_each_entry(object, |entry| self.spread(&entry, rights, add))
     }
+}
+
+/// `/dev/stdout` may lead to one.
+fn is_memfd(object: &OwnedFd) -> bool {
+    let name = super::path_of(object);
+    name.is_ok_and(|it| it.as_os_str().as_encoded_bytes().starts_with(b"/memfd:"))
 }
 
 /// Skips what the caller may not see, and what goes away meanwhile.
@@ -183,7 +202,7 @@ mod tests {
     fn spread(seals: &Seals, path: &Path) -> BTreeSet<(PathBuf, bool)> {
         let mut rules = BTreeSet::new();
         let mut add = |object: &OwnedFd, rights: Rights| {
-            let path = std::fs::read_link(format!("/proc/self/fd/{}", object.as_raw_fd()))?;
+            let path = super::super::path_of(object)?;
             rules.insert((path, rights.contains(AccessFs::WriteFile)));
             Ok(())
         };
@@ -211,9 +230,12 @@ mod tests {
     }
 
     #[test]
-    fn a_pipe_gets_no_rule() {
+    fn a_pipe_or_a_memfd_gets_no_rule() {
         let (pipe, _) = std::io::pipe().unwrap();
-        let path = format!("/proc/self/fd/{}", pipe.as_raw_fd());
-        assert_eq!(spread(&Seals::default(), path.as_ref()), [].into());
+        let memfd = fs::memfd_create("", fs::MemfdFlags::CLOEXEC).unwrap();
+        for fd in [pipe.as_raw_fd(), memfd.as_raw_fd()] {
+            let path = format!("/proc/self/fd/{fd}");
+            assert_eq!(spread(&Seals::default(), path.as_ref()), [].into());
+        }
     }
 }

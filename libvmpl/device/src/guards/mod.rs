@@ -2,7 +2,7 @@
 //!
 //! Root needs all three parts. The mounts take away what user 0 may do as the owner of the kernel's
 //! files, the lost capabilities keep it from changing those mounts, and the Landlock domain makes
-//! useless any that it creates in a user namespace.
+//! useless any that it creates in a user namespace. The module refuses what none of them can.
 
 mod capabilities;
 mod directories;
@@ -10,39 +10,99 @@ mod domain;
 mod files;
 pub(crate) mod mount_table;
 mod mounts;
+mod protected;
+mod rules;
 
-use std::path::Path;
+use std::os::fd::{AsRawFd, OwnedFd};
+use std::path::{Path, PathBuf};
 use std::{fmt, fs, io};
 
-use crate::{Error, Restrictions};
+use rustix::fs::{Mode, OFlags, StatVfsMountFlags};
+use vmpl_abi::device::Ticket;
+use vmpl_abi::rules::{
+    RESTRICT_NAMED_SOCKETS, RESTRICT_ROUTING, RESTRICT_UDP, RESTRICT_UNBOUND_LISTEN, RULE_READ_ONLY,
+};
+
+use crate::{Device, Error, Restrictions};
+use rules::ModuleRules;
+
+/// Opens an object only in order to name it.
+const HANDLE: OFlags = OFlags::PATH.union(OFlags::CLOEXEC);
 
 /// Restricts the calling thread and all that it starts, for good.
-pub(crate) fn restrict_self(restrictions: &Restrictions) -> Result<(), Error> {
-    // First, so that root's cgroup namespace starts there.
+pub(crate) fn restrict_self(
+    restrictions: &Restrictions,
+    device: &Device,
+    ticket: Ticket,
+) -> Result<(), Error> {
+    let module = ModuleRules { device, ticket };
+    let sockets = restrictions.layers().map(socket_flags);
+    let restricted = module.restrict(sockets.fold(0, |all, flags| all | flags));
+    restricted.map_err(|error| match error.raw_os_error() {
+        Some(libc::ESRCH) => ended(),
+        _ => cannot("restrict the sockets")(error),
+    })?;
+    // Before root's cgroup namespace, so that it starts there.
     if let Some(cgroup) = &restrictions.cgroup {
         join(cgroup.as_ref())?;
     }
+    let has_limits = restrictions.cgroup.is_some();
     let root = can_act_as_root();
     let held = capabilities::held().map_err(cannot("read the capabilities"))?;
     if root {
         capabilities::raise(held).map_err(cannot("raise the capabilities"))?;
         let isolated = mounts::isolate();
         // Even after a failure, so that none stays raised.
-        let limited = capabilities::limit_root(held);
+        let limited = capabilities::limit_root(held, has_limits);
         isolated?;
         limited.map_err(cannot("drop capabilities"))?;
+        guard_own_program(module).map_err(cannot("guard the program's file"))?;
     } else {
-        capabilities::limit_user(held).map_err(cannot("drop capabilities"))?;
+        capabilities::limit_user(held, has_limits).map_err(cannot("drop capabilities"))?;
     }
     if restrictions.refuse_jit {
         refuse_jit().map_err(cannot("refuse writable code"))?;
     }
-    domain::enter(restrictions, root)
+    domain::enter(restrictions, root, module)
+}
+
+fn socket_flags(layer: &Restrictions) -> u32 {
+    let has_picked_ports = |ports: &crate::Ports| ports.iter().any(|range| range.contains(&0));
+    let flags = [
+        (layer.refuse_udp, RESTRICT_UDP),
+        (layer.refuse_routing, RESTRICT_ROUTING),
+        (layer.scope_unix_sockets, RESTRICT_NAMED_SOCKETS),
+        (
+            !layer.bind.as_ref().is_none_or(has_picked_ports),
+            RESTRICT_UNBOUND_LISTEN,
+        ),
+    ];
+    flags.iter().filter(|it| it.0).map(|it| it.1).sum()
+}
+
+/// Until the next exec, `/proc/self/exe` leads to the mounts that root has left.
+fn guard_own_program(module: ModuleRules) -> io::Result<()> {
+    const LINK: &str = "/proc/thread-self/exe";
+    match rustix::fs::statvfs(fs::read_link(LINK)?) {
+        Ok(mount) if mount.f_flag.contains(StatVfsMountFlags::RDONLY) => {
+            let program = rustix::fs::open(LINK, HANDLE, Mode::empty())?;
+            module.add(program, None, RULE_READ_ONLY)
+        }
+        _ => Ok(()),
+    }
+}
+
+fn path_of(object: &OwnedFd) -> io::Result<PathBuf> {
+    fs::read_link(format!("/proc/thread-self/fd/{}", object.as_raw_fd()))
+}
+
+fn ended() -> Error {
+    Error::new(libc::ESRCH, "the sandbox has already ended")
 }
 
 fn join(cgroup: &Path) -> Result<(), Error> {
     fs::write(cgroup.join("cgroup.procs"), "0").map_err(|error| match error.kind() {
-        io::ErrorKind::NotFound => Error::new(libc::ESRCH, "the sandbox has already ended"),
+        io::ErrorKind::NotFound => ended(),
         _ => cannot(format_args!("join {}", cgroup.display()))(error),
     })
 }

@@ -16,10 +16,15 @@ pub(super) struct Mount<'a> {
 
 /// Where this thread has file systems of one type mounted, the oldest mount first.
 pub fn mount_points(kind: &str) -> io::Result<Vec<PathBuf>> {
-    let table = fs::read("/proc/thread-self/mountinfo")?;
+    let table = read()?;
     let mut mounts = parse(&table).ok_or(io::ErrorKind::InvalidData)?;
     mounts.retain(|mount| mount.kind == kind.as_bytes());
     Ok(mounts.into_iter().map(|mount| mount.path).collect())
+}
+
+/// This thread's table.
+pub(super) fn read() -> io::Result<Vec<u8>> {
+    fs::read("/proc/thread-self/mountinfo")
 }
 
 /// `None` if any line is malformed.

@@ -2,9 +2,9 @@
 //! open raw devices, or replace the system's programs.
 
 use std::cmp::Reverse;
+use std::io;
 use std::os::fd::{AsFd, AsRawFd, BorrowedFd, OwnedFd};
 use std::path::{Path, PathBuf};
-use std::{fs, io};
 
 use libc::{MOUNT_ATTR_NODEV as NODEV, MOUNT_ATTR_RDONLY as READ_ONLY};
 use rustix::fs::{AtFlags, CWD, Mode, OFlags, StatxFlags};
@@ -77,7 +77,7 @@ const SYSTEM: [&str; 8] = [
 
 pub(super) fn isolate() -> Result<(), Error> {
     leave_namespaces().map_err(cannot("make a mount namespace, which root needs"))?;
-    let table = fs::read("/proc/thread-self/mountinfo").map_err(cannot("list the mounts"))?;
+    let table = mount_table::read().map_err(cannot("list the mounts"))?;
     let mounts = mount_table::parse(&table).ok_or(io::ErrorKind::InvalidData);
     let mut mounts = mounts.map_err(cannot("list the mounts"))?;
     // Deepest first, since guarding one may copy those beneath it.
