@@ -10,7 +10,7 @@ use crate::command::{self, Run};
 use crate::parts::Part;
 use crate::project::Project;
 use crate::setup::{bare_metal, packages};
-use crate::{compat, dist, fuzz};
+use crate::{compat, dist, file_server, fuzz};
 
 pub fn run(project: &Project, filter: Option<&str>) -> Result<()> {
     packages::install(&project.cache, &[packages::BUILD, packages::TEST].concat())?;
@@ -40,6 +40,9 @@ pub fn run(project: &Project, filter: Option<&str>) -> Result<()> {
     };
     let mut installer_tests = installer("test --");
     installer_tests.args(filter);
+    let server = file_server::Build::take(project)?;
+    let mut server_tests = server.cargo("test --release --locked --");
+    server_tests.args(filter);
     // Always the whole workspace, so that every stage sees the same features and shares its builds.
     let stages = [
         ("rustfmt", project.cargo("fmt --all --check")),
@@ -64,6 +67,12 @@ pub fn run(project: &Project, filter: Option<&str>) -> Result<()> {
             installer("clippy --all-targets -- -D warnings"),
         ),
         ("tests of installer/", installer_tests),
+        ("rustfmt on file-server/", server.cargo("fmt --check")),
+        (
+            "clippy on file-server/",
+            server.cargo("clippy --release --locked --all-targets -- -D warnings"),
+        ),
+        ("tests of file-server/", server_tests),
         ("host tests", tests("test --workspace --no-fail-fast")),
         ("guest tests", tests("test --workspace --test guest")),
         ("other people's suites", compat::quick(project, filter)?),

@@ -6,12 +6,13 @@ use anyhow::{Context, Result, ensure};
 
 use crate::cache::Entry;
 use crate::command::{self, Run};
+use crate::file_server;
 use crate::files::{self, Key};
 use crate::initrd::Initrd;
 use crate::parts::Part;
 use crate::project::Project;
 use crate::setup::kernel::Kernel;
-use crate::setup::{packages, qemu, virtiofsd};
+use crate::setup::{packages, qemu};
 
 const COMMAND_LINE: &str = "console=ttyS0 quiet loglevel=3 panic=-1 oops=panic no5lvl reboot=t \
     rdinit=/init tsc=reliable no_timer_check cryptomgr.notests i8042.noaux i8042.nokbd \
@@ -45,16 +46,16 @@ const PKG_CONFIG: &str = concat!(
     "Libs: -L${prefix}/lib -lvmpl\n",
 );
 
-/// Rebuilds `parts`, or the whole product if none is named.
+/// Rebuilds `parts`, or the whole product if none is named, and any part that was never built.
 pub fn build(project: &Project, parts: &[Part]) -> Result<()> {
     packages::install(&project.cache, packages::BUILD)?;
     let kernel = Kernel::get(&project.cache)?;
-    let virtiofsd = virtiofsd::get(&project.cache)?;
-    for part in if parts.is_empty() {
-        &Part::PRODUCT
-    } else {
-        parts
-    } {
+    let named = |part: &Part| parts.is_empty() || parts.contains(part);
+    let is_missing = |part: &Part| !project.work.path(&part.name()).exists();
+    let product = Part::PRODUCT
+        .iter()
+        .filter(|part| named(part) || is_missing(part));
+    for part in product.chain(parts.iter().filter(|part| !Part::PRODUCT.contains(part))) {
         part.build(project)
             .with_context(|| format!("cannot build part `{}`", part.name()))?;
     }
@@ -76,6 +77,10 @@ pub fn build(project: &Project, parts: &[Part]) -> Result<()> {
     let ours = [
         ("init", &built(Part::Cli, "vmpl-init")?),
         ("modules/vmpl.ko", &built(Part::Module, "vmpl.ko")?),
+        (
+            "modules/vmpl-shares.ko",
+            &built(Part::Shares, "vmpl-shares.ko")?,
+        ),
         ("vmpl/bin/vmpl", &vmpl),
         ("vmpl/lib/libvmpl.so", &library),
     ];
@@ -135,7 +140,10 @@ pub fn build(project: &Project, parts: &[Part]) -> Result<()> {
             "libexec/vmpl/qemu-system-x86_64",
             built(Part::Emulator, qemu::BINARY)?,
         ),
-        ("libexec/vmpl/virtiofsd", virtiofsd),
+        (
+            "libexec/vmpl/virtiofsd",
+            built(Part::Shares, file_server::BINARY)?,
+        ),
         ("lib/libvmpl.so", library),
         (
             "share/vmpl/svsm-monitor",

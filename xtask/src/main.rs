@@ -6,6 +6,7 @@ mod check;
 mod command;
 mod compat;
 mod dist;
+mod file_server;
 mod files;
 mod fuzz;
 mod initrd;

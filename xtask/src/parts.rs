@@ -9,7 +9,7 @@ use crate::cache::Entry;
 use crate::command::{self, Run};
 use crate::project::{Project, path_from_env};
 use crate::setup::{bare_metal, qemu};
-use crate::{files, module, release};
+use crate::{file_server, files, module, release};
 
 #[derive(Clone, Copy, PartialEq, ValueEnum)]
 pub enum Part {
@@ -23,6 +23,8 @@ pub enum Part {
     Proxy,
     /// vmpl.ko
     Module,
+    /// The file server, and its module for the guest
+    Shares,
     /// QEMU with the SNP model
     Emulator,
     /// The proxy that misbehaves for the tests, which is not in the dist
@@ -33,12 +35,13 @@ pub enum Part {
 
 impl Part {
     /// Those that the dist is made of.
-    pub const PRODUCT: [Self; 6] = [
+    pub const PRODUCT: [Self; 7] = [
         Self::Cli,
         Self::Libvmpl,
         Self::Monitor,
         Self::Proxy,
         Self::Module,
+        Self::Shares,
         Self::Emulator,
     ];
 
@@ -97,6 +100,10 @@ impl Part {
             Self::Proxy => image("proxy-kernel"),
             Self::BrokenProxy => image("broken-proxy"),
             Self::Module => module("guest-module", "vmpl.ko"),
+            Self::Shares => {
+                file_server::build(project, &out)?;
+                module("share-module", "vmpl-shares.ko")
+            }
             Self::BadLinux => module("tests/bad-linux", "bad-linux.ko"),
             Self::Emulator => {
                 let binary = match path_from_env("VMPL_QEMU") {

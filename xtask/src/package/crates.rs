@@ -9,7 +9,6 @@ use serde::Deserialize;
 use crate::command::Run;
 use crate::files;
 use crate::project::Project;
-use crate::setup::virtiofsd;
 
 const EMULATOR: &str = "snp-model";
 const SHIPPED: [&str; 5] = [
@@ -48,25 +47,11 @@ pub fn of_vmpl(project: &Project) -> Result<String> {
     notice(&crates)
 }
 
-pub fn of_virtiofsd(project: &Project) -> Result<String> {
-    let name = format!("virtiofsd-{}-licences", virtiofsd::VERSION);
-    let dir = project.cache.once(&name, |entry| {
-        // Cargo tells where it keeps a crate only to a package that depends on it.
-        let manifest = entry.path("Cargo.toml");
-        let text = format!(
-            "[package]\nname = 'empty'\nedition = '2024'\n[workspace]\n\
-             [dependencies]\nvirtiofsd = '={}'\n",
-            virtiofsd::VERSION
-        );
-        files::write(&manifest, text)?;
-        files::write(&entry.path("src/lib.rs"), "")?;
-        let mut all = metadata(project, &manifest, "")?.into_iter();
-        let daemon = all.find(|found| found.name == "virtiofsd");
-        let manifest = daemon.context("cargo found no virtiofsd")?.manifest_path;
-        let crates = linked(project, &manifest, &["virtiofsd"])?;
-        files::write(&entry.path("notice"), notice(&crates)?)
-    })?;
-    files::read_text(&dir.join("notice"))
+pub fn of_file_server(project: &Project) -> Result<String> {
+    let manifest = project.root.join("file-server/Cargo.toml");
+    let mut crates = linked(project, &manifest, &["vmpl-virtiofsd"])?;
+    crates.retain(|found| found.manifest_path != manifest);
+    notice(&crates)
 }
 
 fn metadata(project: &Project, manifest: &Path, options: &str) -> Result<Vec<Crate>> {

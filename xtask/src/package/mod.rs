@@ -97,7 +97,9 @@ fn fill(project: &Project, prefix: &Path) -> Result<()> {
         .run()?;
     let doc = prefix.join("share/doc/vmpl");
     files::mirror(&project.root.join("docs"), &doc.join("docs"), |_| true)?;
-    files::copy(&project.root.join("README.md"), &doc.join("README.md"))?;
+    for name in ["README.md", "CHANGELOG.md"] {
+        files::copy(&project.root.join(name), &doc.join(name))?;
+    }
 
     let dkms = prefix.join("src").join(TOP);
     files::mirror(&project.root.join("guest-module"), &dkms, module::is_source)?;

@@ -9,7 +9,7 @@ use crate::command::{self, Run};
 use crate::files::{self, Key};
 use crate::project::Project;
 use crate::setup::kernel::Kernel;
-use crate::setup::{qemu, virtiofsd};
+use crate::setup::qemu;
 
 /// Writes `copyright` and `licences/` in `doc`. Returns the value of Debian's `Built-Using`.
 pub fn write(project: &Project, doc: &Path) -> Result<String> {
@@ -20,7 +20,7 @@ pub fn write(project: &Project, doc: &Path) -> Result<String> {
     files::write(&licences.join("crates.txt"), crates::of_vmpl(project)?)?;
     files::write(
         &licences.join("virtiofsd.txt"),
-        crates::of_virtiofsd(project)?,
+        crates::of_file_server(project)?,
     )?;
     rust(project, &licences)?;
     let qemu = qemu(project, &licences.join("qemu"))?;
@@ -36,7 +36,6 @@ pub fn write(project: &Project, doc: &Path) -> Result<String> {
             ("LINUX", &kernel.release),
             ("LINUX_SOURCE", &linux),
             ("GLIBC_SOURCE", &glibc),
-            ("VIRTIOFSD", virtiofsd::VERSION),
         ],
     );
     files::write(&doc.join("copyright"), text)?;

@@ -6,4 +6,3 @@ pub mod debian;
 pub mod kernel;
 pub mod packages;
 pub mod qemu;
-pub mod virtiofsd;

@@ -25,15 +25,17 @@ pub const BUILD: &[&str] = &[
     "zlib1g-dev",
     // The kernel's objtool.
     "libelf1",
-    // virtiofsd.
+    // The file server.
     "libcap-ng-dev",
     "libseccomp-dev",
 ];
 
 /// Linters, and programs that tests run in the guest, which has the host's.
 pub const TEST: &[&str] = &[
+    "cpio",
     "e2fsprogs",
     "gdb",
+    "git",
     "gnutls-bin",
     "gpg",
     "groff-base",
@@ -45,7 +47,9 @@ pub const TEST: &[&str] = &[
     "strace",
     "procps",
     "shellcheck",
+    "tzdata",
     "util-linux",
+    "zstd",
 ];
 
 /// Installs those of `wanted` that are missing.

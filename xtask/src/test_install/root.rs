@@ -77,11 +77,13 @@ impl Root {
         command
     }
 
-    /// The user starts in a home that is empty each time.
+    /// The user starts in a project of a home that is empty each time.
     pub fn as_user(&self, script: &str) -> Command {
         let mut command = self.enter(USER);
         command.args(["--perms", "0777", "--tmpfs", HOME]);
-        command.args(["--setenv", "HOME", HOME, "--chdir", HOME]);
+        let project = format!("{HOME}/project");
+        command.args(["--perms", "0777", "--dir", &project]);
+        command.args(["--setenv", "HOME", HOME, "--chdir", &project]);
         if self.privileged {
             let user = format!("--userspec={USER}:{USER}");
             command.args(["chroot", &user, "--skip-chdir", "/"]);

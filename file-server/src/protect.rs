@@ -1,0 +1,407 @@
+//! Decides what the guest may not change or see.
+//!
+//! A file's [`Place`] follows from its directory's and from its name, when the guest looks it up.
+//! The guest can move nothing into or out of a protected place, so the answer lasts.
+
+use std::collections::HashSet;
+use std::ffi::OsStr;
+use std::fs::File;
+use std::io::{ErrorKind, Result};
+use std::os::unix::ffi::OsStrExt;
+use std::path::{Path, PathBuf};
+
+use rustix::fs::{self, AtFlags, FileType, Mode, OFlags, ResolveFlags, Statx, StatxFlags};
+use rustix::io::Errno;
+
+use crate::host::{self, Inode, Name};
+
+/// From the least to the most.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, PartialOrd, Ord)]
+pub enum Restriction {
+    #[default]
+    Free,
+    /// A directory on the way to something protected, which must keep its name.
+    Pinned,
+    Protected,
+    /// Not to be read.
+    Closed,
+    /// Not to be found.
+    Hidden,
+}
+
+#[derive(Clone, Copy, Default)]
+pub struct Place {
+    pub restriction: Restriction,
+    /// Whether git, if the user ran it here, would look for a repository.
+    pub in_work_tree: bool,
+    /// The index of its [`Rule`].
+    rule: Option<usize>,
+}
+
+impl Place {
+    /// What holds for a file that is in both places.
+    pub fn and(self, other: Self) -> Self {
+        Self {
+            restriction: self.restriction.max(other.restriction),
+            in_work_tree: self.in_work_tree || other.in_work_tree,
+            rule: self.rule.or(other.rule),
+        }
+    }
+}
+
+/// What the launcher asks for, by real paths.
+#[derive(Default, clap::Args)]
+pub struct Paths {
+    /// A path that the guest may not change, move or create
+    #[arg(long)]
+    pub protect: Vec<PathBuf>,
+    /// A path that the guest may not see
+    #[arg(long)]
+    pub hide: Vec<PathBuf>,
+    /// A directory below which the guest may not start a repository
+    #[arg(long)]
+    pub work_tree: Vec<PathBuf>,
+    /// Protect every .git that the guest has not made
+    #[arg(long)]
+    pub protect_git: bool,
+    /// Protect every HEAD that the guest has not made, and the configuration beside it
+    #[arg(long)]
+    pub protect_bare: bool,
+}
+
+/// One component of those paths.
+struct Rule {
+    place: Place,
+    entries: Vec<(Name, usize)>,
+}
+
+impl Rule {
+    fn new(index: usize) -> Self {
+        let place = Place {
+            restriction: Restriction::Pinned,
+            in_work_tree: false,
+            rule: Some(index),
+        };
+        let entries = Vec::new();
+        Self { place, entries }
+    }
+}
+
+pub struct Protection {
+    /// A tree, with the share's root first.
+    rules: Vec<Rule>,
+    /// `.git`, if it is protected.
+    git: Option<Name>,
+    /// `HEAD`, if it is. It marks a bare repository.
+    head: Option<Name>,
+    /// Each of those that the guest made, with the time that tells it from a later use of its number.
+    made: HashSet<(Inode, (i64, u32))>,
+    /// Protected files that have further hard links.
+    linked: HashSet<Inode>,
+    /// Whether the search for those has found them all. It is put off until it is needed.
+    is_complete: Option<bool>,
+}
+
+impl Protection {
+    pub fn new(root: &Path, paths: &Paths) -> Self {
+        let mut protection = Self {
+            rules: vec![Rule::new(0)],
+            git: Name::new(b".git").ok().filter(|_| paths.protect_git),
+            head: Name::new(b"HEAD").ok().filter(|_| paths.protect_bare),
+            made: HashSet::new(),
+            linked: HashSet::new(),
+            is_complete: None,
+        };
+        for path in &paths.protect {
+            match path.strip_prefix(root) {
+                // It was shared by name.
+                Ok(_) if path == root => {}
+                Ok(below) => protection.add(below).restriction = Restriction::Protected,
+                Err(_) => {
+                    let stat = fs::statx(fs::CWD, path, AtFlags::SYMLINK_NOFOLLOW, StatxFlags::INO);
+                    protection.linked.extend(stat.iter().map(Inode::of));
+                }
+            }
+        }
+        for below in paths.hide.iter().flat_map(|path| path.strip_prefix(root)) {
+            protection.add(below).restriction = Restriction::Hidden;
+        }
+        // A `.git` that is shared by name is no part of its work tree.
+        let is_git = root.iter().any(|name| name == ".git");
+        for path in paths.work_tree.iter().filter(|_| !is_git) {
+            let path = if root.starts_with(path) { root } else { path };
+            if let Ok(below) = path.strip_prefix(root) {
+                protection.add(below).in_work_tree = true;
+            }
+        }
+        protection
+    }
+
+    fn add(&mut self, path: &Path) -> &mut Place {
+        let mut at = 0;
+        for name in path.iter().flat_map(|name| Name::new(name.as_bytes())) {
+            let known = self.rules[at]
+                .entries
+                .iter()
+                .find(|(other, _)| *other == name);
+            at = known.map(|(_, next)| *next).unwrap_or_else(|| {
+                let next = self.rules.len();
+                self.rules[at].entries.push((name, next));
+                self.rules.push(Rule::new(next));
+                next
+            });
+        }
+        &mut self.rules[at].place
+    }
+
+    pub fn root(&self) -> Place {
+        self.rules[0].place
+    }
+
+    fn rules_in(&self, directory: Place) -> impl Iterator<Item = (&Name, Place)> {
+        let entries = directory
+            .rule
+            .into_iter()
+            .flat_map(|index| &self.rules[index].entries);
+        entries.map(|(name, index)| (name, self.rules[*index].place))
+    }
+
+    /// Whether a listing of `directory` must leave out `name`.
+    pub fn hides(&self, directory: Place, name: &[u8]) -> bool {
+        let mut rules = self.rules_in(directory);
+        rules
+            .any(|(other, place)| place.restriction == Restriction::Hidden && other.bytes() == name)
+    }
+
+    /// The place of the entry `name`, which is `found` or does not exist, in `directory`.
+    pub fn place(
+        &self,
+        (directory, around): (&File, Place),
+        name: &Name,
+        found: Option<&Statx>,
+    ) -> Result<Place> {
+        let mut place = Place::default();
+        for (other, its_place) in self.rules_in(around) {
+            if is_same_entry(directory, name, found, other)? {
+                place = place.and(its_place);
+            }
+        }
+        let inherited = match found {
+            _ if around.restriction >= Restriction::Protected => around.restriction,
+            Some(stat) if self.is_mark(directory, name, stat)? && !self.was_made(stat) => {
+                Restriction::Protected
+            }
+            _ => Restriction::Free,
+        };
+        place.restriction = place.restriction.max(inherited);
+        place.in_work_tree |= around.in_work_tree;
+        // A work tree may hold a `HEAD` already, and a configuration would make it a repository.
+        if is_configuration(name)
+            && (place.in_work_tree && holds_head(directory)?
+                || self.holds(directory, &self.head)?)
+        {
+            place.restriction = place.restriction.max(Restriction::Protected);
+        }
+        Ok(place)
+    }
+
+    fn marks(&self) -> impl Iterator<Item = &Name> {
+        self.git.iter().chain(&self.head)
+    }
+
+    fn is_mark(&self, directory: &File, name: &Name, stat: &Statx) -> Result<bool> {
+        for mark in self.marks() {
+            if is_same_entry(directory, name, Some(stat), mark)? {
+                return Ok(true);
+            }
+        }
+        Ok(false)
+    }
+
+    fn was_made(&self, stat: &Statx) -> bool {
+        self.made.contains(&(Inode::of(stat), host::birth(stat)))
+    }
+
+    /// Notes that the guest has just given a file this name.
+    pub fn named(&mut self, directory: &File, name: &Name, stat: &Statx) -> Result<()> {
+        if self.is_mark(directory, name, stat)? {
+            self.made.insert((Inode::of(stat), host::birth(stat)));
+        }
+        Ok(())
+    }
+
+    /// Notes that the guest has removed a file.
+    pub fn removed(&mut self, stat: &Statx) {
+        self.made.remove(&(Inode::of(stat), host::birth(stat)));
+    }
+
+    fn holds(&self, directory: &File, mark: &Option<Name>) -> Result<bool> {
+        let Some(mark) = mark else {
+            return Ok(false);
+        };
+        Ok(host::stat_at(directory, mark)?.is_some_and(|stat| !self.was_made(&stat)))
+    }
+
+    /// Whether `directory` is the top of a work tree that the guest has not made.
+    pub fn holds_git(&self, directory: &File) -> Result<bool> {
+        self.holds(directory, &self.git)
+    }
+
+    /// Whether it is that, or a bare repository.
+    pub fn is_repository(&self, directory: &File) -> Result<bool> {
+        Ok(self.holds_git(directory)? || self.holds(directory, &self.head)?)
+    }
+
+    /// Whether such a repository lies anywhere below `top`. Moving it would free its path for another.
+    pub fn encloses_git(&self, top: &File) -> Result<bool> {
+        let mut pending = Vec::from_iter(self.git.iter().map(|_| PathBuf::from(".")));
+        while let Some(path) = pending.pop() {
+            let (flags, how) = (OFlags::DIRECTORY, ResolveFlags::NO_SYMLINKS);
+            let directory: File = match fs::openat2(top, &path, flags, Mode::empty(), how) {
+                Err(Errno::NOENT | Errno::NOTDIR | Errno::LOOP) => continue,
+                opened => opened?.into(),
+            };
+            if self.is_repository(&directory)? {
+                return Ok(true);
+            }
+            host::list(&directory, 0, |entry| {
+                if let FileType::Directory | FileType::Unknown = entry.file_type()
+                    && let Ok(name) = Name::new(entry.file_name().to_bytes())
+                {
+                    pending.push(path.join(OsStr::from_bytes(name.bytes())));
+                }
+                Ok(true)
+            })?;
+        }
+        Ok(false)
+    }
+
+    /// Whether a file in a free place may have a hard link in a protected one.
+    pub fn has_protected_link(&mut self, root: &File, stat: &Statx) -> bool {
+        if stat.stx_nlink < 2 || host::kind(stat) == FileType::Directory {
+            return false;
+        }
+        if self.is_complete.is_none() {
+            self.is_complete = Some(self.find_links(root).is_ok());
+        }
+        self.is_complete == Some(false) || self.linked.contains(&Inode::of(stat))
+    }
+
+    fn find_links(&mut self, root: &File) -> Result<()> {
+        let mut pending = vec![(PathBuf::from("."), self.root(), host::stat(root)?)];
+        while let Some((path, place, stat)) = pending.pop() {
+            let mut search = || {
+                let (flags, how) = (OFlags::DIRECTORY, ResolveFlags::NO_SYMLINKS);
+                let directory = fs::openat2(root, &path, flags, Mode::empty(), how)?.into();
+                for (name, place, stat) in self.entries(&directory, place)? {
+                    if host::kind(&stat) == FileType::Directory {
+                        pending.push((path.join(OsStr::from_bytes(name.bytes())), place, stat));
+                    } else if place.restriction >= Restriction::Protected && stat.stx_nlink > 1 {
+                        self.linked.insert(Inode::of(&stat));
+                    }
+                }
+                Result::Ok(())
+            };
+            // The guest can close a directory of the caller's in order to hide it, but no other.
+            let is_foreign = stat.stx_uid != rustix::process::geteuid().as_raw();
+            match search() {
+                Err(error) if error.kind() == ErrorKind::NotFound => {}
+                Err(error) if error.kind() == ErrorKind::PermissionDenied && is_foreign => {}
+                other => other?,
+            }
+        }
+        Ok(())
+    }
+
+    /// The entries of `directory` that are protected, or below which something may be.
+    fn entries(&self, directory: &File, around: Place) -> Result<Vec<(Name, Place, Statx)>> {
+        let mut entries = Vec::new();
+        if host::is_kernel_interface(directory)? {
+            return Ok(entries);
+        }
+        host::list(directory, 0, |entry| {
+            let Ok(name) = Name::new(entry.file_name().to_bytes()) else {
+                return Ok(true);
+            };
+            let is_plain = entry.file_type() == FileType::RegularFile
+                && !is_configuration(&name)
+                && !self.marks().any(|mark| resembles(&name, mark));
+            if !(is_plain && around.restriction == Restriction::Free)
+                && let Some(stat) = host::stat_at(directory, &name)?
+            {
+                let place = self.place((directory, around), &name, Some(&stat))?;
+                if place.restriction != Restriction::Free || self.git.is_some() {
+                    entries.push((name, place, stat));
+                }
+            }
+            Ok(true)
+        })?;
+        Ok(entries)
+    }
+}
+
+/// Whether a new entry `name` could make git take `directory` for a repository, bare or not, and run
+/// the commands in its configuration.
+pub fn would_start_repository(directory: &File, name: &Name) -> Result<bool> {
+    for mark in [Name::new(b".git")?, Name::new(b"HEAD")?] {
+        if *name == mark {
+            return Ok(true);
+        }
+        // Only a trial tells whether this directory ignores case.
+        if folded(name) == folded(&mark) {
+            fs::mknodat(
+                directory,
+                name.get(),
+                FileType::RegularFile,
+                Mode::empty(),
+                0,
+            )?;
+            let found = host::stat_at(directory, name);
+            let is_mark = found.and_then(|it| is_same_entry(directory, name, it.as_ref(), &mark));
+            fs::unlinkat(directory, name.get(), AtFlags::empty())?;
+            return is_mark;
+        }
+    }
+    Ok(false)
+}
+
+fn is_configuration(name: &Name) -> bool {
+    ["config", "config.worktree", "commondir", "hooks"].contains(&folded(name).as_str())
+}
+
+fn holds_head(directory: &File) -> Result<bool> {
+    Ok(host::stat_at(directory, &Name::new(b"HEAD")?)?.is_some())
+}
+
+/// Whether `name` stands for the entry `other`, as it can where the file system ignores case.
+fn is_same_entry(
+    directory: &File,
+    name: &Name,
+    found: Option<&Statx>,
+    other: &Name,
+) -> Result<bool> {
+    if name == other || !resembles(name, other) {
+        return Ok(name == other);
+    }
+    Ok(match (found, host::stat_at(directory, other)?) {
+        (Some(stat), Some(others)) => Inode::of(stat) == Inode::of(&others),
+        // Only creating the one would show whether it is the other.
+        (None, None) => folded(name) == folded(other),
+        _ => false,
+    })
+}
+
+/// Whether any file system could take one name for the other: by its case, by Unicode's rules, or
+/// as a short name of FAT.
+fn resembles(name: &Name, other: &Name) -> bool {
+    let is_odd = |name: &[u8]| !name.is_ascii() || name.contains(&b'~') || name.ends_with(b".");
+    let (name, other) = (name.bytes(), other.bytes());
+    name.eq_ignore_ascii_case(other) || is_odd(name) || is_odd(other)
+}
+
+fn folded(name: &Name) -> String {
+    let name = String::from_utf8_lossy(name.bytes());
+    let name = name.trim_end_matches('.').to_uppercase().to_lowercase();
+    // Unicode's folding drops the characters that do not print.
+    name.replace(|c: char| !c.is_ascii() && !c.is_alphanumeric(), "")
+}
