@@ -3,16 +3,20 @@
 use std::fmt::Write as _;
 use std::fs;
 use std::io::{self, ErrorKind, Write};
-use std::os::unix::fs::MetadataExt;
 use std::path::{Path, PathBuf};
 
-use anyhow::{Context, Result, bail, ensure};
+use anyhow::{Context, Result, ensure};
 use igvm_build::{Contents, Fingerprint, Inputs, Measurement, VmsaPlace};
 use vmpl_policy::{Escaped, Source};
 
 use crate::boot::assets::installed;
 use crate::boot::payload::{IMAGE, INITRD, KERNEL};
 use crate::destinations::Destinations;
+
+/// More than the monitor can load, in MiB.
+pub(crate) const PART_LIMIT: u64 = 2048;
+/// Far more than the parts of an image can add up to, in MiB.
+pub(crate) const IMAGE_LIMIT: u64 = 64;
 
 #[derive(clap::Subcommand)]
 pub enum Command {
@@ -76,17 +80,20 @@ pub fn main(command: Command) -> Result<u8> {
 }
 
 fn build(args: &Build) -> Result<()> {
-    let input = |what, named: &Option<PathBuf>, name| {
-        let path = named.clone().map_or_else(|| installed(name), Ok)?;
-        keep(what, &path, &args.output)?;
-        read(what, &path)
-    };
-    let policy = args.policy.as_deref().map(|path| {
-        keep("policy", path, &args.output)?;
+    let mut destinations = Destinations::default();
+    let output = destinations.claim(&args.output)?;
+    let mut policy = String::new();
+    if let Some(path) = &args.policy {
+        destinations.spare("the policy", path)?;
         let source = Source::read(path)?;
         source.parse_for_image()?;
-        anyhow::Ok(source.text)
-    });
+        policy = source.text;
+    }
+    let mut input = |what, named: &Option<PathBuf>, name| {
+        let path = named.clone().map_or_else(|| installed(name), Ok)?;
+        destinations.spare(&format!("the {what}"), &path)?;
+        read(what, &path, PART_LIMIT)
+    };
     let command_line = match &args.cmdline {
         Some(text) => text.clone(),
         None => {
@@ -95,7 +102,7 @@ fn build(args: &Build) -> Result<()> {
         }
     };
     let image = igvm_build::build(&Inputs {
-        policy: &policy.transpose()?.unwrap_or_default(),
+        policy: &policy,
         monitor: &input("monitor", &args.monitor, "svsm-monitor")?,
         proxy: &input("proxy", &args.proxy, "proxy-kernel")?,
         kernel: &input("kernel", &args.kernel, KERNEL)?,
@@ -103,49 +110,36 @@ fn build(args: &Build) -> Result<()> {
         command_line: &[&[command_line], &args.append[..]].concat().join(" "),
         vmsa: args.vmsa,
     })?;
-    let output = &args.output;
-    let file = Destinations::default().create(Some(output))?;
-    (file.expect("it was named").write_all(&image))
-        .with_context(|| format!("cannot write {}", output.display()))
+    Ok(output.replace(&image)?)
 }
 
-/// Refuses an `output` that is the `input`.
-fn keep(what: &str, input: &Path, output: &Path) -> Result<()> {
-    let identity = |path: &Path| {
-        let file = path.metadata().ok().filter(|file| file.is_file())?;
-        Some((file.dev(), file.ino()))
-    };
-    ensure!(
-        identity(input).is_none() || identity(input) != identity(output),
-        "the image would overwrite the {what} {}",
-        input.display()
-    );
-    Ok(())
-}
-
-fn read(what: &str, path: &Path) -> Result<Vec<u8>> {
-    /// More than the monitor can load.
-    const LIMIT: u64 = 2 << 30;
-    let mut bytes = Vec::new();
-    fs::File::open(path)
-        .and_then(|file| io::copy(&mut io::Read::take(file, LIMIT), &mut bytes))
-        .with_context(|| format!("cannot read the {what} {}", path.display()))?;
-    if bytes.len() as u64 == LIMIT {
-        bail!("the {what} {} has 2 GiB or more", path.display());
+/// `limit` is in MiB.
+pub(crate) fn read(what: &str, path: &Path, limit: u64) -> Result<Vec<u8>> {
+    let cannot = || format!("cannot read the {what} {}", path.display());
+    let file = fs::File::open(path).with_context(cannot)?;
+    let (mut bytes, mut size) = (Vec::new(), file.metadata().with_context(cannot)?.len());
+    if size < limit << 20 {
+        size = io::copy(&mut io::Read::take(file, limit << 20), &mut bytes).with_context(cannot)?;
     }
+    ensure!(
+        size < limit << 20,
+        "the {what} {} has {limit} MiB or more",
+        path.display()
+    );
     Ok(bytes)
 }
 
+pub(crate) fn open(path: &Path) -> Result<(Measurement, Contents)> {
+    let file = read("image", path, IMAGE_LIMIT)?;
+    let opened = igvm_build::measure(&file).and_then(|it| Ok((it, igvm_build::inspect(&file)?)));
+    opened.with_context(|| format!("cannot measure {}", path.display()))
+}
+
 fn measure(path: &Path, digest_only: bool) -> Result<()> {
-    let file = read("image", path)?;
-    let cannot = || format!("cannot measure {}", path.display());
-    let measurement = igvm_build::measure(&file).with_context(cannot)?;
+    let (measurement, contents) = open(path)?;
     let text = match digest_only {
         true => format!("{}\n", measurement.digest),
-        false => describe(
-            &measurement,
-            &igvm_build::inspect(&file).with_context(cannot)?,
-        ),
+        false => describe(&measurement, &contents),
     };
     match io::stdout().write_all(text.as_bytes()) {
         Err(error) if error.kind() == ErrorKind::BrokenPipe => Ok(()),
@@ -169,6 +163,12 @@ fn describe(measurement: &Measurement, contents: &Contents) -> String {
         ("cmdline", Escaped(&contents.command_line).to_string()),
     ] {
         let _ = writeln!(text, "{name:7}  {value}");
+    }
+    if let Some(digest) = measurement.digest_as_listed {
+        let _ = writeln!(
+            text,
+            "or       {digest} if the host keeps to the file's order"
+        );
     }
     text += "\npages of     address         count  SHA-384\n";
     for region in &measurement.regions {

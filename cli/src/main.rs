@@ -1,8 +1,8 @@
 //! The vmpl command.
 
-use std::io::Write;
 use std::process::ExitCode;
 
+use vmpl_cli::message::say;
 use vmpl_cli::{command, exit};
 
 /// The first paragraph of clap's message, on one line.
@@ -20,7 +20,6 @@ fn main() -> ExitCode {
         Err(error) if error.use_stderr() => usage_error(&error),
         Err(help) => help.exit(),
     };
-    // The status must come out right even if nobody reads stderr.
-    let _ = writeln!(std::io::stderr(), "vmpl: {message}");
+    say(message);
     exit::FAILURE.into()
 }

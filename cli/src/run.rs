@@ -12,13 +12,20 @@ use vmpl_abi::LowerLevel;
 use vmpl_policy::{ExecuteOnly, Policy, Source};
 
 use crate::boot;
-use crate::destinations::Destinations;
-use crate::supervisor::{self, OutputPaths, Program, Supervisor, Watch, WatchOptions, resources};
+use crate::boot::options::{Access, Share};
+use crate::boot::path_list::HOST_PROTECTS;
+use crate::destinations::{Destinations, Sink};
+use crate::exit::Exit;
+use crate::message::EMULATED;
+use crate::repository::Repository;
+use crate::supervisor::{
+    self, OutputPaths, Outputs, Program, Supervisor, Watch, WatchOptions, resources,
+};
 
-const EMULATED: &str =
-    "this SEV-SNP machine is emulated, and gives no confidentiality from its host";
 const AUDITING: &str = "audit: the policy is not enforced, but for its guards and limits";
 const LEARNING: &str = "learning: nothing is enforced but the guards and the policy's limits";
+const ALREADY_A_GUEST: &str = "this is already an SEV-SNP guest, so of the guest options only --timeout \
+    and --share .git apply";
 const BOUND: &str = "the image's policy is enforced all the same";
 /// How long after its time limit the guest's supervisor may take to sum up.
 const GRACE: Duration = Duration::from_secs(10);
@@ -29,7 +36,7 @@ const SHARE_ADVICE: &str = ". If it is the host's, show it to the guest with --s
 
 #[derive(clap::Args)]
 pub struct Args {
-    /// The policy [default: the built-in one]
+    /// The policy [default: $VMPL_POLICY, or else the built-in one]
     #[arg(short, long, value_name = "FILE")]
     policy: Option<PathBuf>,
 
@@ -96,52 +103,84 @@ fn execute_only_parser() -> impl TypedValueParser<Value = ExecuteOnly> {
 }
 
 pub fn main(args: Args) -> anyhow::Result<u8> {
-    let mut source = args.policy.as_deref().map(Source::read).transpose()?;
+    let path = (args.policy).or_else(|| std::env::var_os("VMPL_POLICY").map(PathBuf::from));
+    let mut source = path.as_deref().map(Source::read).transpose()?;
     if let (Some(source), Some(name)) = (&mut source, &args.policy_name) {
         source.name.clone_from(name);
     }
     if let (Some(source), Some(directory)) = (&mut source, &args.policy_directory) {
         source.directory.clone_from(directory);
     }
-    let destinations = Destinations::sparing(args.policy.as_deref());
-    start(args.launch, source, destinations, |it| {
-        args.watch.create(it)
-    })
+    start(args.launch, source, path, |it| args.watch.claim(it)).map(Exit::conclude)
 }
 
 /// Audits a run, and writes to `lessons` each entry that the policy at `path` lacks.
-pub fn learn(args: Launch, source: Source, path: &Path, lessons: File) -> anyhow::Result<u8> {
+pub fn learn(args: Launch, source: Source, path: &Path, lessons: File) -> anyhow::Result<Exit> {
     let watch = Watch {
         audit: true,
-        lessons: Some(lessons),
+        lessons: Some(lessons.into()),
         ..Watch::default()
     };
-    start(
-        args,
-        Some(source),
-        Destinations::sparing(Some(path)),
-        |_| Ok(watch),
-    )
+    start(args, Some(source), Some(path.into()), |_| Ok(watch))
+}
+
+/// The run's own files, which neither an output nor the program may harm.
+struct Files {
+    policy: Option<PathBuf>,
+    destinations: Destinations,
+    outputs: Outputs,
 }
 
 /// `watch` opens files, so it is called once the rest has been checked.
 fn start(
     args: Launch,
     source: Option<Source>,
-    mut destinations: Destinations,
+    policy_path: Option<PathBuf>,
     watch: impl FnOnce(&mut Destinations) -> anyhow::Result<Watch>,
-) -> anyhow::Result<u8> {
+) -> anyhow::Result<Exit> {
     let policy = source.as_ref().map(Source::parse).transpose()?;
     let policy = policy.unwrap_or_else(Policy::built_in);
-    if !vmpl_device::in_snp_guest() {
-        let watch = watch(&mut destinations)?;
-        return run_in_emulator(args, source, &policy, watch, destinations);
+    let program = vmpl_device::in_snp_guest().then(|| args.program());
+    let program = program.transpose()?;
+    let mut destinations = Destinations::default();
+    if let Some(path) = &policy_path {
+        destinations.spare("the policy", path)?;
     }
-    let mut program = Program::new(args.command.clone(), args.keep_fd.clone())?;
-    let pairs = args.program_env.as_chunks().0.iter().cloned();
-    program.variables = pairs.map(|[name, value]| (name, value)).collect();
     let watch = watch(&mut destinations)?;
-    run_here(args, &program, policy, watch, destinations)
+    let files = Files {
+        policy: policy_path,
+        outputs: args.outputs.claim(&mut destinations)?,
+        destinations,
+    };
+    match program {
+        Some(program) => run_here(args, &program, policy, watch, files),
+        None => run_in_emulator(args, source, &policy, watch, files),
+    }
+}
+
+impl Launch {
+    fn program(&self) -> anyhow::Result<Program> {
+        let mut program = Program::new(self.command.clone(), self.keep_fd.clone())?;
+        let pairs = self.program_env.as_chunks().0.iter().cloned();
+        program.variables = pairs.map(|[name, value]| (name, value)).collect();
+        Ok(program)
+    }
+}
+
+/// What a program must not change of the repository that it starts in, but for what is `named`.
+fn repository(named: &[Share], is_ours_to_protect: bool) -> anyhow::Result<Repository> {
+    let directory = std::env::current_dir().ok().filter(|_| is_ours_to_protect);
+    let repository = directory.map(|it| Repository::around(&it)).transpose()?;
+    let mut repository = repository.unwrap_or_default();
+    for share in named {
+        let path = share.path.canonicalize().ok();
+        let path = path.filter(|_| share.access == Access::ReadWrite);
+        ensure!(
+            path.is_some_and(|it| repository.release(&it)),
+            ALREADY_A_GUEST
+        );
+    }
+    Ok(repository)
 }
 
 fn run_here(
@@ -149,14 +188,14 @@ fn run_here(
     program: &Program,
     mut policy: Policy,
     mut watch: Watch,
-    mut destinations: Destinations,
-) -> anyhow::Result<u8> {
+    mut files: Files,
+) -> anyhow::Result<Exit> {
     let mut guest = args.guest;
     let time_limit = guest.timeout.take();
-    ensure!(
-        guest == boot::Options::default(),
-        "this is already an SEV-SNP guest, so of the guest options only --timeout applies"
-    );
+    let by_host = HOST_PROTECTS.read();
+    let repository = repository(&std::mem::take(&mut guest.share), by_host.is_none())?;
+    let mut protected = Vec::from_iter(repository.protected);
+    ensure!(guest == boot::Options::default(), ALREADY_A_GUEST);
     let notice = watch.audit.then_some(match watch.lessons {
         Some(_) => LEARNING,
         None => AUDITING,
@@ -170,12 +209,28 @@ fn run_here(
     if args.announce_emulator {
         resources::check_paths(&policy, SHARE_ADVICE)?;
     }
-    let outputs = args.outputs.create(&mut destinations)?;
-    let supervisor = Supervisor::new(policy, args.level, outputs, watch)?;
+    (files.destinations).spare_command(watch.program.as_slice(), &args.command)?;
+    let held = Vec::from_iter(files.outputs.iter().chain(&watch.trace_file).cloned());
+    held.iter().try_for_each(Sink::hold)?;
+    protected.extend(
+        files
+            .policy
+            .into_iter()
+            .chain(files.destinations.paths().to_vec()),
+    );
+    boot::toolchain::admit(&mut policy);
+    let mut supervisor = Supervisor::new(policy, args.level, files.outputs, watch)?;
+    supervisor.protect(&protected)?;
+    if let Some(top) = &repository.work_tree {
+        supervisor.protect_work_tree(top)?;
+    }
+    if let Some(paths) = &by_host {
+        supervisor.explain_the_hosts_refusals(paths)?;
+    }
     let notices = args.announce_emulator.then_some(EMULATED).into_iter();
     let bound = notice.and(supervisor.policy().image()).map(|_| BOUND);
     notices.chain(notice).chain(bound).for_each(supervisor::say);
-    supervisor.run(program, time_limit)
+    supervisor.run(program, time_limit, &held)
 }
 
 /// The guest gets the text that was checked here, since it may not see the file.
@@ -184,8 +239,8 @@ fn run_in_emulator(
     source: Option<Source>,
     policy: &Policy,
     watch: Watch,
-    mut destinations: Destinations,
-) -> anyhow::Result<u8> {
+    own: Files,
+) -> anyhow::Result<Exit> {
     ensure!(
         args.keep_fd.iter().all(|&fd| fd <= 2),
         "--keep-fd cannot pass a descriptor into an emulated machine; use it under `vmpl boot`"
@@ -220,11 +275,10 @@ fn run_in_emulator(
     if resources::needs_cgroup(&policy.limits) {
         files.push((WANTS_CGROUP.to_owned(), Vec::new()));
     }
-    let created = args.outputs.create(&mut destinations)?;
     let mut outputs = Vec::new();
     for (option, file) in [
-        ("log", created.log),
-        ("report", created.report),
+        ("log", own.outputs.log),
+        ("report", own.outputs.report),
         ("trace", watch.trace_file),
         ("lessons", watch.lessons),
     ] {
@@ -233,21 +287,20 @@ fn run_in_emulator(
             outputs.push(file);
         }
     }
-    let inner_program = args.command.first().cloned();
-    let mut argv: Vec<OsString> = vec![boot::GUEST_VMPL.into(), "run".into()];
-    argv.extend(options.into_iter().map(OsString::from));
-    argv.extend(policy_directory);
-    argv.extend(take_variables(&mut args.guest));
-    argv.push("--".into());
-    argv.extend(args.command);
+    let mut wrapper: Vec<OsString> = vec![boot::GUEST_VMPL.into(), "run".into()];
+    wrapper.extend(options.into_iter().map(OsString::from));
+    wrapper.extend(policy_directory);
+    wrapper.extend(take_variables(&mut args.guest));
+    wrapper.push("--".into());
     let job = boot::Job {
-        argv,
-        inner_program,
+        wrapper,
+        command: args.command,
+        protected: own.policy.into_iter().collect(),
         user: boot::User::caller()?,
         files,
         outputs,
     };
-    boot::run(&args.guest, job, destinations)
+    boot::run(&args.guest, job, own.destinations)
 }
 
 /// Turns `--env` into arguments for the guest's `vmpl run`. In its environment, `LD_PRELOAD` and the

@@ -1,21 +1,23 @@
 //! `vmpl verify`: judges what `vmpl attest` wrote. It needs no guest and no network.
 
-use std::fs::{self, File};
+use std::fs::File;
 use std::io::{self, Read, Write};
 use std::path::{Path, PathBuf};
 use std::time::SystemTime;
 
 use anyhow::{Context, Result, anyhow, ensure};
-use vmpl_attest::{Certificate, Check, Expectations, Finding, Nonce, Tcb};
+use igvm_build::{Fingerprint, Init};
+use vmpl_attest::{Certificate, Check, Expectations, Finding, Nonce, RevocationList, Tcb};
 use vmpl_policy::Escaped;
+
+use crate::boot::payload::{self, INITRD};
+use crate::image;
+use crate::message::say;
 
 /// The exit status if a check has failed.
 const REFUSED: u8 = 1;
 /// Far more than any evidence or certificates have.
 const SIZE_LIMIT: u64 = 1 << 20;
-/// A digest does not show whose initrd it is, so every pass comes with this.
-const SCOPE: &str =
-    "the launch only: vmpl's own initrd then runs the host's command or disk, unchecked";
 
 #[derive(clap::Args)]
 pub struct Args {
@@ -29,17 +31,34 @@ pub struct Args {
     #[arg(long, value_name = "HEX")]
     nonce: Nonce,
 
+    /// Pass a guest although its host may choose what it runs; never send such a guest a secret
+    #[arg(long)]
+    launch_only: bool,
+
+    /// The image's initrd, for an image in format 2 [default: the one beside the image]
+    #[arg(long, value_name = "FILE", conflicts_with = "digest")]
+    initrd: Option<PathBuf>,
+
     /// The kind of processor to accept, such as Milan, Genoa or Turin
     #[arg(long, value_name = "NAME")]
     product: Option<String>,
 
     /// The oldest firmware to accept; the parts are bootloader, tee, snp, microcode and fmc
+    /// [default: by AMD's security bulletins]
     #[arg(long, value_name = "PART=N,...")]
     min_tcb: Option<Tcb>,
+
+    /// The bits that the report's mitigation vectors must have [default: by AMD's security bulletins]
+    #[arg(long, value_name = "HEX", value_parser = parse_bits)]
+    mitigations: Option<u64>,
 
     /// Certificates that the host did not give, such as the chip's VCEK, in PEM or DER
     #[arg(long, value_name = "FILE")]
     certs: Vec<PathBuf>,
+
+    /// AMD's current revocation list for the processor, in PEM or DER
+    #[arg(long, value_name = "FILE")]
+    crl: Vec<PathBuf>,
 
     /// Trust this root certificate in place of AMD's, such as the emulator's ark.pem
     #[arg(long, value_name = "FILE")]
@@ -53,7 +72,7 @@ struct Launch {
     #[arg(long, value_name = "FILE")]
     image: Option<PathBuf>,
 
-    /// That file's launch digest, as `vmpl image measure` prints it
+    /// That file's launch digest, as `vmpl image measure` prints it; passes only with --launch-only
     #[arg(long, value_name = "HEX", value_parser = parse_digest)]
     digest: Option<[u8; 48]>,
 }
@@ -62,33 +81,81 @@ pub(crate) fn parse_digest(text: &str) -> Result<[u8; 48], &'static str> {
     hex::FromHex::from_hex(text).map_err(|_| "expected 96 hex digits")
 }
 
+fn parse_bits(text: &str) -> Result<u64, &'static str> {
+    let digits = text.strip_prefix("0x").unwrap_or(text);
+    u64::from_str_radix(digits, 16).map_err(|_| "expected up to 16 hex digits, such as 0x6")
+}
+
+/// What is known of the launch before any evidence is read.
+struct Expected {
+    digests: Vec<[u8; 48]>,
+    /// How the host may choose what the guest runs, unless the image rules that out.
+    opening: Option<String>,
+}
+
 impl Launch {
-    fn digest(&self) -> Result<[u8; 48]> {
+    fn examine(&self, initrd: Option<&Path>) -> Result<Expected> {
         let Some(path) = &self.image else {
-            return self.digest.context("give --image or --digest");
+            let why = "a digest, without --image, does not show who chooses what the guest runs";
+            return Ok(Expected {
+                digests: vec![self.digest.context("give --image or --digest")?],
+                opening: Some(why.into()),
+            });
         };
-        let image = fs::read(path).with_context(|| format!("cannot read {}", path.display()))?;
-        let measured = igvm_build::measure(&image).with_context(|| path.display().to_string())?;
-        Ok(measured.digest.0)
+        let (measured, contents) = image::open(path)?;
+        let named = initrd.map(|initrd| named_init(initrd, &contents.initrd));
+        let init = named.transpose()?.or(measured.init).or_else(|| {
+            let found = payload::search(path, INITRD, &contents.initrd)?;
+            named_init(&found, &contents.initrd).ok()
+        });
+        let digests = [measured.digest]
+            .into_iter()
+            .chain(measured.digest_as_listed);
+        Ok(Expected {
+            digests: digests.map(|digest| digest.0).collect(),
+            opening: contents.opening(init).map(|why| why.to_string()),
+        })
     }
 }
 
+fn named_init(initrd: &Path, wanted: &Fingerprint) -> Result<Init> {
+    let bytes = image::read("initrd", initrd, image::PART_LIMIT)?;
+    ensure!(
+        Fingerprint::of(&bytes) == *wanted,
+        "{} is not the initrd that the image was built for",
+        initrd.display()
+    );
+    Ok(Init::of(&bytes))
+}
+
+/// A report shows how a guest was launched. That says what it runs only if the host has no say later.
+fn check_scope(opening: Option<String>, launch_only: bool) -> Check {
+    let finding = match opening {
+        None => Finding::Ok("the guest starts your own system, and the digest covers it".into()),
+        Some(why) if launch_only => Finding::Warning(format!("the launch only: {why}")),
+        Some(why) => Finding::Failure(format!("{why}; --launch-only checks the launch alone")),
+    };
+    let name = "scope";
+    Check { name, finding }
+}
+
 pub fn main(args: Args) -> Result<u8> {
+    let Expected { digests, opening } = args.launch.examine(args.initrd.as_deref())?;
     let expected = Expectations {
-        digest: args.launch.digest()?,
+        digests,
         nonce: args.nonce,
         minimum_tcb: args.min_tcb,
+        mitigations: args.mitigations,
         product: args.product,
-        roots: certificates(args.root.as_slice())?,
-        certificates: certificates(&args.certs)?,
+        roots: read_all(args.root.as_slice(), Certificate::parse_all)?,
+        certificates: read_all(&args.certs, Certificate::parse_all)?,
+        revocation_lists: read_all(&args.crl, RevocationList::parse_all)?,
         now: SystemTime::now(),
     };
     let mut checks = vmpl_attest::verify(&read(&args.file)?, &expected);
-    if !checks.iter().any(Check::failed) {
-        checks.push(Check {
-            name: "scope",
-            finding: Finding::Warning(SCOPE.into()),
-        });
+    // A file that cannot be parsed has had one check, and says nothing of any guest.
+    if checks.len() > 1 {
+        checks.push(check_scope(opening, args.launch_only));
     }
 
     // The status must come out right even if nobody reads.
@@ -107,7 +174,7 @@ pub fn main(args: Args) -> Result<u8> {
         return Ok(0);
     }
     let (file, failed) = (args.file.display(), failed.join(", "));
-    let _ = writeln!(io::stderr(), "vmpl: {file} is refused: {failed}");
+    say(format_args!("{file} is refused: {failed}"));
     Ok(REFUSED)
 }
 
@@ -124,11 +191,10 @@ fn read(path: &Path) -> Result<Vec<u8>> {
     Ok(bytes)
 }
 
-fn certificates(paths: &[PathBuf]) -> Result<Vec<Certificate>> {
+fn read_all<T>(paths: &[PathBuf], parse: fn(&[u8]) -> Result<Vec<T>, String>) -> Result<Vec<T>> {
     let mut all = Vec::new();
     for path in paths {
-        let parsed = Certificate::parse_all(&read(path)?);
-        all.extend(parsed.map_err(|why| anyhow!("{}: {why}", path.display()))?);
+        all.extend(parse(&read(path)?).map_err(|why| anyhow!("{}: {why}", path.display()))?);
     }
     Ok(all)
 }

@@ -3,7 +3,7 @@
 mod driver;
 
 use std::fs;
-use std::io::{self, Write};
+use std::io;
 use std::path::{Path, PathBuf};
 
 use anyhow::{Context, Result, bail, ensure};
@@ -23,11 +23,8 @@ pub struct Args {
 }
 
 pub fn main(args: Args) -> Result<u8> {
-    let evidence = gather(&args.nonce)?;
-    let file = Destinations::default().create(Some(&args.output))?;
-    (file.expect("it was named"))
-        .write_all(evidence.to_json().as_bytes())
-        .with_context(|| format!("cannot write {}", args.output.display()))?;
+    let output = Destinations::default().claim(&args.output)?;
+    output.replace(gather(&args.nonce)?.to_json().as_bytes())?;
     Ok(0)
 }
 

@@ -1,22 +1,16 @@
 //! Says in one line why a guest stopped or a program did not start.
 
 use std::ffi::OsStr;
-use std::fmt::Display;
-use std::io::{self, Write};
-use std::path::{Path, PathBuf};
+use std::io;
+use std::path::PathBuf;
 use std::process::ExitStatus;
 
 use vmpl_abi::proxy::Fatal;
 use vmpl_snp::msr_protocol::ReasonSet;
 
-use super::shares::Shares;
 use crate::exit;
 
 const MAX_QUOTE: usize = 400;
-
-pub fn say(message: impl Display) {
-    let _ = writeln!(io::stderr(), "vmpl: {message}");
-}
 
 /// Makes text from the guest safe to show as part of one line.
 pub fn quote(text: &str) -> String {
@@ -46,6 +40,20 @@ pub struct Remains {
 }
 
 impl Remains {
+    /// What the emulator said, if it could not write its trace or its counters whole.
+    pub fn lost_output(&self) -> Option<String> {
+        let found = self
+            .model_lines()
+            .find(|it| it.starts_with("cannot write "));
+        found.map(quote)
+    }
+
+    /// QEMU writes its own lines in pieces, so one of these can start in the middle of another.
+    fn model_lines(&self) -> impl Iterator<Item = &str> {
+        let lines = self.emulator.lines();
+        lines.filter_map(|line| Some(line.split_once("snp: ")?.1))
+    }
+
     /// The earliest link in the chain of causes: a panic also ends in a reset, for one.
     pub fn cause(&self) -> String {
         let after = |text: &str, marker| {
@@ -56,10 +64,13 @@ impl Remains {
             Some(quote(rest))
         };
         if let Some(reason) = after(&self.console, "Kernel panic - not syncing: ") {
-            return format!("the guest's kernel panicked: {reason} (--console FILE keeps its log)");
+            let advice = match reason.contains("memory") {
+                true => "give it more with --memory",
+                false => "--console FILE keeps its log",
+            };
+            return format!("the guest's kernel panicked: {reason} ({advice})");
         }
-        let mut lines = self.emulator.lines().rev();
-        let fatal = lines.find_map(|line| line.strip_prefix("snp: "));
+        let fatal = self.model_lines().last();
         match (self.status, fatal, &self.failed_daemon) {
             (Some(status), Some(reason), _) if exit::of(status) == exit::FAILURE => {
                 match termination(reason) {
@@ -99,52 +110,48 @@ fn termination(line: &str) -> Option<(u8, u8)> {
     Some((set.parse().ok()?, code.parse().ok()?))
 }
 
-/// The exit status and the message for a `program` whose exec failed in the guest.
-pub fn cannot_run(program: &OsStr, errno: i32, shares: &Shares) -> (u8, String) {
-    let name = program.display();
-    if errno != libc::ENOENT {
-        let error = io::Error::from_raw_os_error(errno);
-        return (exit::CANNOT_RUN, format!("{name}: cannot run: {error}"));
-    }
-    let search_path = std::env::var_os("PATH").unwrap_or_default();
-    let reason = why_not_found(Path::new(program), &search_path, shares);
-    (exit::NOT_FOUND, format!("{name}: {reason}"))
+/// The exit status and the message for a `command` whose exec failed in the guest. `programs` are
+/// the file that it names here, and its interpreters.
+pub fn cannot_run(command: &OsStr, errno: i32, programs: &[PathBuf]) -> (u8, String) {
+    let (status, reason) = match (errno, programs.first()) {
+        (libc::ENOENT, None) => (exit::NOT_FOUND, "command not found".into()),
+        (libc::ENOENT, Some(_)) => {
+            let reason = "the guest lacks its interpreter; --share DIR:ro adds a directory";
+            (exit::NOT_FOUND, reason.into())
+        }
+        (libc::ENOEXEC, Some(program)) => {
+            let reason = crate::exec::why_unfit(program);
+            (exit::CANNOT_RUN, format!("cannot run: {reason}"))
+        }
+        _ => {
+            let error = io::Error::from_raw_os_error(errno);
+            (exit::CANNOT_RUN, format!("cannot run: {error}"))
+        }
+    };
+    (status, format!("{}: {reason}", command.display()))
 }
 
-fn why_not_found(program: &Path, search_path: &OsStr, shares: &Shares) -> String {
-    let is_bare = !program.as_os_str().as_encoded_bytes().contains(&b'/');
-    let candidates: Vec<PathBuf> = match is_bare {
-        true => std::env::split_paths(search_path).collect(),
-        false => vec![PathBuf::new()],
+/// For a `command` that needs the `missing` directories.
+pub fn not_shared(command: &OsStr, missing: &[PathBuf]) -> String {
+    let option = |directory: &PathBuf| {
+        let mut value = directory.clone().into_os_string();
+        value.push(":ro");
+        let value = super::print::for_shell(&value);
+        format!(" --share {}", String::from_utf8_lossy(&value))
     };
-    let mut candidates = candidates.iter().map(|directory| directory.join(program));
-    let Some(found) = candidates.find(|path| path.is_file()) else {
-        return "command not found".into();
-    };
-    // The guest needs both the name and, if that is a link, the file.
-    let directories = [
-        found.parent().and_then(|parent| parent.canonicalize().ok()),
-        found
-            .canonicalize()
-            .ok()
-            .map(|file| file.with_file_name("")),
-    ];
-    let hidden = directories.iter().flatten().find(|d| !shares.contains(d));
-    let hidden = hidden.map(|directory| directory.components().as_path().display());
-    let found = found.display();
-    match (hidden, is_bare) {
-        (Some(directory), true) => format!(
-            "not on the guest's PATH; to run the host's {found}, give that path and \
-             --share {directory}:ro"
-        ),
-        (Some(directory), false) => {
-            format!("outside the shared directories; add --share {directory}:ro")
-        }
-        (None, true) => format!("not on the guest's PATH; try {found}"),
-        (None, false) => "the guest lacks its interpreter, or a link on the way to it; \
-                          --share DIR:ro adds a directory"
-            .into(),
-    }
+    let options = String::from_iter(missing.iter().map(option));
+    format!(
+        "{}: outside the shared directories; add{options}",
+        command.display()
+    )
+}
+
+pub fn out_of_memory(victims: u32, memory_mib: u64) -> String {
+    let processes = if victims == 1 { "process" } else { "processes" };
+    format!(
+        "the guest ran out of memory, and Linux killed {victims} {processes}; \
+         give it more than {memory_mib}M with --memory"
+    )
 }
 
 #[cfg(test)]
@@ -168,6 +175,8 @@ mod tests {
         let panic = "[ 1.0] Kernel panic - not syncing: no init\n[ 1.1] CPU: 0\n";
         assert!(cause(125, "snp: reset\n", panic).contains("panicked: no init ("));
         assert_eq!(cause(125, "snp: reset\n", ""), "the machine stopped: reset");
+        let mixed = "qemu:snp: reset\n end of file\n";
+        assert_eq!(cause(125, mixed, ""), "the machine stopped: reset");
         assert_eq!(cause(1, "a\nb\n", ""), "QEMU failed: b");
         assert!(cause(0, "", "monitor: why\n").ends_with("guest: why"));
         assert!(cause(0, "", "").contains("shut down"));
@@ -191,21 +200,8 @@ mod tests {
     }
 
     #[test]
-    fn a_program_that_only_the_host_has_points_to_share() {
-        let guard = tempfile::tempdir().unwrap();
-        let directory = guard.path().canonicalize().unwrap();
-        let tool = directory.join("tool");
-        std::fs::write(&tool, "").unwrap();
-        let why = |program: &Path, working_directory: &Path| {
-            let shares = Shares::plan(working_directory, &[]).unwrap();
-            why_not_found(program, directory.as_ref(), &shares)
-        };
-        let elsewhere = Path::new("/home/me");
-        let advice = format!("--share {}:ro", directory.display());
-        assert!(why(&tool, elsewhere).ends_with(&advice));
-        assert!(why("tool".as_ref(), elsewhere).ends_with(&advice));
-        assert!(why("tool".as_ref(), &directory).ends_with("/tool"));
-        assert!(why(&tool, &directory).contains("interpreter"));
-        assert_eq!(why("other".as_ref(), elsewhere), "command not found");
+    fn the_advice_can_be_pasted_into_a_shell() {
+        let advice = not_shared("tool".as_ref(), &["/a".into(), "/b $c".into()]);
+        assert!(advice.ends_with("add --share /a:ro --share '/b $c:ro'"));
     }
 }

@@ -6,7 +6,9 @@ use std::os::unix::fs::PermissionsExt;
 use std::path::{Path, PathBuf};
 
 use super::User;
+use super::shares::SYSTEM;
 use super::wire::{HOSTNAME, Node, slirp};
+use crate::route::Route;
 
 /// Files and whole trees. A final `*` matches any ending. Nothing here may be a usual place for
 /// credentials, as `gitconfig`, `pip.conf`, `environment` and `maven/settings.xml` are.
@@ -45,6 +47,7 @@ const WANTED: &[&str] = &[
     "rpc",
     "services",
     "shells",
+    "ssl/ca-bundle.pem",
     "ssl/cert.pem",
     "ssl/certs",
     "ssl/openssl.cnf",
@@ -95,7 +98,11 @@ impl Etc {
             if !is_wanted(&path) {
                 continue;
             }
-            let Ok(metadata) = entry.metadata() else {
+            let metadata = match stands_in_for_link(host, &path) {
+                true => fs::metadata(entry.path()),
+                false => entry.metadata(),
+            };
+            let Ok(metadata) = metadata else {
                 continue;
             };
             let others = metadata.permissions().mode() & 0o7;
@@ -139,18 +146,14 @@ impl Etc {
     pub fn account(&mut self, user: &User) -> Account {
         let passwd = self.read("passwd");
         let User { uid, gid, .. } = user;
-        for line in passwd.lines() {
-            if let [name, _, id, _, _, home, _] = line.split(':').collect::<Vec<_>>()[..]
-                && id.parse() == Ok(*uid)
-            {
-                // Service accounts live in places such as / and /usr/sbin.
-                let home = match home == "/root" || home.starts_with("/home/") {
-                    true => home.into(),
-                    false => format!("/home/{name}"),
-                };
-                let name = name.into();
-                return Account { name, home };
-            }
+        if let Some((name, home)) = find_account(&passwd, *uid) {
+            // Service accounts live in places such as / and /usr/sbin.
+            let home = match home == "/root" || home.starts_with("/home/") {
+                true => home.into(),
+                false => format!("/home/{name}"),
+            };
+            let name = name.into();
+            return Account { name, home };
         }
         let name = format!("user{uid}");
         let home = format!("/home/{name}");
@@ -169,6 +172,55 @@ fn is_wanted(path: &Path) -> bool {
             None => name == pattern,
         })
     })
+}
+
+/// Whether `path` is a link that would lead nowhere in the guest, so that a copy of its public
+/// target takes its place. Several systems keep their certificates that way.
+fn stands_in_for_link(host: &Path, path: &Path) -> bool {
+    let link = host.join(path);
+    let is_there = |stop: &PathBuf| match stop.strip_prefix(host) {
+        Ok(below) => is_wanted(below),
+        Err(_) => SYSTEM.iter().any(|system| stop.starts_with(system)),
+    };
+    let is_open = |it: &Path| {
+        it.metadata()
+            .is_ok_and(|it| it.permissions().mode() & 0o1 != 0)
+    };
+    // Alternatives lead to programs, which `--share` may show.
+    let is_candidate = link.is_symlink() && !path.starts_with("alternatives");
+    let Some(route) = is_candidate.then(|| Route::to(&link)).flatten() else {
+        return false;
+    };
+    // A whole tree is copied only for a name on the list, so that no link can bring in the rest.
+    let is_listed = WANTED
+        .iter()
+        .any(|wanted| Path::new(wanted).starts_with(path));
+    (is_listed || route.end.is_file())
+        && route.end.ancestors().skip(1).all(is_open)
+        && !route.stops().all(|stop| is_there(&stop))
+}
+
+/// The caller's home directory by each account of it, and that of whoever ran sudo.
+pub fn homes() -> Vec<PathBuf> {
+    let passwd = fs::read_to_string("/etc/passwd").unwrap_or_default();
+    let sudo = std::env::var("SUDO_UID")
+        .ok()
+        .and_then(|uid| uid.parse().ok());
+    let uids = sudo
+        .into_iter()
+        .chain([rustix::process::geteuid().as_raw()]);
+    let listed = uids.filter_map(|uid| Some(find_account(&passwd, uid)?.1.into()));
+    listed.chain(std::env::home_dir()).collect()
+}
+
+/// Returns the name and the home directory.
+fn find_account(passwd: &str, uid: u32) -> Option<(&str, &str)> {
+    passwd
+        .lines()
+        .find_map(|line| match line.split(':').collect::<Vec<_>>()[..] {
+            [name, _, id, _, _, home, _] if id.parse() == Ok(uid) => Some((name, home)),
+            _ => None,
+        })
 }
 
 /// Servers' keys get filed among the certificates.
@@ -213,6 +265,29 @@ mod tests {
         }
         for (name, ..) in left {
             assert!(!etc.nodes.contains_key(Path::new(name)), "{name}");
+        }
+    }
+
+    #[test]
+    fn a_link_that_would_dangle_becomes_its_public_target() {
+        let guard = tempfile::tempdir().unwrap();
+        let script =
+            "chmod 755 .; umask 022; mkdir -p etc/ssl etc/extracted pem; mkdir -m 700 closed
+            echo bundle >etc/extracted/bundle; echo one >pem/one; echo secret >closed/file
+            ln -s ../../pem etc/ssl/certs; ln -s ../extracted/bundle etc/ssl/cert.pem
+            ln -s one pem/hash; ln -s ../closed/file pem/closed; ln -s .. pem/all
+            ln -s /usr/share/zoneinfo/UTC etc/localtime";
+        let mut shell = std::process::Command::new("sh");
+        shell.args(["-ec", script]).current_dir(guard.path());
+        assert!(shell.status().unwrap().success());
+        let etc = Etc::gather(&guard.path().join("etc"), false);
+        let copies = ["ssl/cert.pem", "ssl/certs/one", "ssl/certs/hash"].map(|it| etc.read(it));
+        assert_eq!(copies, ["bundle\n", "one\n", "one\n"]);
+        for link in ["ssl/certs/closed", "ssl/certs/all", "localtime"] {
+            assert!(
+                matches!(etc.nodes[Path::new(link)], Node::Link(_)),
+                "{link}"
+            );
         }
     }
 

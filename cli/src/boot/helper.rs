@@ -1,11 +1,9 @@
 //! Child processes that must not outlive this one, and what they print.
 
-use std::fs::File;
 use std::io::{self, Read, Write};
 use std::os::fd::{AsRawFd, BorrowedFd};
 use std::os::unix::process::CommandExt;
 use std::process::{Child, Command, ExitStatus, Stdio};
-use std::sync::Arc;
 use std::thread::{self, JoinHandle};
 use std::time::{Duration, Instant};
 
@@ -13,9 +11,12 @@ use rustix::io::FdFlags;
 use rustix::process::{self, Pid, Signal};
 
 use super::signals;
+use crate::destinations::Sink;
 
 /// How long a helper may take to end by itself.
 const GRACE: Duration = Duration::from_secs(5);
+/// How long it may take to die. One that waits for a stalled file system takes no signal.
+const DEATH_LIMIT: Duration = Duration::from_secs(1);
 const TAIL_SIZE: usize = 64 * 1024;
 
 /// Collects the end of what a helper or the guest prints.
@@ -25,7 +26,7 @@ impl Tail {
     /// Reads `source` to its end, copying all of it to `log`, and then calls `ended`.
     pub fn follow(
         mut source: impl Read + Send + 'static,
-        log: Option<Arc<File>>,
+        mut log: Option<Sink>,
         ended: impl FnOnce() + Send + 'static,
     ) -> Self {
         Self(thread::spawn(move || {
@@ -33,8 +34,8 @@ impl Tail {
             while let Ok(size @ 1..) = source.read(&mut buffer) {
                 let start = tail.len();
                 tail.extend(buffer[..size].iter().filter(|&&byte| byte != b'\r'));
-                if let Some(mut log) = log.as_deref() {
-                    // A full disk is no reason to stop the guest.
+                if let Some(log) = &mut log {
+                    // A full disk is no reason to stop the guest. It is reported at the end.
                     let _ = log.write_all(&tail[start..]);
                 }
                 if tail.len() > 2 * TAIL_SIZE {
@@ -46,9 +47,22 @@ impl Tail {
         }))
     }
 
-    /// Waits for the end of the source.
+    /// Waits for the end of the source. Empty if its writer will not die.
     pub fn text(self) -> String {
+        if within(GRACE, || self.0.is_finished().then_some(())).is_none() {
+            return String::new();
+        }
         String::from_utf8_lossy(&self.0.join().unwrap_or_default()).into_owned()
+    }
+}
+
+fn within<T>(limit: Duration, mut attempt: impl FnMut() -> Option<T>) -> Option<T> {
+    let deadline = Instant::now() + limit;
+    loop {
+        match attempt() {
+            None if Instant::now() < deadline => thread::sleep(Duration::from_millis(2)),
+            result => return result,
+        }
     }
 }
 
@@ -95,20 +109,16 @@ impl Helper {
 
     /// Waits for it to end, and kills it if it takes too long.
     pub fn finish(mut self) -> Option<ExitStatus> {
-        let deadline = Instant::now() + GRACE;
-        while Instant::now() < deadline {
-            match self.0.try_wait() {
-                Ok(None) => thread::sleep(Duration::from_millis(2)),
-                ended => return ended.ok().flatten(),
-            }
-        }
-        None
+        within(GRACE, || self.0.try_wait().transpose())?.ok()
     }
 }
 
 impl Drop for Helper {
     fn drop(&mut self) {
-        let _ = self.0.kill();
-        let _ = self.0.wait();
+        // It leads a group, which has its children too. Until it is reaped, that ID is its own.
+        if let Ok(None) = self.0.try_wait() {
+            let _ = process::kill_process_group(Pid::from_child(&self.0), Signal::KILL);
+            within(DEATH_LIMIT, || self.0.try_wait().transpose());
+        }
     }
 }

@@ -54,23 +54,34 @@ fn missing_in_linux(root: &Path) -> Vec<String> {
 }
 
 fn missing_in_qemu(qemu: &Path) -> Option<String> {
-    let mut help = String::new();
-    for question in [["-object", "help"], ["-machine", "q35,help"]] {
+    // The QEMU with planes lists `device-plane` under `-h` only. A later one may list it like the rest.
+    let questions = [&["-object", "help"][..], &["-machine", "q35,help"], &["-h"]];
+    let mut answers = Vec::new();
+    for question in questions {
         match Command::new(qemu)
             .args(question)
             .stdin(Stdio::null())
             .output()
         {
-            Ok(output) => help += &String::from_utf8_lossy(&output.stdout),
+            Ok(output) => answers.push(String::from_utf8_lossy(&output.stdout).into_owned()),
             Err(error) => {
                 let (qemu, why) = (qemu.display(), unusable(&error));
                 return Some(format!("{qemu} {why} (--qemu names another)"));
             }
         }
     }
-    let has = |name| help.split(['\n', '=']).any(|word| word.trim() == name);
-    let wanted = ["sev-snp-guest", "igvm-cfg", "device-plane"];
-    let lacking = Vec::from_iter(wanted.into_iter().filter(|name| !has(*name))).join(", ");
+    let (objects, options) = answers.split_at(1);
+    let wanted = [
+        ("sev-snp-guest", objects),
+        ("igvm-cfg", objects),
+        ("device-plane", options),
+    ];
+    let lacking = wanted.into_iter().filter_map(|(name, answers)| {
+        let ends_word = |c: char| !c.is_alphanumeric() && c != '-';
+        let mut words = answers.iter().flat_map(|answer| answer.split(ends_word));
+        words.all(|word| word != name).then_some(name)
+    });
+    let lacking = Vec::from_iter(lacking).join(", ");
     (!lacking.is_empty()).then(|| format!("{} lacks {lacking}", qemu.display()))
 }
 

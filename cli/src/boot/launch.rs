@@ -11,10 +11,10 @@ use rustix::fs::Mode;
 use super::etc::{Account, Etc};
 use super::options::{Access, Variable};
 use super::shares::Shares;
+use super::toolchain::Variables;
 use super::wire::{self, Launch, Mount, Node};
-use super::{FILES_DIR, Job, Options, PREFIX};
+use super::{FILES_DIR, Job, Options, PREFIX, SYSTEM_PATH};
 
-const SYSTEM_PATH: &str = "/usr/local/sbin:/usr/local/bin:/usr/sbin:/usr/bin:/sbin:/bin";
 /// With `LC_*`, the caller's variables that reach the guest unasked.
 const PASSED: [&str; 6] = ["TERM", "COLORTERM", "NO_COLOR", "LANG", "LANGUAGE", "TZ"];
 const MAX_FILES_SIZE: usize = 16 << 20;
@@ -24,9 +24,10 @@ pub fn describe(
     job: &Job,
     directory: &Path,
     shares: &Shares,
+    tools: &Variables,
     stdio: wire::Stdio,
 ) -> Result<Launch> {
-    let mut etc = Etc::gather(Path::new("/etc"), options.net);
+    let mut etc = Etc::gather(Path::new("/etc"), options.network.is_on());
     let account = etc.account(&job.user);
     let etc = etc.nodes.into_iter();
     let mut nodes: BTreeMap<PathBuf, Node> = etc
@@ -53,12 +54,15 @@ pub fn describe(
     let umask = rustix::process::umask(Mode::empty());
     rustix::process::umask(umask);
     Ok(Launch {
-        argv: match job.argv.is_empty() {
-            true => vec![shell().into()],
-            false => job.argv.clone(),
-        },
-        inner_program: job.inner_program.clone(),
-        environment: environment(std::env::vars_os(), &options.env, &account, directory),
+        argv: [&job.wrapper[..], &job.command].concat(),
+        inner_program: (job.wrapper.first()).and(job.command.first().cloned()),
+        environment: environment(
+            std::env::vars_os(),
+            tools,
+            &options.env,
+            &account,
+            directory,
+        ),
         directory: directory.into(),
         user: job.user.clone(),
         home: account.home.into(),
@@ -69,13 +73,13 @@ pub fn describe(
             .filter(|count| count.checked_add(wire::FIRST_OUTPUT).is_some())
             .context("too many output files")?,
         stdio,
-        network: options.net,
+        network: options.network.is_on(),
         kernel_log: options.console.is_some(),
         now: Duration::ZERO,
     })
 }
 
-fn shell() -> &'static str {
+pub fn shell() -> &'static str {
     match Path::new("/bin/bash").exists() {
         true => "/bin/bash",
         false => "/bin/sh",
@@ -84,6 +88,7 @@ fn shell() -> &'static str {
 
 fn environment(
     callers: impl IntoIterator<Item = (OsString, OsString)>,
+    tools: &Variables,
     asked: &[Variable],
     account: &Account,
     directory: &Path,
@@ -105,6 +110,9 @@ fn environment(
         set(name.as_ref(), value.as_ref());
     }
     set("PWD".as_ref(), directory.as_ref());
+    for (name, value) in tools {
+        set(name, value);
+    }
     for Variable { name, value } in asked {
         if let Some(value) = value.as_ref().or(callers.get(name)) {
             set(name, value);
@@ -130,7 +138,13 @@ mod tests {
             name: "me".into(),
             home: "/home/me".into(),
         };
-        let result = environment(callers, &asked, &account, Path::new("/project"));
+        let result = environment(
+            callers,
+            &Variables::new(),
+            &asked,
+            &account,
+            Path::new("/project"),
+        );
         let get = |name: &str| result.iter().find(|(n, _)| n == name)?.1.to_str();
         for name in ["TERM", "LC_TIME", "WANTED"] {
             assert_eq!(get(name), Some("host"));

@@ -1,16 +1,21 @@
 //! The host's end of the port: threads that turn everything that can block into events.
 
 use std::fs::File;
-use std::io::{self, BufReader, Write};
+use std::io::{self, BufReader, PipeWriter, Write};
 use std::os::unix::net::UnixStream;
 use std::sync::{Arc, OnceLock, mpsc};
 use std::thread;
 
+use anyhow::Context;
+
 use super::signals::Caught;
-use super::stdio::{Input, Output};
+use super::stdio::Input;
 use super::streams::Streams;
 use super::terminal::Key;
 use super::wire::{self, STDIN, Sender, ToGuest, ToHost};
+use crate::blocking::Blocking;
+use crate::destinations::Sink;
+use crate::message::say;
 
 /// Bounded, so that a guest which floods us only stalls itself.
 pub type Events = mpsc::SyncSender<Event>;
@@ -20,7 +25,11 @@ pub enum Event {
     /// The port closed, or carried something that breaks the protocol.
     PortFailed(io::Error),
     DaemonEnded,
+    /// The command's stdout, stderr or terminal.
     OutputEnded(io::Result<()>),
+    /// One of the job's files.
+    FileEnded(anyhow::Result<()>),
+    InputFailed(io::Error),
     Signal(Caught),
     Key(Key),
 }
@@ -34,7 +43,11 @@ pub struct Endpoints {
     pub input: File,
     pub keys: Vec<(u8, Key)>,
     pub outputs: Vec<(u8, File)>,
-    pub log: Option<Arc<File>>,
+    pub files: Vec<Sink>,
+    pub log: Option<Sink>,
+    pub leftovers: PipeWriter,
+    /// It is said once the command has started, and before any of its output.
+    pub notice: Option<&'static str>,
 }
 
 impl Link {
@@ -55,22 +68,33 @@ impl Link {
         for (id, file) in ends.outputs {
             let notify = notify.clone();
             let done = move |result: io::Result<_>| notify(Event::OutputEnded(result.map(drop)));
-            streams.add_sink(id, Output(file), done);
+            streams.add_sink(id, Blocking(file), done);
+        }
+        for (file, id) in ends.files.into_iter().zip(wire::FIRST_OUTPUT..) {
+            let (notify, name) = (notify.clone(), file.name());
+            streams.add_sink(id, file, move |result| {
+                let context = || format!("cannot write {}", name.display());
+                notify(Event::FileEnded(result.map(drop).with_context(context)));
+            });
         }
         let input_gate = Arc::new(OnceLock::new());
         let input = Input {
             file: ends.input,
             gate: Arc::clone(&input_gate),
             keys: ends.keys,
-            pressed: {
-                let notify = notify.clone();
-                move |key| notify(Event::Key(key))
-            },
+            notify: notify.clone(),
         };
         streams.add_source(STDIN, input);
 
         thread::spawn(move || {
-            let Err(error) = listen(port, &streams, ends.log.as_deref(), &notify);
+            let Err(error) = listen(
+                port,
+                &streams,
+                ends.log,
+                ends.leftovers,
+                ends.notice,
+                &notify,
+            );
             notify(Event::PortFailed(error));
         });
         Ok(Self { outbox, input_gate })
@@ -90,15 +114,31 @@ impl Link {
 fn listen(
     port: UnixStream,
     streams: &Streams,
-    log: Option<&File>,
+    mut log: Option<Sink>,
+    leftovers: PipeWriter,
+    mut notice: Option<&str>,
     notify: impl Fn(Event),
 ) -> io::Result<std::convert::Infallible> {
-    let mut port = BufReader::new(port);
+    let (mut port, mut leftovers) = (BufReader::new(port), Some(leftovers));
     loop {
-        match (wire::receive(&mut port)?, log) {
-            (ToHost::Stream(packet), _) => streams.receive(packet)?,
-            (ToHost::KernelLog(text), Some(mut log)) => drop(log.write_all(&text)),
-            (message, _) => notify(Event::Guest(message)),
+        let message = match (wire::receive(&mut port)?, &mut log) {
+            (ToHost::Stream(packet), _) => {
+                streams.receive(packet)?;
+                continue;
+            }
+            (ToHost::KernelLog(text), Some(log)) => {
+                let _ = log.write_all(&text);
+                continue;
+            }
+            (message, _) => message,
+        };
+        match &message {
+            ToHost::Started => notice.take().into_iter().for_each(say),
+            // The reader gives the reason if it has stopped.
+            ToHost::Leftovers(bytes) => drop(leftovers.as_mut().map(|it| it.write_all(bytes))),
+            ToHost::Exited(_) | ToHost::Interrupted => leftovers = None,
+            _ => {}
         }
+        notify(Event::Guest(message));
     }
 }

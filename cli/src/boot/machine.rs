@@ -1,12 +1,12 @@
 //! The machine and its file servers.
 
 use std::ffi::{OsStr, OsString};
-use std::fs::File;
 use std::os::fd::{AsFd, AsRawFd, RawFd};
 use std::os::unix::ffi::{OsStrExt, OsStringExt};
 use std::os::unix::net::UnixStream;
+use std::path::Path;
 use std::process::Command;
-use std::sync::Arc;
+use std::thread::{self, JoinHandle};
 
 use anyhow::{Context, Result};
 use igvm_build::{INITRD_FILE, KERNEL_FILE};
@@ -15,9 +15,12 @@ use rustix::process::Signal;
 use super::assets::Assets;
 use super::diagnosis::Remains;
 use super::helper::{Helper, Tail};
+use super::network::{self, Relay};
 use super::payload::Payload;
 use super::shares::Shares;
 use super::{Options, virtiofs, wire};
+use crate::destinations::Sink;
+use crate::message::say;
 
 /// Linux is at VMPL1, so that plane gets the devices' interrupts.
 const KVM_MACHINE: &str = "q35,memory-backend=ram,confidential-guest-support=snp,igvm-cfg=igvm,\
@@ -29,6 +32,7 @@ pub struct Machine {
     emulator_output: Tail,
     console: Tail,
     daemons: Vec<(Helper, Tail)>,
+    relay: Relay,
 }
 
 impl Machine {
@@ -37,7 +41,7 @@ impl Machine {
         options: &Options,
         assets: &Assets,
         shares: &Shares,
-        log: Option<Arc<File>>,
+        log: Option<Sink>,
         lost_daemon: impl Fn() + Clone + Send + 'static,
     ) -> Result<(Self, UnixStream)> {
         let daemons = virtiofs::start_all(&assets.virtiofsd, shares)?;
@@ -49,6 +53,9 @@ impl Machine {
         inherited.extend(daemons.iter().map(|daemon| daemon.socket.as_fd()));
         command.args(arguments(options, assets));
         command.args(link_arguments(inherited.iter().map(AsRawFd::as_raw_fd)));
+        let (relay, cables) = Relay::start(&options.network)?;
+        command.args(network::arguments(cables.iter().map(AsRawFd::as_raw_fd)));
+        inherited.extend(cables.iter().map(AsFd::as_fd));
         let (emulator, stderr) = Helper::start(command, &inherited)
             .with_context(|| format!("cannot start {}", assets.emulator.display()))?;
 
@@ -59,6 +66,7 @@ impl Machine {
         let machine = Self {
             emulator,
             daemons: daemons.collect(),
+            relay,
             emulator_output: Tail::follow(stderr, log.clone(), || ()),
             console: Tail::follow(console, log, || ()),
         };
@@ -71,20 +79,41 @@ impl Machine {
         self.emulator.signal(Signal::CONT);
     }
 
+    /// Also tells the user what the guest's network refused.
     pub fn stop(mut self) -> Remains {
         // On SIGTERM the emulator writes its counters. The daemons end when it hangs up on them.
         self.emulator.signal(Signal::TERM);
         let status = self.emulator.finish();
-        let daemons = self.daemons.into_iter();
-        let daemons = daemons.map(|(process, output)| (process.finish(), output.text()));
-        let failed = daemons.filter(|(status, _)| status.is_some_and(|status| !status.success()));
+        self.relay.advice().iter().for_each(say);
+        // All at once, so that stalled ones share one grace time.
+        let finish = |(process, output)| thread::spawn(|| failure(process, output));
+        let daemons = Vec::from_iter(self.daemons.into_iter().map(finish));
+        let failures = daemons.into_iter().map(JoinHandle::join);
+        let failures =
+            failures.filter_map(|failure| failure.unwrap_or_else(|_| Some(String::new())));
         Remains {
             status,
-            failed_daemon: failed.map(|(_, output)| output).last(),
+            failed_daemon: failures.last(),
             emulator: self.emulator_output.text(),
             console: self.console.text(),
         }
     }
+}
+
+/// Waits for a file server to end, and returns its output unless it ended well.
+fn failure(process: Helper, output: Tail) -> Option<String> {
+    match process.finish() {
+        Some(status) => (!status.success()).then(|| output.text()),
+        // It may hold writes that the guest takes for done.
+        None => Some("it stopped answering".into()),
+    }
+}
+
+/// The files that these properties of `--machine` have the emulator write.
+pub fn output_files(properties: &[(String, String)]) -> impl Iterator<Item = &Path> {
+    let outputs = properties.iter();
+    let outputs = outputs.filter(|(key, _)| super::MACHINE_OUTPUTS.contains(&key.as_str()));
+    outputs.map(|(_, path)| Path::new(path))
 }
 
 /// `start` followed by `,KEY=VALUE` for each property, in QEMU's quoting.
@@ -101,7 +130,8 @@ pub fn with_properties<'a>(
     OsString::from_vec(text)
 }
 
-/// The machine, with its serial port on a character device `console` that the caller adds.
+/// The machine, with its serial port on a character device `console` that the caller adds, as it
+/// does [`network::arguments`].
 pub fn arguments(options: &Options, assets: &Assets) -> Vec<OsString> {
     let mut arguments = vec!["-nodefaults".into(), "-no-user-config".into()];
     let mut add = |option: &str, value: &dyn AsRef<OsStr>| {
@@ -156,9 +186,8 @@ pub fn arguments(options: &Options, assets: &Assets) -> Vec<OsString> {
         );
     }
     add("-serial", &"chardev:console");
-    if options.net {
-        add("-netdev", &"user,id=net,ipv6=off");
-        add("-device", &"virtio-net-pci,netdev=net,romfile=");
+    if options.network.is_on() {
+        add("-device", &network::DEVICE);
     }
     arguments
 }
@@ -212,6 +241,19 @@ mod tests {
     }
 
     #[test]
+    fn a_file_server_has_failed_unless_it_ends_well_and_in_time() {
+        let failure_of = |script| {
+            let mut command = Command::new("sh");
+            command.args(["-c", script]);
+            let (process, stderr) = Helper::start(command, &[]).unwrap();
+            failure(process, Tail::follow(stderr, None, || ()))
+        };
+        assert_eq!(failure_of("echo fine >&2"), None);
+        assert_eq!(failure_of("echo full >&2; exit 1").unwrap(), "full\n");
+        assert_eq!(failure_of("kill -STOP $$").unwrap(), "it stopped answering");
+    }
+
+    #[test]
     fn a_comma_in_a_path_starts_no_property() {
         assert!(line(&Options::default()).contains(",igvm=a,,trace=b "));
     }
@@ -219,8 +261,8 @@ mod tests {
     #[test]
     fn there_is_a_network_only_on_request() {
         let mut options = Options::default();
-        assert!(!line(&options).contains("-netdev"));
-        options.net = true;
-        assert!(line(&options).contains("-netdev"));
+        assert!(!line(&options).contains("netdev"));
+        options.network.net = true;
+        assert!(line(&options).contains("netdev"));
     }
 }

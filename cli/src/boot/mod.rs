@@ -4,11 +4,14 @@ pub(crate) mod assets;
 mod diagnosis;
 mod etc;
 mod helper;
+mod kept;
 pub(crate) mod kvm;
 mod launch;
 mod link;
 pub(crate) mod machine;
+pub mod network;
 pub(crate) mod options;
+pub mod path_list;
 pub mod payload;
 mod print;
 mod session;
@@ -18,26 +21,32 @@ mod standalone;
 mod stdio;
 pub mod streams;
 mod terminal;
+pub mod toolchain;
 mod virtiofs;
 pub mod wire;
 
 use std::ffi::OsString;
-use std::fs::File;
-use std::sync::{Arc, mpsc};
+use std::path::{Path, PathBuf};
+use std::sync::mpsc;
 
 use anyhow::{Context, Result, bail, ensure};
 use clap::builder::{OsStringValueParser, TypedValueParser};
 
 use self::assets::Assets;
+use self::kept::Keeper;
 use self::link::{Endpoints, Event, Link};
 use self::machine::Machine;
 pub use self::options::Options;
+use self::path_list::{HOST_PROTECTS, TOOLCHAINS};
 use self::session::{Ending, Session};
 use self::shares::Shares;
 use self::standalone::Disk;
 use self::stdio::Stdio;
 use self::terminal::Terminal;
-use crate::destinations::Destinations;
+use self::toolchain::{Toolchains, Variables};
+use crate::destinations::{Destinations, Sink};
+use crate::exit::Exit;
+use crate::message::{EMULATED, say};
 use crate::run::WANTS_CGROUP;
 use crate::supervisor::resources::needs_cgroup;
 use crate::{exit, records};
@@ -49,6 +58,9 @@ pub const GUEST_VMPL: &str = "/run/vmpl/bin/vmpl";
 pub const MODULE_ERROR: &str = "/run/vmpl/module-error";
 /// Where a [`Job`]'s files appear in the guest.
 pub const FILES_DIR: &str = "/run/vmpl/files";
+pub const SYSTEM_PATH: &str = "/usr/local/sbin:/usr/local/bin:/usr/sbin:/usr/bin:/sbin:/bin";
+/// The properties of `--machine` that name a file for the emulator to write.
+const MACHINE_OUTPUTS: [&str; 3] = ["counters", "grant-map", "trace"];
 
 #[derive(clap::Args)]
 pub struct Args {
@@ -76,17 +88,17 @@ pub struct Args {
 /// What to run in the guest.
 #[derive(Default)]
 pub struct Job {
-    /// Empty for a shell.
-    pub argv: Vec<OsString>,
-    /// The program that `argv` starts in its turn. It is looked for first, so that the user learns
-    /// about `--share` if only the host has it.
-    pub inner_program: Option<OsString>,
+    /// What starts the command and confines it. Empty for a command that is trusted.
+    pub wrapper: Vec<OsString>,
+    pub command: Vec<OsString>,
+    /// Files that a confined command must not change, besides the outputs and what boots the guest.
+    pub protected: Vec<PathBuf>,
     pub user: User,
     /// Names and contents of read-only files in [`FILES_DIR`].
     pub files: Vec<(String, Vec<u8>)>,
     /// Host files that the job may write, wherever they lie: [`output_path`] of the index is a pipe
     /// that leads to each.
-    pub outputs: Vec<File>,
+    pub outputs: Vec<Sink>,
 }
 
 /// Holds links to descriptors.
@@ -131,10 +143,13 @@ pub fn main(args: Args) -> Result<u8> {
         return standalone::run(options, &assets, &args.disk);
     }
     let job = Job {
-        argv: args.command,
+        command: match args.command.is_empty() {
+            true => vec![launch::shell().into()],
+            false => args.command,
+        },
         ..Job::default()
     };
-    run(options, job, Destinations::default())
+    run(options, job, Destinations::default()).map(Exit::conclude)
 }
 
 fn prepare(options: &Options) -> Result<Assets> {
@@ -145,11 +160,52 @@ fn prepare(options: &Options) -> Result<Assets> {
     Ok(assets)
 }
 
-/// Boots a guest, runs `job` in it on this process's standard streams, and returns the exit status.
+/// What a boot reads, each with its name in a message.
+fn inputs(assets: &Assets) -> impl Iterator<Item = (&'static str, &Path)> {
+    let payload = &assets.payload;
+    let files = [
+        ("the image", Some(&payload.image)),
+        ("the kernel", Some(&payload.kernel)),
+        ("the initrd", payload.initrd.as_ref()),
+        ("the emulator", Some(&assets.emulator)),
+        ("the file server", Some(&assets.virtiofsd)),
+    ];
+    (files.into_iter()).filter_map(|(what, path)| Some((what, path?.as_path())))
+}
+
+/// Keeps every output off the boot's inputs, and checks those that the emulator writes by itself.
+fn claim_machine_outputs(
+    options: &Options,
+    assets: &Assets,
+    destinations: &mut Destinations,
+) -> Result<()> {
+    inputs(assets).try_for_each(|(what, path)| destinations.spare(what, path))?;
+    for path in machine::output_files(&options.machine).chain(options.counters.as_deref()) {
+        destinations.claim_for_emulator(path)?;
+    }
+    Ok(())
+}
+
+/// Decides what the guest sees of the host's files.
+fn plan_shares(options: &Options, job: &mut Job, directory: &Path) -> Result<(Shares, Toolchains)> {
+    let mut shares = Shares::plan(directory, &options.share)?;
+    if let Some(name) = std::env::var_os("PWD") {
+        shares.add_name(name.as_ref());
+    }
+    let mut caller = Variables::from_iter(std::env::vars_os());
+    for variable in &options.env {
+        caller.extend((variable.value.clone()).map(|value| (variable.name.clone(), value)));
+    }
+    let tools = toolchain::show(&mut shares, &caller, directory, &job.command[0]);
+    job.files.push(TOOLCHAINS.file(&tools.directories));
+    Ok((shares, tools))
+}
+
+/// Boots a guest, runs `job` in it on this process's standard streams, and returns how to exit.
 ///
 /// Call it once, on the main thread and before there are others: it takes over the process's
 /// signals, stdin and stdout for good.
-pub fn run(options: &Options, mut job: Job, mut destinations: Destinations) -> Result<u8> {
+pub fn run(options: &Options, mut job: Job, mut destinations: Destinations) -> Result<Exit> {
     let assets = prepare(options)?;
     ensure!(
         !standalone::has_root(&assets.payload),
@@ -162,18 +218,42 @@ pub fn run(options: &Options, mut job: Job, mut destinations: Destinations) -> R
         job.files.push((WANTS_CGROUP.to_owned(), Vec::new()));
     }
     let directory = std::env::current_dir().context("cannot find the working directory")?;
-    let mut shares = Shares::plan(&directory, &options.share)?;
-    if let Some(name) = std::env::var_os("PWD") {
-        shares.add_name(name.as_ref());
+    let (mut shares, tools) = plan_shares(options, &mut job, &directory)?;
+    if !tools.missing.is_empty() {
+        say(diagnosis::not_shared(&job.command[0], &tools.missing));
+        return Ok(Exit::Status(exit::NOT_FOUND));
     }
-    let log = destinations.create(options.console.as_deref())?;
-    let log = log.map(Arc::new);
-    destinations.create(options.counters.as_deref())?;
-    let (mut stdio, guest_stdio) = Stdio::take().context("cannot use the standard streams")?;
-    let launch = launch::describe(options, &job, &directory, &shares, guest_stdio)?;
-    let program = job.inner_program.unwrap_or_else(|| launch.argv[0].clone());
-    let outputs = job.outputs.into_iter().zip(wire::FIRST_OUTPUT..);
-    stdio.outputs.extend(outputs.map(|(file, id)| (id, file)));
+    destinations.spare_command(&tools.programs, &job.command)?;
+    claim_machine_outputs(options, &assets, &mut destinations)?;
+    let console = options.console.as_deref().map(|it| destinations.claim(it));
+    let console = console.transpose()?;
+    let is_confined = !job.wrapper.is_empty();
+    if is_confined {
+        shares.protect_repositories(&directory)?;
+        shares.protect_commands(&directory, &toolchain::command_directories());
+        let ours = std::env::current_exe().context("cannot find the vmpl executable")?;
+        let paths = job
+            .protected
+            .iter()
+            .chain(destinations.paths())
+            .chain([&ours]);
+        let paths = paths
+            .map(PathBuf::as_path)
+            .chain(inputs(&assets).map(|it| it.1));
+        paths.for_each(|path| shares.protect(path));
+        let seen = shares.protected.iter().filter(|it| shares.is_writable(it));
+        job.files.push(HOST_PROTECTS.file(seen));
+    }
+    let (stdio, guest_stdio) = Stdio::take().context("cannot use the standard streams")?;
+    let launch = launch::describe(
+        options,
+        &job,
+        &directory,
+        &shares,
+        &tools.variables,
+        guest_stdio,
+    )?;
+    let log = console.map(Sink::lines);
 
     let (events, inbox) = mpsc::sync_channel(64);
     signals::catch({
@@ -185,24 +265,54 @@ pub fn run(options: &Options, mut job: Job, mut destinations: Destinations) -> R
         move || drop(events.send(Event::DaemonEnded))
     };
     let (mut machine, port) = Machine::start(options, &assets, &shares, log.clone(), lost_daemon)?;
-    let open_outputs = stdio.outputs.len();
+    let (keeper, leftovers) = Keeper::start(options.memory_mib() << 20)?;
+    let open_outputs = stdio.outputs.len() + job.outputs.len();
     let ends = Endpoints {
         input: stdio.input,
         keys: stdio.terminal.iter().flat_map(Terminal::keys).collect(),
         outputs: stdio.outputs,
-        log,
+        files: job.outputs,
+        log: log.clone(),
+        leftovers,
+        // A wrapper says it, once its own set-up has succeeded.
+        notice: (!options.kvm && !is_confined).then_some(EMULATED),
     };
     let link = Link::start(port, ends, &events)?;
-    let session = Session::new(&mut machine, link, stdio.terminal, launch, open_outputs);
+    let mut session = Session::new(
+        &mut machine,
+        link,
+        stdio.terminal,
+        launch,
+        stdio.unreadable,
+        open_outputs,
+    );
     let ending = session.run(inbox, options.timeout);
+    let (victims, is_keeping) = (session.out_of_memory, session.is_keeping);
+    drop(session);
     let remains = machine.stop();
+    let logged = log.map(Sink::finish).transpose();
 
+    if victims > 0 {
+        say(diagnosis::out_of_memory(victims, options.memory_mib()));
+    }
+    if is_keeping {
+        keeper.finish()?.into_iter().for_each(say);
+    }
+    let failed_server = remains.failed_daemon.as_deref().map(diagnosis::last_line);
+    let failed_server = failed_server.map(|reason| format!("the file server failed: {reason}"));
     let (status, message) = match ending? {
-        Ending::Status(status) => return Ok(status),
+        // It may have lost a write that the command took for done.
+        Ending::Finished(_) if let Some(message) = failed_server => bail!(message),
+        Ending::Finished(_) if let Some(message) = remains.lost_output() => bail!(message),
+        Ending::Finished(exit) => return Ok(logged.map(|_| exit)?),
+        Ending::Abandoned(exit) => return Ok(exit),
         Ending::MachineStopped => bail!(remains.cause()),
-        Ending::CannotRun(errno) => diagnosis::cannot_run(&program, errno, &shares),
-        Ending::TimedOut => (exit::TIMED_OUT, "the time limit was reached".into()),
+        Ending::CannotRun(errno) => diagnosis::cannot_run(&job.command[0], errno, &tools.programs),
+        Ending::TimedOut => {
+            failed_server.into_iter().for_each(say);
+            (exit::TIMED_OUT, "the time limit was reached".into())
+        }
     };
-    diagnosis::say(message);
-    Ok(status)
+    say(message);
+    Ok(Exit::Status(status))
 }

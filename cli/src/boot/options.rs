@@ -6,6 +6,7 @@ use std::path::PathBuf;
 use std::time::Duration;
 
 use clap::builder::{OsStringValueParser, TypedValueParser};
+use vmpl_policy::parse_duration;
 
 const DEFAULT_CPUS: u8 = 2;
 /// The monitor's limit.
@@ -31,9 +32,8 @@ pub struct Options {
     #[arg(long, value_name = "DIR[:ro]", value_parser = OsStringValueParser::new().map(parse_share))]
     pub share: Vec<Share>,
 
-    /// Let the guest open network connections, to this host too
-    #[arg(long)]
-    pub net: bool,
+    #[command(flatten)]
+    pub network: super::network::Options,
 
     /// Set an environment variable, or pass on the caller's
     #[arg(long, value_name = "NAME[=VALUE]", value_parser = OsStringValueParser::new().try_map(parse_variable))]
@@ -153,17 +153,6 @@ fn parse_memory(text: &str) -> Result<u64, String> {
     }
 }
 
-/// A bare number is seconds, as for timeout(1).
-fn parse_duration(text: &str) -> Result<Duration, &'static str> {
-    let duration = match text.parse() {
-        Ok(seconds) => Duration::try_from_secs_f64(seconds).ok(),
-        Err(_) => humantime::parse_duration(text).ok(),
-    };
-    duration
-        .filter(|duration| !duration.is_zero())
-        .ok_or("expected a time above zero, such as 30s or 5m")
-}
-
 pub fn parse_property(text: &str) -> Result<(String, String), &'static str> {
     let in_key = |c: char| c.is_ascii_alphanumeric() || c == '-' || c == '_';
     match text.split_once('=') {
@@ -192,7 +181,7 @@ mod tests {
     fn a_bare_duration_is_seconds() {
         assert_eq!(parse_duration("1.5"), Ok(Duration::from_millis(1500)));
         assert_eq!(parse_duration("1m 30s"), Ok(Duration::from_secs(90)));
-        for bad in ["", "0", "0s", "-1", "nan", "inf", "soon"] {
+        for bad in ["", "0", "0s", "-1", "nan", "inf", "soon", "5M"] {
             assert!(parse_duration(bad).is_err(), "{bad}");
         }
     }

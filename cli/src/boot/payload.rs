@@ -8,6 +8,7 @@ use igvm_build::{Contents, Fingerprint};
 
 use super::Options;
 use super::assets::{installed, readable};
+use crate::image::{IMAGE_LIMIT, read};
 
 pub const IMAGE: &str = "vmpl.igvm";
 pub const KERNEL: &str = "vmlinuz";
@@ -25,21 +26,20 @@ impl Payload {
     pub fn find(options: &Options) -> Result<Self> {
         let image = options.image.clone().map_or_else(|| installed(IMAGE), Ok)?;
         let image = readable("image", image)?;
-        let contents = igvm_build::inspect(&fs::read(&image)?)
+        let contents = igvm_build::inspect(&read("image", &image, IMAGE_LIMIT)?)
             .with_context(|| format!("cannot boot {}", image.display()))?;
 
         // Only a search compares hashes, which takes time. The monitor does so in any case.
         let part = |what, name, named: &Option<PathBuf>, wanted| match (named, &options.image) {
             (Some(path), _) => readable(what, path.clone()),
             (None, None) => readable(what, installed(name)?),
-            (None, Some(_)) => search([image.with_file_name(name), installed(name)?], wanted)
-                .with_context(|| {
-                    format!(
-                        "{} was built for neither the installed {what} nor a {name} beside it; \
+            (None, Some(_)) => search(&image, name, wanted).with_context(|| {
+                format!(
+                    "{} was built for neither the installed {what} nor a {name} beside it; \
                          name its {what} with --{what} FILE",
-                        image.display()
-                    )
-                }),
+                    image.display()
+                )
+            }),
         };
         let initrd = (contents.initrd.size != 0)
             .then(|| part("initrd", INITRD, &options.initrd, &contents.initrd));
@@ -57,8 +57,14 @@ pub fn fits(path: &Path, wanted: &Fingerprint) -> bool {
         && fs::read(path).is_ok_and(|bytes| Fingerprint::of(&bytes) == *wanted)
 }
 
-fn search(candidates: [PathBuf; 2], wanted: &Fingerprint) -> Option<PathBuf> {
-    candidates.into_iter().find(|path| fits(path, wanted))
+/// Looks for the file `name` beside `image`, and then among the installed ones.
+pub fn search(image: &Path, name: &str, wanted: &Fingerprint) -> Option<PathBuf> {
+    let candidates = [Some(image.with_file_name(name)), installed(name).ok()];
+    first_fit(candidates.into_iter().flatten(), wanted)
+}
+
+fn first_fit(paths: impl IntoIterator<Item = PathBuf>, wanted: &Fingerprint) -> Option<PathBuf> {
+    paths.into_iter().find(|path| fits(path, wanted))
 }
 
 /// The last value of `key` in a kernel command line. A word without `=` has an empty one.
@@ -77,7 +83,7 @@ mod tests {
     fn the_search_goes_by_contents() {
         let directory = tempfile::tempdir().unwrap();
         let [first, second] = ["first", "second"].map(|name| directory.path().join(name));
-        let found = |wanted| search([first.clone(), second.clone()], &Fingerprint::of(wanted));
+        let found = |wanted| first_fit([first.clone(), second.clone()], &Fingerprint::of(wanted));
         fs::write(&second, "two").unwrap();
         assert_eq!(found(b"one"), None);
         fs::write(&first, "one").unwrap();

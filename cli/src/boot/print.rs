@@ -9,11 +9,12 @@ use anyhow::{Context, Result};
 
 use super::assets::Assets;
 use super::shares::Shares;
-use super::{Args, machine, standalone};
+use super::{Args, machine, network, standalone};
 
 pub fn print(args: &Args, standalone: bool) -> Result<()> {
     let (options, assets) = (&args.options, Assets::find(&args.options)?);
     let mut words = vec![assets.emulator.clone().into()];
+    let mut next_fd = 3;
     if standalone {
         words.extend(standalone::arguments(options, &assets, &args.disk));
     } else {
@@ -21,8 +22,11 @@ pub fn print(args: &Args, standalone: bool) -> Result<()> {
         let shares = Shares::plan(&directory, &options.share)?.directories.len();
         let sockets = RawFd::try_from(machine::OWN_SOCKETS.len() + shares)?;
         words.extend(machine::arguments(options, &assets));
-        words.extend(machine::link_arguments(3..3 + sockets));
+        words.extend(machine::link_arguments(next_fd..next_fd + sockets));
+        next_fd += sockets;
     }
+    let cables = next_fd..next_fd + options.network.sockets();
+    words.extend(network::arguments(cables));
     let mut text = Vec::new();
     for word in &words {
         text.extend(match word.as_bytes() {
@@ -36,7 +40,7 @@ pub fn print(args: &Args, standalone: bool) -> Result<()> {
     (std::io::stdout().write_all(&text)).context("cannot write to stdout")
 }
 
-fn for_shell(word: &OsStr) -> Vec<u8> {
+pub fn for_shell(word: &OsStr) -> Vec<u8> {
     let is_plain = |byte: &u8| byte.is_ascii_alphanumeric() || b"-_=,./:".contains(byte);
     if word.as_bytes().iter().all(is_plain) {
         return word.as_bytes().into();

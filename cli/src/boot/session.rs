@@ -7,7 +7,7 @@ use std::io;
 use std::sync::mpsc::Receiver;
 use std::time::{Duration, Instant, SystemTime};
 
-use anyhow::{Result, bail, ensure};
+use anyhow::{Result, anyhow, bail, ensure};
 use rustix::process::{Signal, kill_current_process_group};
 
 use super::diagnosis::quote;
@@ -15,18 +15,22 @@ use super::link::{Event, Link};
 use super::machine::Machine;
 use super::signals::{self, Caught};
 use super::terminal::{Key, Terminal};
-use super::wire::{Launch, ToGuest, ToHost, VERSION};
-use crate::exit;
+use super::wire::{ANSWER_LIMIT, Launch, ToGuest, ToHost, Unreadable, VERSION};
+use crate::exit::{self, Exit};
 
 const BOOT_LIMIT: Duration = Duration::from_secs(120);
-/// How long init may take to answer after a signal, before we give the guest up.
-const ANSWER_LIMIT: Duration = Duration::from_secs(10);
+/// What mounting the shares and starting the command may add to a time limit.
+const LAUNCH_GRACE: Duration = Duration::from_secs(20);
 /// How long a command that is over its time has to die and deliver its output.
 const KILL_LIMIT: Duration = Duration::from_secs(3);
+/// The same, if it has left files that are on their way here.
+const KEEP_LIMIT: Duration = Duration::from_secs(60);
 const TICK: Duration = Duration::from_millis(100);
 
 pub enum Ending {
-    Status(u8),
+    Finished(Exit),
+    /// A signal came while there was no command to pass it to.
+    Abandoned(Exit),
     CannotRun(i32),
     TimedOut,
     MachineStopped,
@@ -36,7 +40,7 @@ enum Phase {
     Booting(Box<Launch>),
     Launching,
     Running,
-    Draining(u8),
+    Draining(Exit),
 }
 
 pub struct Session<'a> {
@@ -44,14 +48,22 @@ pub struct Session<'a> {
     link: Link,
     terminal: Option<Terminal>,
     phase: Phase,
-    /// When the boot began, and later when the command did.
+    unreadable: Option<Unreadable>,
+    /// When the phase began, or the command.
     since: Instant,
     pinged: Option<Instant>,
     killed: Option<Instant>,
     /// The guest may stop this process only after the user has pressed the key for it.
     may_suspend: bool,
+    /// How to end if the command dies of SIGINT.
+    interruption: Exit,
+    /// The guest has begun to send the files that the command left.
+    pub is_keeping: bool,
     open_outputs: usize,
-    write_error: Option<io::Error>,
+    /// It takes the place of the command's status.
+    failure: Option<anyhow::Error>,
+    /// How many processes the guest's Linux has killed for want of memory.
+    pub out_of_memory: u32,
 }
 
 impl<'a> Session<'a> {
@@ -60,6 +72,7 @@ impl<'a> Session<'a> {
         link: Link,
         terminal: Option<Terminal>,
         launch: Launch,
+        unreadable: Option<Unreadable>,
         open_outputs: usize,
     ) -> Self {
         Self {
@@ -67,16 +80,20 @@ impl<'a> Session<'a> {
             link,
             terminal,
             phase: Phase::Booting(Box::new(launch)),
+            unreadable,
             since: Instant::now(),
             pinged: None,
             killed: None,
             may_suspend: false,
+            interruption: Exit::Status(exit::signaled(libc::SIGINT)),
+            is_keeping: false,
             open_outputs,
-            write_error: None,
+            failure: None,
+            out_of_memory: 0,
         }
     }
 
-    pub fn run(mut self, inbox: Receiver<Event>, timeout: Option<Duration>) -> Result<Ending> {
+    pub fn run(&mut self, inbox: Receiver<Event>, timeout: Option<Duration>) -> Result<Ending> {
         loop {
             if let Ok(event) = inbox.recv_timeout(TICK)
                 && let Some(ending) = self.handle(event)?
@@ -97,28 +114,57 @@ impl<'a> Session<'a> {
                     self.since.elapsed() < BOOT_LIMIT,
                     "the guest did not come up within {BOOT_LIMIT:?} (--console FILE keeps its log)"
                 );
-                return Ok(None);
+                let limit = timeout.filter(|_| matches!(self.phase, Phase::Launching));
+                let limit = limit.map(|limit| limit.saturating_add(LAUNCH_GRACE));
+                let is_late = limit.is_some_and(|limit| self.since.elapsed() > limit);
+                return Ok(is_late.then_some(Ending::TimedOut));
             }
-            Phase::Draining(status) if self.open_outputs == 0 => {
-                return match (self.killed, self.write_error.take()) {
-                    (Some(_), _) => Ok(Some(Ending::TimedOut)),
-                    (None, Some(error)) => bail!("cannot write the command's output: {error}"),
-                    (None, None) => Ok(Some(Ending::Status(status))),
-                };
+            Phase::Draining(exit) if self.open_outputs == 0 => {
+                let ending = self
+                    .killed
+                    .map_or(Ending::Finished(exit), |_| Ending::TimedOut);
+                return self.end(ending);
             }
             Phase::Running | Phase::Draining(_) => {}
         }
         // No signal announces a move to the foreground.
         self.claim_terminal();
-        if self.killed.is_none() && timeout.is_some_and(|limit| self.since.elapsed() > limit) {
+        if timeout.is_some_and(|limit| self.since.elapsed() > limit) {
+            self.kill();
+        }
+        // Answers wait behind the files.
+        ensure!(
+            self.is_keeping || !passed(self.pinged, ANSWER_LIMIT),
+            "the guest has stopped answering"
+        );
+        let (since, limit) = match self.is_keeping {
+            true => (self.killed.or(self.pinged), KEEP_LIMIT),
+            false => (self.killed, KILL_LIMIT),
+        };
+        match passed(since, limit) {
+            true if self.killed.is_some() => self.end(Ending::TimedOut),
+            true => bail!("the guest has stopped answering"),
+            false => Ok(None),
+        }
+    }
+
+    fn end(&mut self, ending: Ending) -> Result<Option<Ending>> {
+        self.failure.take().map_or(Ok(Some(ending)), Err)
+    }
+
+    fn kill(&mut self) {
+        if self.killed.is_none() {
             self.killed = Some(Instant::now());
             self.signal(libc::SIGKILL, true);
         }
-        ensure!(
-            !passed(self.pinged, ANSWER_LIMIT),
-            "the guest has stopped answering"
-        );
-        Ok(passed(self.killed, KILL_LIMIT).then_some(Ending::TimedOut))
+    }
+
+    /// Ends a command that must not go on, such as a sandbox without its log.
+    fn fail(&mut self, error: anyhow::Error) {
+        self.failure.get_or_insert(error);
+        if matches!(self.phase, Phase::Running) {
+            self.kill();
+        }
     }
 
     fn handle(&mut self, event: Event) -> Result<Option<Ending>> {
@@ -132,11 +178,28 @@ impl<'a> Session<'a> {
             Event::OutputEnded(result) => {
                 self.open_outputs -= 1;
                 // The command learns of a closed reader by SIGPIPE, as it would here.
-                let error = result.err();
-                let error = error.filter(|error| error.kind() != io::ErrorKind::BrokenPipe);
-                self.write_error = self.write_error.take().or(error);
+                if let Err(error) = result
+                    && error.kind() != io::ErrorKind::BrokenPipe
+                    && self.killed.is_none()
+                {
+                    let error = anyhow!("cannot write the command's output: {error}");
+                    self.failure.get_or_insert(error);
+                }
             }
-            Event::Key(Key::Interrupt) => self.ping(),
+            Event::FileEnded(result) => {
+                self.open_outputs -= 1;
+                result.unwrap_or_else(|error| self.fail(error));
+            }
+            // Once the command has ended, it was only we who were reading ahead.
+            Event::InputFailed(error) if matches!(self.phase, Phase::Running) => {
+                self.fail(anyhow!("cannot read the command's input: {error}"));
+            }
+            Event::InputFailed(_) => {}
+            Event::Key(Key::Interrupt) => {
+                self.interruption = Exit::InterruptedByKey;
+                self.ping();
+            }
+            Event::Key(Key::Quit) => self.ping(),
             Event::Key(Key::Suspend) => self.may_suspend = true,
         }
         Ok(None)
@@ -146,11 +209,16 @@ impl<'a> Session<'a> {
         self.phase = match (std::mem::replace(&mut self.phase, Phase::Running), message) {
             (Phase::Booting(mut launch), ToHost::Hello(version)) => {
                 ensure!(
-                    version == VERSION,
+                    (1..=VERSION).contains(&version),
                     "the image is for another version of vmpl (protocol {version}, not {VERSION})"
                 );
                 launch.now = SystemTime::UNIX_EPOCH.elapsed().unwrap_or_default();
+                self.unreadable.take_if(|_| version < 2);
+                if let Some(kind) = self.unreadable {
+                    self.link.send(ToGuest::UnreadableInput(kind));
+                }
                 self.link.send(ToGuest::Launch(launch));
+                self.since = Instant::now();
                 Phase::Launching
             }
             (Phase::Launching, ToHost::CannotRun(errno)) => {
@@ -159,10 +227,21 @@ impl<'a> Session<'a> {
             (Phase::Launching, ToHost::Started) => {
                 self.since = Instant::now();
                 self.claim_terminal();
-                self.link.open_input();
+                if self.unreadable.is_none() {
+                    self.link.open_input();
+                }
                 Phase::Running
             }
-            (Phase::Running, ToHost::Exited(status)) => Phase::Draining(status),
+            (Phase::Running, ToHost::OutOfMemory(count)) => {
+                self.out_of_memory = count;
+                Phase::Running
+            }
+            (Phase::Running, ToHost::Leftovers(_)) => {
+                self.is_keeping = true;
+                Phase::Running
+            }
+            (Phase::Running, ToHost::Exited(status)) => Phase::Draining(Exit::Status(status)),
+            (Phase::Running, ToHost::Interrupted) => Phase::Draining(self.interruption),
             (phase @ (Phase::Running | Phase::Draining(_)), ToHost::Suspended) => {
                 if std::mem::take(&mut self.may_suspend) {
                     // What the key would have done: our parent may have to stop too.
@@ -189,7 +268,7 @@ impl<'a> Session<'a> {
             libc::SIGWINCH => {}
             libc::SIGTSTP => {
                 self.terminal.iter_mut().for_each(Terminal::release);
-                self.machine.frozen(signals::suspend);
+                self.machine.frozen(|| signals::suffer(libc::SIGTSTP));
                 self.pinged = None;
                 if running {
                     self.claim_terminal();
@@ -199,10 +278,14 @@ impl<'a> Session<'a> {
                 }
             }
             number if running => {
+                if number == libc::SIGINT {
+                    self.interruption = Exit::Interrupted;
+                }
                 self.signal(number, signal.from_terminal);
                 self.ping();
             }
-            number => return Some(Ending::Status(exit::signaled(number))),
+            libc::SIGINT => return Some(Ending::Abandoned(Exit::Interrupted)),
+            number => return Some(Ending::Abandoned(Exit::Status(exit::signaled(number)))),
         }
         None
     }

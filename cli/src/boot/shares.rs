@@ -1,13 +1,15 @@
 //! Decides which host directories the guest sees.
 
-use std::collections::BTreeMap;
+use std::collections::{BTreeMap, BTreeSet};
 use std::path::{Path, PathBuf};
 
 use anyhow::{Context, Result, bail, ensure};
 
 use super::options::{Access, Share};
+use crate::repository::{GIT, Repository};
+use crate::route::Route;
 
-const SYSTEM: [&str; 7] = [
+pub const SYSTEM: [&str; 7] = [
     "/usr", "/bin", "/sbin", "/lib", "/lib32", "/lib64", "/libx32",
 ];
 /// Each share takes a slot on the PCI bus.
@@ -19,11 +21,37 @@ pub struct Shares {
     pub directories: BTreeMap<PathBuf, Access>,
     /// Symbolic links that give the directories their usual names.
     pub links: BTreeMap<PathBuf, PathBuf>,
+    /// Entries within writable shares that the guest may not change, move or replace, nor create if
+    /// they are missing. The last part of a path may be a symbolic link, and no other.
+    pub protected: BTreeSet<PathBuf>,
+    /// Whether the same holds for every `.git` that the guest has not made itself.
+    pub protect_git: bool,
+    /// Beneath these real paths, the guest may make no repository either.
+    pub work_trees: BTreeSet<PathBuf>,
+    /// Entries within read-only shares that the guest may not see.
+    pub hidden: BTreeSet<PathBuf>,
+    /// The real paths of what `--share` names.
+    asked: Vec<PathBuf>,
+    /// The real paths of the caller's home directories.
+    homes: Vec<PathBuf>,
 }
 
 impl Shares {
     pub fn plan(working_directory: &Path, asked: &[Share]) -> Result<Self> {
-        let mut shares = Self::default();
+        let homes = super::etc::homes().into_iter();
+        let homes = homes.filter_map(|home| home.canonicalize().ok());
+        Self::plan_for(working_directory, asked, homes.collect())
+    }
+
+    pub fn plan_for(
+        working_directory: &Path,
+        asked: &[Share],
+        homes: Vec<PathBuf>,
+    ) -> Result<Self> {
+        let mut shares = Self {
+            homes,
+            ..Self::default()
+        };
         for path in SYSTEM.map(Path::new) {
             if let Ok(target) = path.read_link() {
                 shares.links.insert(path.into(), target);
@@ -33,10 +61,10 @@ impl Shares {
         }
         let added = asked.iter().map(|share| {
             let context = || format!("cannot share {}", share.path.display());
-            shares.add(share).with_context(context)
+            shares.add(share, working_directory).with_context(context)
         });
-        let real_paths = added.collect::<Result<Vec<_>>>()?;
-        shares.add_working_directory(working_directory, &real_paths)?;
+        shares.asked = added.collect::<Result<_>>()?;
+        shares.add_working_directory(working_directory)?;
         ensure!(
             shares.directories.len() <= MAX_SHARES,
             "the guest has room for only {MAX_SHARES} shared directories; share a parent of some"
@@ -52,34 +80,120 @@ impl Shares {
 
     /// Copies the symbolic links along `name`, if it leads into a share.
     pub fn add_name(&mut self, name: &Path) {
-        if !name.canonicalize().is_ok_and(|path| self.contains(&path)) {
+        let route = Route::to(name).filter(|route| self.contains(&route.end));
+        for link in route.into_iter().flat_map(|route| route.links) {
+            if let Ok(target) = link.canonicalize()
+                && !self.contains(&link)
+                && !belongs_to_guest(&link)
+            {
+                self.links.entry(link).or_insert(target);
+            }
+        }
+    }
+
+    /// Shows the real path `directory` read-only, without its `hidden` entries, if there is room.
+    pub fn add_toolchain(&mut self, directory: &Path, hidden: Vec<PathBuf>) -> bool {
+        let fits = self.directories.len() < MAX_SHARES && directory.to_str().is_some();
+        if !fits || belongs_to_guest(directory) {
+            return false;
+        }
+        self.directories.insert(directory.into(), Access::Static);
+        self.links.retain(|link, _| !link.starts_with(directory));
+        self.hidden.extend(hidden);
+        // A share within a hidden directory needs a way to it.
+        let leads_to_share =
+            |path: &&PathBuf| self.directories.keys().any(|it| it.starts_with(path));
+        while let Some(way) = self.hidden.iter().find(leads_to_share).cloned() {
+            self.hidden.remove(&way);
+            if !self.directories.contains_key(&way) {
+                let entries = way.read_dir().into_iter().flatten().flatten();
+                self.hidden.extend(entries.map(|entry| entry.path()));
+            }
+        }
+        true
+    }
+
+    /// Keeps the guest from changing the file at `path`, or where that name leads.
+    pub fn protect(&mut self, path: &Path) {
+        let stops = Route::to(path).into_iter().flat_map(Route::stops);
+        // A file that lies elsewhere may have a hard link in a share.
+        let stops = Vec::from_iter(
+            stops.filter(|it| self.is_writable(it) || it.is_file() && !it.is_symlink()),
+        );
+        self.protected.extend(stops);
+    }
+
+    /// Keeps the guest from what git would run later, but for what `--share` names.
+    pub fn protect_repositories(&mut self, working_directory: &Path) -> Result<()> {
+        let is_in_git = |path: &Path| path.iter().any(|name| name == GIT);
+        self.protect_git = true;
+        if is_in_git(working_directory)
+            && !self
+                .asked
+                .iter()
+                .any(|it| is_in_git(it) && working_directory.starts_with(it))
+        {
+            self.directories
+                .insert(working_directory.into(), Access::ReadOnly);
+        }
+        let writable = self.directories.keys().filter(|it| self.is_writable(it));
+        let starts = BTreeSet::from_iter(writable.map(PathBuf::as_path).chain([working_directory]));
+        let starts = starts.into_iter().filter(|it| !is_in_git(it));
+        let repositories: Vec<_> = starts.map(Repository::around).collect::<Result<_>>()?;
+        for mut repository in repositories {
+            for named in &self.asked {
+                repository.release(named);
+            }
+            repository
+                .protected
+                .iter()
+                .for_each(|path| self.protect(path));
+            self.work_trees.extend(repository.work_tree);
+        }
+        Ok(())
+    }
+
+    /// Keeps the guest from planting a command that the caller's shell would run in place of `ls`
+    /// or `git`: in the project's part of the `PATH`, unless `--share` names that.
+    pub fn protect_commands(&mut self, working_directory: &Path, directories: &[PathBuf]) {
+        if self.holds_home(working_directory) {
             return;
         }
-        // Without its trailing slash or dot, which would hide a link.
-        let name = Path::new(".").join(name.components().as_path());
-        let links = name.ancestors().filter(|path| path.is_symlink());
-        let links = links.filter_map(|link| {
-            let place = link.parent()?.canonicalize().ok()?.join(link.file_name()?);
-            (!self.contains(&place)).then_some((place, link.canonicalize().ok()?))
+        let is_within = |it: &Path| it.starts_with(working_directory) && it != working_directory;
+        let named = Vec::from_iter(self.asked.iter().filter(|it| is_within(it)));
+        // It need not exist yet, and a link of the project's may lead out of it.
+        let routes = directories.iter().filter_map(|path| Route::to(path));
+        let mut stops = Vec::from_iter(routes.flat_map(Route::stops));
+        stops.retain(|it| {
+            is_within(it) && self.is_writable(it) && !named.iter().any(|name| it.starts_with(name))
         });
-        self.links.extend(links.collect::<Vec<_>>());
+        self.protected.extend(stops);
     }
 
     /// Returns the real path.
-    fn add(&mut self, share: &Share) -> Result<PathBuf> {
+    fn add(&mut self, share: &Share, working_directory: &Path) -> Result<PathBuf> {
         let path = share.path.canonicalize()?;
         ensure!(path.is_dir(), "it is not a directory");
         ensure!(!belongs_to_guest(&path), "the guest needs its own");
+        let links = Route::to(&share.path).into_iter().flat_map(|it| it.links);
+        let is_ours = |it: &PathBuf| it.starts_with(working_directory);
+        ensure!(
+            is_ours(&path) || !Vec::from_iter(links).iter().any(is_ours),
+            "a link in the working directory leads to {}, and an earlier run could have left it; \
+             if you mean that directory, name it",
+            path.display()
+        );
         self.directories.insert(path.clone(), share.access);
         Ok(path)
     }
 
-    fn add_working_directory(&mut self, path: &Path, asked: &[PathBuf]) -> Result<()> {
-        let is_asked = |found| asked.iter().any(|path| path == found);
+    fn add_working_directory(&mut self, path: &Path) -> Result<()> {
+        let holds_home = self.holds_home(path);
         let name = path.display();
         match self.nearest(path) {
             Some((_, Access::ReadWrite)) => {}
-            Some((found, _)) if is_asked(found) && (found == path || is_system(path)) => {}
+            Some((found, _))
+                if self.is_named(found) && (found == path || is_system(path) || holds_home) => {}
             _ if belongs_to_guest(path) => bail!(
                 "the working directory is shared with the guest, and {name} cannot be; \
                  change to another directory"
@@ -87,6 +201,10 @@ impl Shares {
             _ if is_system(path) => bail!(
                 "the guest could write to the working directory, and {name} is a system \
                  directory; change to another, or pass --share .:ro"
+            ),
+            _ if holds_home => bail!(
+                "the working directory is shared with the guest, and {name} has your keys and \
+                 settings in it; change to a project's directory, or pass --share . to mean it"
             ),
             _ => {
                 self.directories.insert(path.into(), Access::ReadWrite);
@@ -102,7 +220,31 @@ impl Shares {
 
     /// Whether the guest sees the host's file at this real path.
     pub fn contains(&self, path: &Path) -> bool {
-        self.nearest(path).is_some()
+        let mut parents = path.ancestors();
+        let decisive =
+            parents.find(|it| self.directories.contains_key(*it) || self.hidden.contains(*it));
+        decisive.is_some_and(|it| self.directories.contains_key(it))
+    }
+
+    fn holds_home(&self, directory: &Path) -> bool {
+        self.homes.iter().any(|home| home.starts_with(directory))
+    }
+
+    pub fn is_named(&self, directory: &Path) -> bool {
+        self.asked.iter().any(|path| path == directory)
+    }
+
+    pub fn is_writable(&self, path: &Path) -> bool {
+        matches!(self.nearest(path), Some((_, Access::ReadWrite)))
+    }
+
+    /// Whether the real path `prefix` holds much else beside any programs in it.
+    pub fn is_personal(&self, prefix: &Path) -> bool {
+        let below = |home: &PathBuf| ["", ".local", ".local/share"].map(|name| home.join(name));
+        let places = self.homes.iter().flat_map(below);
+        let places = places.chain(std::env::var_os("XDG_DATA_HOME").map(PathBuf::from));
+        let mut places = places.filter_map(|place| Route::to(&place));
+        prefix.ends_with(".local") || places.any(|place| place.end.starts_with(prefix))
     }
 
     /// The read-only shares that the guest could write by way of `parent`.
@@ -122,7 +264,7 @@ fn is_within(path: &Path, parents: &[&str]) -> bool {
 }
 
 /// Whether a share at `path` would hide something that init sets up.
-fn belongs_to_guest(path: &Path) -> bool {
+pub fn belongs_to_guest(path: &Path) -> bool {
     Path::new(super::PREFIX).starts_with(path)
         || is_within(path, &[super::PREFIX, "/proc", "/sys", "/dev"])
             && !path.starts_with("/dev/shm")
@@ -148,7 +290,7 @@ mod tests {
     }
 
     fn plan(directory: impl AsRef<Path>, asked: &[Share]) -> Result<Shares> {
-        Shares::plan(directory.as_ref(), asked)
+        Shares::plan_for(directory.as_ref(), asked, Vec::new())
     }
 
     fn scratch() -> (tempfile::TempDir, PathBuf, PathBuf) {
@@ -188,6 +330,42 @@ mod tests {
     }
 
     #[test]
+    fn the_home_directory_is_shared_only_by_name() {
+        let (_guard, outer, home) = scratch();
+        let plan = |directory: &Path, asked: &[Share]| {
+            let shares = Shares::plan_for(directory, asked, vec![home.clone()]);
+            shares.map(|it| it.is_writable(directory)).ok()
+        };
+        assert_eq!([plan(&home, &[]), plan(&outer, &[])], [None; 2]);
+        assert_eq!(plan(&home.join("project"), &[]), Some(true));
+        assert_eq!(plan(&home, &[share(&home, Access::ReadWrite)]), Some(true));
+        assert_eq!(plan(&home, &[share(&outer, Access::ReadOnly)]), Some(false));
+    }
+
+    #[test]
+    fn git_is_writable_only_by_name() {
+        let (_guard, outer, _) = scratch();
+        let (git, hooks) = (outer.join(".git"), outer.join(".git/hooks"));
+        fs::create_dir_all(&hooks).unwrap();
+        let may_write_hooks = |directory: &Path, asked: &[Share]| {
+            let mut shares = plan(directory, asked).unwrap();
+            shares.protect_repositories(directory).unwrap();
+            shares.is_writable(&hooks) && !shares.protected.contains(&hooks)
+        };
+        for directory in [&outer, &hooks] {
+            assert!(!may_write_hooks(directory, &[]));
+            assert!(!may_write_hooks(
+                directory,
+                &[share(&outer, Access::ReadWrite)]
+            ));
+            assert!(may_write_hooks(
+                directory,
+                &[share(&git, Access::ReadWrite)]
+            ));
+        }
+    }
+
+    #[test]
     fn a_system_directory_that_was_asked_for_stays_read_only() {
         let shares = plan("/usr/share", &[share("/usr", Access::ReadOnly)]).unwrap();
         assert!(!shares.directories.values().any(|a| *a == Access::ReadWrite));
@@ -222,6 +400,41 @@ mod tests {
         let shares = plan("/home/me", &[share(link.join("below/"), Access::Static)]).unwrap();
         assert_eq!(shares.links[&link], inner);
         assert!(!shares.links.contains_key(&link.join("below")));
+    }
+
+    #[test]
+    fn a_link_in_the_project_shares_nothing_outside_it() {
+        let (_guard, outer, inner) = scratch();
+        std::os::unix::fs::symlink("..", inner.join("data")).unwrap();
+        assert!(plan(&inner, &[share(inner.join("data"), Access::ReadOnly)]).is_err());
+        assert!(plan(&inner, &[share(outer, Access::ReadOnly)]).is_ok());
+    }
+
+    #[test]
+    fn the_projects_commands_are_writable_only_by_name() {
+        let (_guard, outer, inner) = scratch();
+        let protected = |asked: &[Share]| {
+            let mut shares = plan(&outer, asked).unwrap();
+            shares.protect_commands(&outer, &[outer.clone(), inner.clone(), "/usr/bin".into()]);
+            Vec::from_iter(shares.protected)
+        };
+        assert_eq!(
+            protected(&[share(&outer, Access::ReadWrite)]),
+            [inner.as_path()]
+        );
+        assert!(protected(&[share(&inner, Access::ReadWrite)]).is_empty());
+
+        let (missing, link) = (outer.join("missing/bin"), outer.join("tools"));
+        std::os::unix::fs::symlink("/usr", &link).unwrap();
+        let mut shares = plan(&outer, &[]).unwrap();
+        shares.protect_commands(&outer, &[missing.clone(), link.join("bin")]);
+        assert_eq!(Vec::from_iter(shares.protected), [missing, link]);
+
+        let venv = outer.join(".venv");
+        std::os::unix::fs::symlink(&inner, &venv).unwrap();
+        let mut shares = plan(&outer, &[share(&venv, Access::ReadWrite)]).unwrap();
+        shares.protect_commands(&outer, &[venv.join("bin")]);
+        assert_eq!(Vec::from_iter(shares.protected), [venv]);
     }
 
     #[test]

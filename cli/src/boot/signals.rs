@@ -55,11 +55,14 @@ pub fn catch(deliver: impl Fn(Caught) + Send + 'static) {
     });
 }
 
-/// Does what SIGTSTP does by default, and returns when the process continues.
-pub fn suspend() {
-    let set = set_of([libc::SIGTSTP]);
-    // SAFETY: no handler runs; the signal waits for this thread to unblock it.
-    unsafe { libc::raise(libc::SIGTSTP) };
+/// Lets the blocked `signal` stop or end this process. Returns once it has been continued.
+pub fn suffer(signal: c_int) {
+    let set = set_of([signal]);
+    // SAFETY: the default action runs none of our code.
+    unsafe {
+        libc::signal(signal, libc::SIG_DFL);
+        libc::raise(signal);
+    }
     mask(libc::SIG_UNBLOCK, &set);
     mask(libc::SIG_BLOCK, &set);
 }

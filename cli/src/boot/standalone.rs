@@ -1,22 +1,27 @@
 //! `vmpl boot --standalone`: a guest that starts its own system, with no link to our init.
 
 use std::ffi::{OsStr, OsString};
+use std::io::{BufRead, BufReader, Write};
+use std::os::fd::AsRawFd;
 use std::os::unix::ffi::OsStrExt;
 use std::os::unix::process::CommandExt;
 use std::path::PathBuf;
-use std::process::Command;
+use std::process::{Child, ChildStderr, Command, ExitStatus, Stdio};
 use std::thread;
 use std::time::{Duration, Instant};
 
 use anyhow::{Context, Result, ensure};
+use rustix::io::{FdFlags, fcntl_setfd};
 use rustix::process::{Pid, Signal, kill_process, set_parent_process_death_signal};
 
 use super::assets::{Assets, installed};
 use super::machine::{self, with_properties};
+use super::network::{self, Relay};
 use super::payload::{self, INITRD, Payload};
-use super::{Options, diagnosis};
+use super::{Options, claim_machine_outputs};
 use crate::destinations::Destinations;
 use crate::exit;
+use crate::message::{EMULATED, say};
 
 const TICK: Duration = Duration::from_millis(50);
 
@@ -68,34 +73,66 @@ pub fn arguments(options: &Options, assets: &Assets, disks: &[Disk]) -> Vec<OsSt
 /// Gives QEMU our standard streams, and waits until the guest stops.
 #[expect(unsafe_code, reason = "set-up between fork and exec")]
 pub fn run(options: &Options, assets: &Assets, disks: &[Disk]) -> Result<u8> {
+    let mut destinations = Destinations::default();
     for Disk { path, .. } in disks {
         let found = path.metadata();
         found.with_context(|| format!("cannot use the disk {}", path.display()))?;
+        destinations.spare("a disk", path)?;
     }
-    let mut destinations = Destinations::default();
-    for path in [&options.console, &options.counters] {
-        destinations.create(path.as_deref())?;
+    claim_machine_outputs(options, assets, &mut destinations)?;
+    if let Some(path) = &options.console {
+        destinations.claim_for_emulator(path)?;
+    }
+    let (relay, cables) = Relay::start(&options.network)?;
+    for cable in &cables {
+        fcntl_setfd(cable, FdFlags::empty())?;
     }
     let mut command = Command::new(&assets.emulator);
     command.args(arguments(options, assets, disks));
+    command.args(network::arguments(cables.iter().map(AsRawFd::as_raw_fd)));
+    if options.network.is_on() {
+        command.stderr(Stdio::piped());
+    }
+    if !options.kvm {
+        say(EMULATED);
+    }
     // SAFETY: it only makes a system call. On SIGTERM QEMU flushes its disks and mends the terminal.
     unsafe { command.pre_exec(|| Ok(set_parent_process_death_signal(Some(Signal::TERM))?)) };
     let mut qemu =
         (command.spawn()).with_context(|| format!("cannot start {}", assets.emulator.display()))?;
+    let errors = qemu.stderr.take().map(|it| thread::spawn(|| pass_on(it)));
 
+    let status = wait(&mut qemu, options.timeout)?;
+    errors.map(thread::JoinHandle::join);
+    relay.advice().iter().for_each(say);
+    let Some(status) = status else {
+        say("the time limit was reached");
+        return Ok(exit::TIMED_OUT);
+    };
+    ensure!(status.success(), "the machine stopped ({status})");
+    Ok(0)
+}
+
+/// Shows all that QEMU says, but for a warning that is about our own arguments.
+fn pass_on(errors: ChildStderr) {
+    let lines = BufReader::new(errors).split(b'\n').map_while(Result::ok);
+    for line in lines.filter(|line| !line.ends_with(network::HUB_WARNING.as_bytes())) {
+        let _ = std::io::stderr().write_all(&[&line[..], b"\n"].concat());
+    }
+}
+
+/// Gives no status if it had to stop the machine.
+fn wait(qemu: &mut Child, timeout: Option<Duration>) -> Result<Option<ExitStatus>> {
     let start = Instant::now();
-    while let Some(limit) = options.timeout
+    while let Some(limit) = timeout
         && qemu.try_wait()?.is_none()
     {
         if start.elapsed() > limit {
-            kill_process(Pid::from_child(&qemu), Signal::TERM)?;
+            kill_process(Pid::from_child(qemu), Signal::TERM)?;
             qemu.wait()?;
-            diagnosis::say("the time limit was reached");
-            return Ok(exit::TIMED_OUT);
+            return Ok(None);
         }
         thread::sleep(TICK);
     }
-    let status = qemu.wait()?;
-    ensure!(status.success(), "the machine stopped ({status})");
-    Ok(0)
+    Ok(Some(qemu.wait()?))
 }

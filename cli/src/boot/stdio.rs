@@ -1,23 +1,26 @@
 //! Takes over this process's standard streams for the command in the guest.
 
 use std::fs::File;
-use std::io::{self, IsTerminal, Read, Write};
-use std::os::fd::AsFd;
+use std::io::{self, IsTerminal, Read};
 use std::os::unix::fs::MetadataExt;
 use std::sync::{Arc, OnceLock};
 use std::thread;
 use std::time::Duration;
 
-use rustix::event::{PollFd, PollFlags, poll};
+use rustix::event::PollFlags;
+use rustix::fs::OFlags;
 use rustix::stdio;
 
+use super::link::Event;
 use super::terminal::{Key, Terminal, in_background};
-use super::wire::{self, SCREEN, STDERR, STDOUT};
+use super::wire::{self, SCREEN, STDERR, STDOUT, Unreadable};
+use crate::blocking::wait_for;
 
 const FOREGROUND_POLL: Duration = Duration::from_millis(100);
 
 pub struct Stdio {
     pub input: File,
+    pub unreadable: Option<Unreadable>,
     /// Each with the stream that feeds it.
     pub outputs: Vec<(u8, File)>,
     pub terminal: Option<Terminal>,
@@ -63,12 +66,24 @@ impl Stdio {
             terminal: terminal.as_ref().map(Terminal::guest_settings),
         };
         let stdio = Self {
+            unreadable: unreadable(&input)?,
             input,
             outputs,
             terminal,
         };
         Ok((stdio, plan))
     }
+}
+
+fn unreadable(input: &File) -> io::Result<Option<Unreadable>> {
+    let flags = rustix::fs::fcntl_getfl(input)?;
+    Ok(
+        if flags & OFlags::RWMODE == OFlags::WRONLY || crate::supervisor::stdin_was_closed() {
+            Some(Unreadable::WriteOnly)
+        } else {
+            input.metadata()?.is_dir().then_some(Unreadable::Directory)
+        },
+    )
 }
 
 fn same_file(a: &File, b: &File) -> bool {
@@ -88,51 +103,37 @@ pub struct Input<F> {
     /// Nothing is read before it is set.
     pub gate: Arc<OnceLock<()>>,
     pub keys: Vec<(u8, Key)>,
-    pub pressed: F,
+    pub notify: F,
 }
 
-impl<F: Fn(Key)> Read for Input<F> {
+impl<F: Fn(Event)> Read for Input<F> {
     fn read(&mut self, buffer: &mut [u8]) -> io::Result<usize> {
         self.gate.wait();
+        let is_terminal = self.file.is_terminal();
         let size = loop {
             match self.file.read(buffer) {
+                Ok(size) => break size,
+                Err(error) if error.kind() == io::ErrorKind::Interrupted => {}
                 Err(error) if error.kind() == io::ErrorKind::WouldBlock => {
                     wait_for(&self.file, PollFlags::IN)?;
                 }
                 Err(_) if in_background(&self.file) => thread::sleep(FOREGROUND_POLL),
-                result => break result?,
+                // It has hung up, which ends the input of a local command too.
+                Err(_) if is_terminal => break 0,
+                Err(error) => {
+                    // A pipe carries no error, and the command must not take this for the end.
+                    (self.notify)(Event::InputFailed(error));
+                    loop {
+                        thread::park();
+                    }
+                }
             }
         };
         for (byte, key) in &self.keys {
             if buffer[..size].contains(byte) {
-                (self.pressed)(*key);
+                (self.notify)(Event::Key(*key));
             }
         }
         Ok(size)
     }
-}
-
-/// Writes as if the file were blocking, whatever the caller left it as.
-pub struct Output(pub File);
-
-impl Write for Output {
-    fn write(&mut self, bytes: &[u8]) -> io::Result<usize> {
-        loop {
-            match self.0.write(bytes) {
-                Err(error) if error.kind() == io::ErrorKind::WouldBlock => {
-                    wait_for(&self.0, PollFlags::OUT)?;
-                }
-                result => return result,
-            }
-        }
-    }
-
-    fn flush(&mut self) -> io::Result<()> {
-        Ok(())
-    }
-}
-
-fn wait_for(fd: impl AsFd, readiness: PollFlags) -> io::Result<()> {
-    poll(&mut [PollFd::new(&fd, readiness)], None)?;
-    Ok(())
 }

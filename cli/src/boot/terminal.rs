@@ -23,6 +23,7 @@ pub struct Terminal {
 #[derive(Clone, Copy, Debug, PartialEq)]
 pub enum Key {
     Interrupt,
+    Quit,
     Suspend,
 }
 
@@ -70,7 +71,7 @@ impl Terminal {
     pub fn keys(&self) -> Vec<(u8, Key)> {
         let keys = [
             (SpecialCodeIndex::VINTR, Key::Interrupt),
-            (SpecialCodeIndex::VQUIT, Key::Interrupt),
+            (SpecialCodeIndex::VQUIT, Key::Quit),
             (SpecialCodeIndex::VSUSP, Key::Suspend),
         ];
         let keys = keys.map(|(index, key)| (self.original.special_codes[index], key));

@@ -1,29 +1,23 @@
-//! Runs one virtiofsd for each shared directory.
+//! Runs one file server for each shared directory. Its source is in `file-server/`.
 
-use std::collections::BTreeSet;
-use std::ffi::{CStr, CString};
 use std::io::{self, PipeReader, Read, Write};
 use std::os::fd::{AsFd, AsRawFd, OwnedFd};
-use std::os::unix::ffi::OsStrExt;
 use std::os::unix::net::UnixStream;
-use std::os::unix::process::CommandExt;
 use std::path::Path;
 use std::process::Command;
+use std::time::Duration;
 
 use anyhow::{Context, Result, anyhow};
-use rustix::fs::{Mode, OFlags};
-use rustix::mount::{self, MountPropagationFlags};
 use rustix::net::{self, AddressFamily, SocketAddrUnix, SocketFlags, SocketType};
-use rustix::process::{getegid, geteuid};
-use rustix::thread::UnshareFlags;
 
-use super::diagnosis::{last_line, say};
+use super::User;
+use super::diagnosis::last_line;
 use super::helper::{Helper, Tail};
 use super::options::Access;
 use super::shares::Shares;
 
-/// What a user namespace shows for an owner that it does not map.
-const OVERFLOW_ID: u32 = 65534;
+/// How long a server may take to come up. No signal can end the wait.
+const START_LIMIT: Duration = Duration::from_secs(20);
 
 pub struct Daemon {
     pub process: Helper,
@@ -34,77 +28,91 @@ pub struct Daemon {
 
 /// Starts the daemons in the order of `shares`, in the best sandbox that this host allows.
 pub fn start_all(program: &Path, shares: &Shares) -> Result<Vec<Daemon>> {
-    let start_in = |sandbox| -> Result<Vec<_>> {
-        let daemons = shares.directories.iter().map(|(path, &access)| {
-            let command = command(program, path, access, sandbox);
-            start(command, path, &shares.exposed_by(path))
-                .with_context(|| format!("cannot share {}", path.display()))
-        });
-        daemons.collect()
-    };
-    start_in("namespace").or_else(|first_error| {
-        if geteuid().is_root() {
-            return start_in("chroot").map_err(|_| first_error);
+    let mut sandboxes = sandboxes(&User::caller()?);
+    let mut start_one = |path: &Path| {
+        let mut reasons = Vec::new();
+        // What has failed for one directory is not tried for the next.
+        while let [sandbox, rest @ ..] = sandboxes {
+            match start(command(program, shares, path, sandbox))? {
+                Ok(daemon) => return Ok(daemon),
+                Err(reason) => reasons.push(reason),
+            }
+            sandboxes = rest;
         }
-        let daemons = start_in("none").map_err(|_| first_error)?;
-        say(
-            "this host allows no user namespaces, so only the guest's kernel keeps writes inside \
-             the shared directories",
-        );
-        Ok(daemons)
-    })
+        reasons.dedup();
+        Err(anyhow!("virtiofsd: {}", reasons.join("; ")))
+    };
+    let paths = shares.directories.keys();
+    paths
+        .map(|path| start_one(path).with_context(|| format!("cannot share {}", path.display())))
+        .collect()
 }
 
-fn command(program: &Path, path: &Path, access: Access, sandbox: &str) -> Command {
+/// The ways to shut a server into its directory, the best first.
+fn sandboxes(caller: &User) -> &'static [&'static str] {
+    if caller.uid == 0 {
+        &["namespace", "chroot", "landlock"]
+    } else if caller.groups.iter().all(|&group| group == caller.gid) {
+        &["namespace", "landlock"]
+    } else {
+        // A user namespace would hide the caller's other groups.
+        &["landlock", "namespace"]
+    }
+}
+
+fn command(program: &Path, shares: &Shares, root: &Path, sandbox: &str) -> Command {
     let mut command = Command::new(program);
-    command.env_remove("RUST_LOG");
-    command.arg("--shared-dir").arg(path);
-    command.args(["--sandbox", sandbox, "--log-level=error"]);
-    // File handles need a capability that reaches every file of the host.
-    command.args(["--inode-file-handles=never", "--modcaps=-mknod:-setfcap"]);
-    command.args(match access {
-        Access::Static => &["--readonly", "--cache=always"][..],
-        Access::ReadOnly => &["--readonly", "--cache=auto"],
-        Access::ReadWrite => &["--cache=auto"],
+    command.arg("--shared-dir").arg(root);
+    command.args(["--sandbox", sandbox]);
+    command.arg(match shares.directories[root] {
+        Access::Static => "--access=static",
+        Access::ReadOnly => "--access=read-only",
+        Access::ReadWrite => "--access=read-write",
     });
-    if !geteuid().is_root() {
-        // Whoever acts in the guest is the caller here, and other owners appear as root there.
-        for (kind, id) in [("uid", geteuid().as_raw()), ("gid", getegid().as_raw())] {
-            let option = format!("--translate-{kind}");
-            command.args([&option, &format!("squash-guest:0:{id}:{}", u32::MAX)]);
-            if id != OVERFLOW_ID {
-                command.args([&option, &format!("host:{OVERFLOW_ID}:0:1")]);
-            }
-        }
+    // The guest could unmount a read-only share, and write its files through the share around it.
+    let read_only = shares.exposed_by(root).into_iter();
+    // Those outside this share can have hard links in it.
+    for path in read_only.chain(shares.protected.iter().map(AsRef::as_ref)) {
+        command.arg("--protect").arg(path);
+    }
+    for path in shares.hidden.iter().filter(|path| path.starts_with(root)) {
+        command.arg("--hide").arg(path);
+    }
+    for path in &shares.work_trees {
+        command.arg("--work-tree").arg(path);
+    }
+    if shares.protect_git {
+        command.arg("--protect-git");
+        // A directory that is named may be a `.git`, or a cache of repositories.
+        command.args((!shares.is_named(root)).then_some("--protect-bare"));
     }
     command
 }
 
-fn start(mut command: Command, root: &Path, read_only: &[&Path]) -> Result<Daemon> {
+/// The inner error is the last word of a server that has ended.
+fn start(mut command: Command) -> Result<Result<Daemon, String>> {
     let (listener, mut socket) = pending_connection()?;
     command.arg(format!("--fd={}", listener.as_raw_fd()));
-    if !read_only.is_empty() {
-        mount_read_only(&mut command, root, read_only)?;
-    }
     let (process, stderr) =
-        Helper::start(command, &[listener.as_fd()]).with_context(|| match read_only {
-            [] => "cannot start virtiofsd".into(),
-            [path, ..] => format!("cannot keep {} read-only inside it", path.display()),
-        })?;
+        Helper::start(command, &[listener.as_fd()]).context("cannot start virtiofsd")?;
     drop(listener);
-    if greet(&mut socket).is_err() {
-        process.finish();
-        let output = Tail::follow(stderr, None, || ()).text();
-        return Err(anyhow!("virtiofsd: {}", last_line(&output)));
+    match greet(&mut socket) {
+        Ok(()) => Ok(Ok(Daemon {
+            process,
+            stderr,
+            socket,
+        })),
+        Err(error) if error.kind() == io::ErrorKind::WouldBlock => {
+            Err(anyhow!("virtiofsd did not start within {START_LIMIT:?}"))
+        }
+        Err(_) => {
+            process.finish();
+            Ok(Err(last_line(&Tail::follow(stderr, None, || ()).text())))
+        }
     }
-    Ok(Daemon {
-        process,
-        stderr,
-        socket,
-    })
 }
 
-/// A listener, which virtiofsd insists on, with our connection already waiting.
+/// A listener, which the vhost-user library insists on, with our connection already waiting.
 ///
 /// Its address is abstract, so there is no file to clean up. Anybody could connect to it, but
 /// virtiofsd accepts once and the queue holds one connection: if ours is not first, it fails.
@@ -130,87 +138,22 @@ fn greet(socket: &mut UnixStream) -> io::Result<()> {
     let (get_features, version, payload_size) = (1, 1, 0);
     let header = [get_features, version, payload_size].map(u32::to_ne_bytes);
     socket.write_all(header.as_flattened())?;
-    socket.read_exact(&mut [0; 20])
-}
-
-/// Gives the daemon a mount namespace in which `paths` are read-only. Without it, the guest could
-/// unmount a read-only share and write to the same files through the share around it.
-///
-/// The directories between `root` and a path become mount points too. Renaming one would otherwise
-/// move the share aside, and free its name for files of the guest's.
-#[expect(unsafe_code, reason = "set-up between fork and exec")]
-fn mount_read_only(command: &mut Command, root: &Path, paths: &[&Path]) -> Result<()> {
-    let below_root = paths
-        .iter()
-        .flat_map(|path| path.ancestors().take_while(|&p| p != root));
-    let mounts = BTreeSet::from_iter(below_root)
-        .into_iter()
-        .map(|path| {
-            Ok((
-                CString::new(path.as_os_str().as_bytes())?,
-                paths.contains(&path),
-            ))
-        })
-        .collect::<Result<Vec<_>>>()?;
-    let is_root = geteuid().is_root();
-    let [uid_map, gid_map] = [geteuid().as_raw(), getegid().as_raw()].map(|n| format!("{n} {n} 1"));
-    let write = |path: &CStr, text: &str| {
-        let file = rustix::fs::open(path, OFlags::WRONLY, Mode::empty())?;
-        rustix::io::write(file, text.as_bytes())
-    };
-    // SAFETY: the descriptor table is not among the things unshared.
-    let unshare = |flags| unsafe { rustix::thread::unshare_unsafe(flags) };
-    let prepare = move || {
-        if !is_root {
-            unshare(UnshareFlags::NEWUSER)?;
-            write(c"/proc/self/uid_map", &uid_map)?;
-            write(c"/proc/self/setgroups", "deny")?;
-            write(c"/proc/self/gid_map", &gid_map)?;
-        }
-        unshare(UnshareFlags::NEWNS)?;
-        let private = MountPropagationFlags::PRIVATE | MountPropagationFlags::REC;
-        mount::mount_change(c"/", private)?;
-        for (path, read_only) in &mounts {
-            mount::mount_bind_recursive(path, path)?;
-            if *read_only {
-                make_read_only(path)?;
-            }
-        }
-        Ok(())
-    };
-    // SAFETY: `prepare` only makes system calls; it neither allocates nor locks.
-    unsafe { command.pre_exec(prepare) };
-    Ok(())
-}
-
-#[expect(unsafe_code, reason = "rustix has no mount_setattr")]
-fn make_read_only(path: &CStr) -> io::Result<()> {
-    let attributes = libc::mount_attr {
-        attr_set: libc::MOUNT_ATTR_RDONLY,
-        attr_clr: 0,
-        propagation: 0,
-        userns_fd: 0,
-    };
-    // SAFETY: the kernel only reads the path and the attributes, whose size it is given.
-    let result = unsafe {
-        libc::syscall(
-            libc::SYS_mount_setattr,
-            libc::AT_FDCWD,
-            path.as_ptr(),
-            libc::AT_RECURSIVE,
-            &raw const attributes,
-            size_of_val(&attributes),
-        )
-    };
-    match result {
-        0 => Ok(()),
-        _ => Err(io::Error::last_os_error()),
-    }
+    socket.set_read_timeout(Some(START_LIMIT))?;
+    socket.read_exact(&mut [0; 20])?;
+    socket.set_read_timeout(None)
 }
 
 #[cfg(test)]
 mod tests {
     use super::*;
+
+    #[test]
+    fn nothing_is_shared_if_every_sandbox_fails() {
+        let mut shares = Shares::default();
+        shares.directories.insert("/usr".into(), Access::Static);
+        let error = start_all("/bin/false".as_ref(), &shares).err().unwrap();
+        assert_eq!(error.to_string(), "cannot share /usr");
+    }
 
     #[test]
     fn the_listener_has_room_for_our_connection_only() {

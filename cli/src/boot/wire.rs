@@ -13,8 +13,12 @@ use serde::{Deserialize, Serialize};
 
 use super::User;
 
-/// Raise it with any change to this file: `--image` can bring an init of another age.
-pub const VERSION: u32 = 1;
+/// Raise it with any change to this file, and only add variants at the end: `--image` can bring the
+/// init of any release, and a stored image must keep booting.
+pub const VERSION: u32 = 2;
+
+/// How long init or a file server may take to answer after a signal, before the guest is given up.
+pub const ANSWER_LIMIT: Duration = Duration::from_secs(10);
 
 /// The most bytes that one message of a stream or of the kernel log carries.
 pub const CHUNK: usize = 32 * 1024 - 16;
@@ -58,6 +62,12 @@ pub enum ToHost {
     /// Every process is gone and its writes have reached the host. Streams may still be draining.
     Exited(u8),
     Failed(String),
+    /// Like `Exited`, for a command that died of SIGINT.
+    Interrupted,
+    /// Part of a tar archive of the files that the command left in the guest's memory.
+    Leftovers(#[serde(with = "serde_bytes")] Vec<u8>),
+    /// For want of memory, Linux has killed this many processes.
+    OutOfMemory(u32),
 }
 
 impl Message for ToHost {
@@ -68,9 +78,22 @@ impl Message for ToHost {
 pub enum ToGuest {
     Launch(Box<Launch>),
     Stream(Packet),
-    Signal { number: i32, whole_group: bool },
+    Signal {
+        number: i32,
+        whole_group: bool,
+    },
     Resize(WindowSize),
     Ping,
+    /// Comes before `Launch`, from version 2 on.
+    UnreadableInput(Unreadable),
+}
+
+/// A stdin on which every read fails. The command gets the like, and so the error only if it reads.
+#[derive(Clone, Copy, Debug, PartialEq, Serialize, Deserialize)]
+pub enum Unreadable {
+    Directory,
+    /// As `nohup` leaves it, or closed.
+    WriteOnly,
 }
 
 impl Message for ToGuest {

@@ -47,8 +47,8 @@ const EXAMPLES: &[(&str, &[Example])] = &[
         ("Answer a verifier's nonce, as root in the guest", "vmpl attest --nonce 6f1c9a40d27be358 -o evidence.json"),
     ]),
     ("vmpl verify", &[
-        ("Check a guest on hardware, whose host gave no certificates", "vmpl verify evidence.json --image vmpl.igvm --nonce 6f1c9a40d27be358 --certs vcek.der --product Milan --min-tcb snp=24"),
-        ("Check an emulated guest", "vmpl verify evidence.json --image vmpl.igvm --nonce 6f1c9a40d27be358 --root ~/.local/state/vmpl/test-chip/ark.pem"),
+        ("Check a guest on hardware, whose host gave no certificates", "vmpl verify evidence.json --image my.igvm --nonce 6f1c9a40d27be358 --certs vcek.der --product Genoa"),
+        ("Check only the launch of an emulated guest that runs its host's command", "vmpl verify evidence.json --launch-only --image vmpl.igvm --nonce 6f1c9a40d27be358 --root ~/.local/state/vmpl/test-chip/ark.pem"),
     ]),
     ("vmpl doctor", &[
         ("Check this machine, and a guest on it", "vmpl doctor"),

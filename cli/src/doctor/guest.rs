@@ -78,18 +78,21 @@ fn image_policy() -> Finding {
     }
 }
 
-fn protection() -> Finding {
+pub(super) fn reached_protection() -> Result<u32, vmpl_device::Error> {
     let filter = Policy::built_in().compile();
     let settings = Settings {
         execute_only: true,
         ..Settings::default()
     };
-    let sandbox = Device::open().and_then(|device| device.create(&filter, settings));
-    match sandbox.map(|sandbox| sandbox.protection) {
+    Ok(Device::open()?.create(&filter, settings)?.protection)
+}
+
+fn protection() -> Finding {
+    match reached_protection() {
         Ok(PROTECTION_RMP) => Finding::Ok("rmp: the RMP makes code execute-only".into()),
         Ok(PROTECTION_KEYS) => Finding::Warning(
             "keys: this machine refuses execute-only pages in the RMP, and a program can open the \
-             protection key; `require_rmp = true` refuses to run here"
+             protection key; `require_rmp = true` and \"strict\" refuse to run here"
                 .into(),
         ),
         Ok(_) => Finding::Failure("code cannot be protected; set `execute_only = \"off\"`".into()),

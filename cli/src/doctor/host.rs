@@ -1,6 +1,5 @@
 //! The checks outside a guest.
 
-use std::fs;
 use std::io::{BufRead, BufReader};
 use std::path::Path;
 use std::process::{Command, Stdio};
@@ -89,7 +88,7 @@ fn examine_guest(report: &mut Report) {
         let mut child = command.stderr(Stdio::piped()).spawn()?;
         // Each as it comes, since a later check may hang the guest.
         for line in BufReader::new(child.stdout.take().expect("it is piped")).split(b'\n') {
-            report.print(String::from_utf8_lossy(&line?).replace(char::is_control, " "));
+            report.print(String::from_utf8_lossy(&line?));
         }
         child.wait_with_output()
     };
@@ -111,14 +110,14 @@ fn examine_guest(report: &mut Report) {
 pub(super) fn boot(options: &Options, digest: Option<LaunchDigest>) -> Result<u8> {
     let digest = match digest {
         Some(digest) => digest,
-        None => igvm_build::measure(&fs::read(Payload::find(options)?.image)?)?.digest,
+        None => crate::image::open(&Payload::find(options)?.image)?.0.digest,
     };
     let digest = format!("--digest={digest}");
     let job = Job {
-        argv: vec![boot::GUEST_VMPL.into(), "doctor".into(), digest.into()],
+        command: vec![boot::GUEST_VMPL.into(), "doctor".into(), digest.into()],
         user: User::caller().context("cannot read the caller's groups")?,
         files: vec![(WANTS_CGROUP.to_owned(), Vec::new())],
         ..Job::default()
     };
-    boot::run(options, job, Default::default())
+    boot::run(options, job, Default::default()).map(crate::exit::Exit::conclude)
 }

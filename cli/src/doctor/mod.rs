@@ -88,7 +88,7 @@ impl Report {
 
     /// The status must come out right even if nobody reads.
     fn print(&self, line: impl Display) {
-        let _ = writeln!(io::stdout(), "{line}");
+        let _ = writeln!(io::stdout(), "{}", crate::message::inert(line));
     }
 }
 

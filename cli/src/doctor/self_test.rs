@@ -7,6 +7,7 @@ use std::net::{Ipv4Addr, TcpListener};
 use std::process::{Command, Output};
 
 use rustix::process::{Resource, Rlimit, setrlimit};
+use vmpl_abi::device::PROTECTION_KEYS;
 
 use super::{Finding, last_words};
 use crate::{exit, records};
@@ -49,6 +50,10 @@ pub(super) fn confine(level: u8, text: &str, option: &str) -> io::Result<Output>
     let vmpl = std::env::current_exe()?;
     let mut command = Command::new(&vmpl);
     command.args(["run", "--policy=/dev/stdin", "--timeout=60s"]);
+    // "strict" refuses to run on protection keys alone, where the checks still have things to say.
+    if super::guest::reached_protection().is_ok_and(|it| it == PROTECTION_KEYS) {
+        command.arg("--execute-only=auto");
+    }
     command.arg(format!("--level={level}")).arg("--").arg(&vmpl);
     command.args(["doctor", option]).stdin(policy).output()
 }

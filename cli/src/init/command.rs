@@ -17,7 +17,6 @@ use rustix::process::{self, Gid, Pid, Signal, Uid, WaitId, WaitIdOptions, WaitOp
 use rustix::thread::{set_thread_gid, set_thread_groups, set_thread_uid};
 use vmpl_cli::boot::signals;
 use vmpl_cli::boot::wire::Launch;
-use vmpl_cli::exit;
 
 use crate::stdio::Theirs;
 
@@ -90,7 +89,6 @@ fn spawn(launch: &Launch, theirs: Theirs) -> io::Result<Pid> {
     let [stdin, stdout, stderr] = theirs.stdio;
     let mut command = Command::new(program);
     command.args(arguments).process_group(0);
-    command.env_clear().envs(launch.environment.iter().cloned());
     command.stdin(stdin).stdout(stdout).stderr(stderr);
     let user = launch.user.clone();
     let groups: Vec<_> = user.groups.iter().copied().map(Gid::from_raw).collect();
@@ -104,8 +102,10 @@ fn spawn(launch: &Launch, theirs: Theirs) -> io::Result<Pid> {
         signals::unblock_all();
         Ok(())
     };
-    // SAFETY: `prepare` only makes system calls.
-    unsafe { command.pre_exec(prepare) };
+    // SAFETY: this process has one thread, and `prepare` only makes system calls.
+    unsafe {
+        vmpl_cli::exec::as_a_shell_does(command.pre_exec(prepare), launch.environment.clone())
+    };
     Ok(Pid::from_child(&command.spawn()?))
 }
 
@@ -127,7 +127,7 @@ fn lead(command: Pid) -> io::Result<()> {
 
 impl Running {
     /// Reaps orphans until the command ends, and returns its exit status.
-    pub fn wait(self, suspended: impl Fn() -> io::Result<()>) -> io::Result<u8> {
+    pub fn wait(self, suspended: impl Fn() -> io::Result<()>) -> io::Result<ExitStatus> {
         loop {
             match rustix::io::retry_on_intr(|| process::wait(WaitOptions::UNTRACED))? {
                 Some((pid, status)) if pid == self.leader && status.stopped() => {
@@ -135,7 +135,7 @@ impl Running {
                     suspended()?;
                 }
                 Some((pid, status)) if pid == self.command && !status.stopped() => {
-                    return Ok(exit::of(ExitStatus::from_raw(status.as_raw())));
+                    return Ok(ExitStatus::from_raw(status.as_raw()));
                 }
                 _ => {}
             }

@@ -33,8 +33,6 @@ pub fn start(device: &str, command_line: &str) -> Result<Infallible> {
     let kind = value("rootfstype").unwrap_or("ext4");
     let data = CString::new(value("rootflags").unwrap_or_default())?;
     root::mount(device, kind, NEW_ROOT.as_ref(), flags, &data)?;
-    let run = Path::new(NEW_ROOT).join("run");
-    root::mount("tmpfs", "tmpfs", &run, root::PLAIN, c"mode=755")?;
     root::leave_initrd().context("cannot leave the initrd")?;
     if let Err(error) = module {
         fs::write(MODULE_ERROR, format!("{error:#}\n"))?;

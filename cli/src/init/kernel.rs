@@ -59,6 +59,17 @@ pub fn load_module(name: &str) -> Result<()> {
     })
 }
 
+/// How many processes Linux has killed because the guest's memory ran out, and not a cgroup's.
+pub fn out_of_memory_kills() -> u32 {
+    let statistics = fs::read_to_string("/proc/vmstat").unwrap_or_default();
+    if statistics.lines().any(|line| line == "oom_kill 0") {
+        return 0;
+    }
+    // Only the log tells the two apart.
+    let log = log().unwrap_or_default();
+    log.matches("] Out of memory: Killed process").count() as u32
+}
+
 /// The log so far, as the console would have shown it.
 #[expect(unsafe_code, reason = "rustix has no syslog")]
 fn log() -> io::Result<String> {

@@ -7,13 +7,17 @@ mod cgroup;
 mod command;
 mod disk;
 mod kernel;
+mod leftovers;
 mod network;
 mod root;
 mod stdio;
+mod watchdog;
 
 use std::convert::Infallible;
 use std::fs::{self, File};
 use std::io::BufReader;
+use std::os::unix::process::ExitStatusExt;
+use std::path::PathBuf;
 use std::thread;
 use std::time::{Duration, Instant};
 
@@ -21,14 +25,17 @@ use anyhow::{Context, Result, bail, ensure};
 use vmpl_cli::boot::MODULE_ERROR;
 use vmpl_cli::boot::payload::parameter;
 use vmpl_cli::boot::streams::Streams;
-use vmpl_cli::boot::wire::{self, Launch, Sender, ToGuest, ToHost};
+use vmpl_cli::boot::wire::{self, Launch, Sender, ToGuest, ToHost, Unreadable};
+use vmpl_cli::exit;
 
 use crate::command::Running;
+use crate::leftovers::Leftovers;
 
 const PATIENCE: Duration = Duration::from_secs(30);
 
 fn main() -> Result<()> {
     // Anywhere else, this program would mount over the root and kill every process.
+    // `vmpl verify` knows this program by the sentence (igvm-build/src/initrd.rs), so it must not change.
     ensure!(
         rustix::process::getpid().is_init(),
         "vmpl-init runs only as the first process of a vmpl guest"
@@ -42,10 +49,15 @@ fn main() -> Result<()> {
     let host = Sender::new(port.try_clone()?);
     host.send(&ToHost::Hello(wire::VERSION))?;
     let mut port = BufReader::with_capacity(wire::CHUNK, port);
-    let ToGuest::Launch(launch) = wire::receive(&mut port)? else {
-        bail!("the host sent no command");
+    let mut unreadable = None;
+    let launch = loop {
+        match wire::receive(&mut port)? {
+            ToGuest::UnreadableInput(kind) => unreadable = Some(kind),
+            ToGuest::Launch(launch) => break launch,
+            _ => bail!("the host sent no command"),
+        }
     };
-    if let Err(error) = serve(&launch, port, &host) {
+    if let Err(error) = serve(&launch, unreadable, port, &host) {
         report(&host, &error);
     }
     // Returning would panic the kernel while the last output is still on its way.
@@ -80,22 +92,32 @@ fn open_port() -> Result<File> {
     Ok(File::options().read(true).write(true).open(path)?)
 }
 
-fn serve(launch: &Launch, port: BufReader<File>, host: &Sender) -> Result<()> {
+fn serve(
+    launch: &Launch,
+    unreadable: Option<Unreadable>,
+    port: BufReader<File>,
+    host: &Sender,
+) -> Result<()> {
     kernel::configure(launch, host)?;
     if launch.network {
         kernel::load_network_driver()?;
     }
     let module = kernel::load_module("vmpl");
-    network::configure(launch.network).context("cannot set up the network")?;
+    // A kernel of the user's own takes neither.
+    if module.is_ok() {
+        kernel::load_module("vmpl-shares")?;
+    }
     root::build(launch)?;
+    network::configure(launch.network).context("cannot set up the network")?;
     kernel::forbid_modprobe()?;
     cgroup::delegate(launch).context("cannot delegate a cgroup")?;
     if let Err(error) = module {
         fs::write(MODULE_ERROR, format!("{error:#}\n"))?;
     }
-    let (ours, theirs) = stdio::create(launch).context("cannot create the standard streams")?;
+    let (ours, theirs) =
+        stdio::create(launch, unreadable).context("cannot create the standard streams")?;
     root::seal(launch)?;
-    let connections = root::connections()?;
+    let leftovers = Leftovers::watch(launch);
 
     let running = match command::start(launch, theirs)? {
         Ok(running) => running,
@@ -109,8 +131,13 @@ fn serve(launch: &Launch, port: BufReader<File>, host: &Sender) -> Result<()> {
     let (terminal, held_open) = ours.connect(&mut streams);
     thread::spawn({
         let host = host.clone();
+        let shares = launch
+            .mounts
+            .iter()
+            .map(|it| PathBuf::from(&it.path))
+            .collect();
         move || {
-            let Err(error) = listen(port, &host, &streams, running, terminal);
+            let Err(error) = listen(port, &host, &streams, running, terminal, shares);
             report(&host, &error);
         }
     });
@@ -118,8 +145,15 @@ fn serve(launch: &Launch, port: BufReader<File>, host: &Sender) -> Result<()> {
     let status = running.wait(|| host.send(&ToHost::Suspended))?;
     command::kill_the_rest()?;
     drop(held_open);
-    root::flush(&connections)?;
-    Ok(host.send(&ToHost::Exited(status))?)
+    root::flush();
+    if let victims @ 1.. = kernel::out_of_memory_kills() {
+        host.send(&ToHost::OutOfMemory(victims))?;
+    }
+    (leftovers.send(host)).context("cannot keep the files that the command left")?;
+    Ok(host.send(&match status.signal() {
+        Some(libc::SIGINT) => ToHost::Interrupted,
+        _ => ToHost::Exited(exit::of(status)),
+    })?)
 }
 
 fn listen(
@@ -128,6 +162,7 @@ fn listen(
     streams: &Streams,
     running: Running,
     terminal: Option<File>,
+    shares: Vec<PathBuf>,
 ) -> Result<Infallible> {
     loop {
         match wire::receive(&mut port)? {
@@ -141,8 +176,19 @@ fn listen(
                     stdio::resize(terminal, size)?;
                 }
             }
-            ToGuest::Ping => host.send(&ToHost::Pong)?,
-            ToGuest::Launch(_) => bail!("the host sent a second command"),
+            // It follows a signal, so the user now waits for the command to end.
+            ToGuest::Ping => {
+                host.send(&ToHost::Pong)?;
+                let (host, shares) = (host.clone(), shares.clone());
+                thread::spawn(move || {
+                    if let Err(error) = watchdog::check(&shares) {
+                        report(&host, &error);
+                    }
+                });
+            }
+            ToGuest::Launch(_) | ToGuest::UnreadableInput(_) => {
+                bail!("the host sent a second command")
+            }
         }
     }
 }

@@ -16,6 +16,8 @@ pub fn configure(external: bool) -> io::Result<()> {
     let socket = rustix::net::socket(AddressFamily::INET, SocketType::DGRAM, None)?;
     let ifru_flags = libc::IFF_UP as c_short;
     set(&socket, "lo", libc::SIOCSIFFLAGS, Value { ifru_flags })?;
+    // As systemd does, so that `ping` needs no raw socket.
+    std::fs::write("/proc/sys/net/ipv4/ping_group_range", "0 2147483647")?;
     if external {
         for (request, value) in [
             (libc::SIOCSIFADDR, slirp::GUEST),

@@ -1,27 +1,26 @@
 //! Builds the guest's file system.
 
-use std::ffi::CStr;
+use std::collections::BTreeSet;
+use std::ffi::{CStr, CString};
 use std::fs;
 use std::io::{self, ErrorKind};
 use std::os::unix::fs::{chown, chroot, symlink};
-use std::path::Path;
+use std::path::{Path, PathBuf};
 
 use anyhow::{Context, Result};
 use rustix::mount::{self, MountFlags};
-use vmpl_cli::boot::PREFIX;
 use vmpl_cli::boot::wire::{self, Launch, Node};
+use vmpl_cli::boot::{PREFIX, User};
 
 /// Where the root is mounted before it becomes the root.
 pub const NEW_ROOT: &str = "/new";
 pub const PLAIN: MountFlags = MountFlags::NOSUID.union(MountFlags::NODEV);
 const KERNEL: MountFlags = PLAIN.union(MountFlags::NOEXEC);
-const FUSE_CONNECTIONS: &str = "/sys/fs/fuse/connections";
 
-const OWN_MOUNTS: [(&str, &str, MountFlags, &CStr); 10] = [
+const OWN_MOUNTS: [(&str, &str, MountFlags, &CStr); 9] = [
     ("proc", "/proc", KERNEL, c""),
     ("sysfs", "/sys", KERNEL, c""),
     ("cgroup2", "/sys/fs/cgroup", KERNEL, c""),
-    ("fusectl", FUSE_CONNECTIONS, KERNEL, c""),
     (
         "devpts",
         "/dev/pts",
@@ -34,6 +33,9 @@ const OWN_MOUNTS: [(&str, &str, MountFlags, &CStr); 10] = [
     ("tmpfs", "/var/tmp", PLAIN, c"mode=1777"),
     ("tmpfs", "/etc", PLAIN, c"mode=755"),
 ];
+
+/// With the home directory, all of the guest's memory that a command can write to.
+const SCRATCH: [&str; 4] = ["/tmp", "/var/tmp", "/dev/shm", "/run"];
 
 const OWN_LINKS: [(&str, &str); 5] = [
     ("/dev/fd", "/proc/self/fd"),
@@ -76,6 +78,18 @@ pub fn build(launch: &Launch) -> Result<()> {
     for (path, target) in OWN_LINKS {
         symlink(target, path)?;
     }
+    // The home directory may be, or lie beneath, a link on the way to a share.
+    for (path, node) in &launch.nodes {
+        if let Node::Link(target) = node
+            && Path::new(&launch.home).starts_with(path)
+        {
+            fs::create_dir_all(target)?;
+            create(path.as_ref(), node)?;
+        }
+    }
+    let User { uid, gid, .. } = launch.user;
+    let owned = CString::new(format!("mode=755,uid={uid},gid={gid}"))?;
+    mount("tmpfs", "tmpfs", launch.home.as_ref(), PLAIN, &owned)?;
     // First, so that the links among the nodes lead somewhere.
     for share in &launch.mounts {
         fs::create_dir_all(&share.path)?;
@@ -83,8 +97,7 @@ pub fn build(launch: &Launch) -> Result<()> {
     for (path, node) in &launch.nodes {
         create(path.as_ref(), node).with_context(|| format!("cannot create {}", path.display()))?;
     }
-    fs::create_dir_all(&launch.home).context("cannot create the home directory")?;
-    chown(&launch.home, Some(launch.user.uid), Some(launch.user.gid))?;
+    seal_stand_ins(launch).context("cannot make the way to a share read-only")?;
     for (index, share) in launch.mounts.iter().enumerate() {
         let mut flags = PLAIN;
         flags.set(MountFlags::RDONLY, !share.writable);
@@ -99,8 +112,66 @@ pub fn build(launch: &Launch) -> Result<()> {
     Ok(())
 }
 
+/// The real path of the home directory.
+pub fn home(launch: &Launch) -> PathBuf {
+    fs::canonicalize(&launch.home).unwrap_or_else(|_| launch.home.clone().into())
+}
+
+pub fn scratch(launch: &Launch) -> Vec<PathBuf> {
+    SCRATCH
+        .iter()
+        .map(PathBuf::from)
+        .chain([home(launch)])
+        .collect()
+}
+
+/// The directories on the way to a share have the names of the host's, but what is moved there would
+/// be lost. So they are read-only, even where they lie in a writable place.
+fn seal_stand_ins(launch: &Launch) -> io::Result<()> {
+    let shares = launch.mounts.iter().map(|share| &share.path);
+    let paths = shares.chain(launch.nodes.iter().map(|(path, _)| path));
+    let (home, scratch) = (home(launch), scratch(launch));
+    let mut tops = BTreeSet::<PathBuf>::new();
+    for path in paths.map(Path::new).filter(|it| !it.starts_with(PREFIX)) {
+        let is_top = |it: &&Path| scratch.iter().any(|place| it.parent() == Some(place));
+        let Some(top) = path.ancestors().skip(1).find(is_top) else {
+            continue;
+        };
+        // Programs keep caches beside their toolchains, as in ~/.cargo.
+        let is_hidden = top
+            .file_name()
+            .is_some_and(|it| it.as_encoded_bytes().starts_with(b"."));
+        if is_hidden && top.starts_with(&home) && !Path::new(&launch.directory).starts_with(top) {
+            let mut way = path
+                .ancestors()
+                .skip(1)
+                .take_while(|it| it.starts_with(top));
+            way.try_for_each(|it| chown(it, Some(launch.user.uid), Some(launch.user.gid)))?;
+        } else {
+            tops.insert(top.into());
+        }
+    }
+    tops.iter().try_for_each(|top| {
+        // The home directory may be mounted beneath.
+        mount::mount_bind_recursive(top, top)?;
+        make_read_only(top)
+    })
+}
+
+fn make_read_only(mount_point: &Path) -> io::Result<()> {
+    let flags = MountFlags::BIND | MountFlags::RDONLY | PLAIN;
+    Ok(mount::mount_remount(mount_point, flags, c"")?)
+}
+
 /// Moves to [`NEW_ROOT`], since the initrd's is not a mount that programs can pivot away from.
 pub fn leave_initrd() -> Result<()> {
+    mount(
+        "tmpfs",
+        "tmpfs",
+        &Path::new(NEW_ROOT).join("run"),
+        PLAIN,
+        c"mode=755",
+    )?;
     std::env::set_current_dir(NEW_ROOT)?;
     for (from, to) in [("/dev", "/dev"), ("/vmpl", PREFIX)] {
         let to = format!(".{to}");
@@ -130,12 +201,11 @@ fn create(path: &Path, node: &Node) -> io::Result<()> {
     }
 }
 
-/// Makes our copies of the host's files as read-only as the originals.
+/// Makes our copies of the host's files and directories read-only.
 pub fn seal(launch: &Launch) -> Result<()> {
-    for path in ["/etc", PREFIX] {
+    for path in ["/", "/etc", PREFIX] {
         if launch.mounts.iter().all(|share| share.path != path) {
-            let flags = MountFlags::BIND | MountFlags::RDONLY | PLAIN;
-            mount::mount_remount(path, flags, c"")
+            make_read_only(path.as_ref())
                 .with_context(|| format!("cannot make {path} read-only"))?;
         }
     }
@@ -144,21 +214,7 @@ pub fn seal(launch: &Launch) -> Result<()> {
 
 /// Waits until the host has every write of the processes that have ended.
 ///
-/// `write` goes straight through, and unmapping a file queues its dirty pages, so only that queue
-/// is left. `sync` would also make the host flush its whole disk.
-pub fn flush(connections: &fs::File) -> Result<()> {
-    rustix::process::fchdir(connections)?;
-    crate::wait_for("writes to reach the host", || {
-        for connection in fs::read_dir(".")? {
-            if fs::read(connection?.path().join("waiting"))? != b"0\n" {
-                return Ok(None);
-            }
-        }
-        Ok(Some(()))
-    })
-}
-
-/// The argument of [`flush`]. Opened early, it works whatever the command has unmounted.
-pub fn connections() -> io::Result<fs::File> {
-    fs::File::open(FUSE_CONNECTIONS)
+/// Call it on the main thread. For process 1 the file servers do not flush the host's whole disk.
+pub fn flush() {
+    rustix::fs::sync();
 }

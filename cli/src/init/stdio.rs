@@ -10,7 +10,7 @@ use rustix::io::{FdFlags, fcntl_setfd};
 use rustix::pty::{self, OpenptFlags};
 use rustix::termios::{self, InputModes, LocalModes, OutputModes, SpecialCodeIndex};
 use vmpl_cli::boot::streams::Streams;
-use vmpl_cli::boot::wire::{self, Launch, TerminalSettings, WindowSize};
+use vmpl_cli::boot::wire::{self, Launch, TerminalSettings, Unreadable, WindowSize};
 use vmpl_cli::boot::{User, output_path};
 
 /// The command's ends.
@@ -27,7 +27,7 @@ pub struct Ours {
     held_open: Vec<OwnedFd>,
 }
 
-pub fn create(launch: &Launch) -> io::Result<(Ours, Theirs)> {
+pub fn create(launch: &Launch, unreadable: Option<Unreadable>) -> io::Result<(Ours, Theirs)> {
     let (plan, user) = (&launch.stdio, &launch.user);
     let terminal = plan.terminal.as_ref().map(|it| open_terminal(it, user));
     let (master, slave) = terminal.transpose()?.unzip();
@@ -39,6 +39,11 @@ pub fn create(launch: &Launch) -> io::Result<(Ours, Theirs)> {
     let (stdin, input) = match terminal_at(wire::STDIN) {
         Some((master, slave)) => (slave.try_clone()?, master.try_clone()?),
         None => pipe(user).map(|(reader, writer)| (reader, writer.into()))?,
+    };
+    let stdin = match unreadable {
+        Some(Unreadable::Directory) => File::open("/")?.into(),
+        Some(Unreadable::WriteOnly) => File::options().write(true).open("/dev/null")?.into(),
+        None => stdin,
     };
     let mut sources = Vec::new();
     let mut output = |id| match terminal_at(id) {

@@ -16,8 +16,8 @@ use crate::run;
 use crate::supervisor::{Entry, Key, MAX_LESSONS_SIZE, say};
 use target::Target;
 
-const OTHER_SOCKETS: &str = "the program also asked for a socket that is not TCP, UDP or Unix, as \
-    glibc does to look up names. Only \"any\" in `connect` allows that, and it was not added";
+const OTHER_SOCKETS: &str = "the program also asked for a socket that is not TCP, UDP or Unix. \
+    Only \"any\" in `connect` allows that, and it was not added";
 
 #[derive(clap::Args)]
 pub struct Args {
@@ -38,11 +38,13 @@ pub fn main(args: Args) -> Result<u8> {
 
     let lessons = rustix::fs::memfd_create(c"lessons", MemfdFlags::CLOEXEC);
     let mut lessons = File::from(lessons.context("cannot make a temporary file")?);
-    let status = run::learn(args.launch, source, &args.output, lessons.try_clone()?)?;
+    let exit = run::learn(args.launch, source, &args.output, lessons.try_clone()?)?;
     let lessons = read(&mut lessons)?;
     // Where the program never ran, the reason is the only message.
-    if lessons.is_empty() && (crate::exit::FAILURE..=crate::exit::NOT_FOUND).contains(&status) {
-        return Ok(status);
+    if lessons.is_empty()
+        && (crate::exit::FAILURE..=crate::exit::NOT_FOUND).contains(&exit.status())
+    {
+        return Ok(exit.status());
     }
 
     target.lock();
@@ -65,7 +67,7 @@ pub fn main(args: Args) -> Result<u8> {
         target.replace(&source.text).with_context(context)?;
     }
     say(format_args!("added {} to {name}", tally(&entries)));
-    Ok(status)
+    Ok(exit.conclude())
 }
 
 fn completed(bytes: Vec<u8>, name: &str, target: &Target) -> Result<Source> {

@@ -2,10 +2,12 @@
 
 use std::ffi::OsString;
 use std::fs::{self, File};
-use std::io::{self, ErrorKind, Read, Write};
+use std::io::{self, ErrorKind, Read};
 use std::path::{Path, PathBuf};
 
-use rustix::fs::{Access, AtFlags, FlockOperation, Mode, OFlags};
+use rustix::fs::{Access, FlockOperation, Mode, OFlags};
+
+use crate::destinations::replace_in;
 
 /// One more than a policy may have.
 const MAX_SIZE: u64 = (1 << 20) + 1;
@@ -60,24 +62,8 @@ impl Target {
 
     /// The file has the old text or the new, whatever happens.
     pub fn replace(&self, text: &str) -> io::Result<()> {
-        let old = self.existing()?.map(|file| file.metadata()).transpose()?;
-        let nonce = std::time::UNIX_EPOCH.elapsed().unwrap_or_default();
-        let temporary = format!(".vmpl-learn-{:x}", nonce.as_nanos());
-        let flags = OFlags::WRONLY | OFlags::CREATE | OFlags::EXCL | OFlags::CLOEXEC;
-        let (directory, mode) = (&self.directory, Mode::from_raw_mode(0o666));
-        let mut file = File::from(rustix::fs::openat(directory, &temporary, flags, mode)?);
-        let mut attempt = || {
-            if let Some(old) = &old {
-                file.set_permissions(old.permissions())?;
-            }
-            file.write_all(text.as_bytes())?;
-            file.sync_all()?;
-            rustix::fs::renameat(directory, &temporary, directory, &self.name)?;
-            Ok(())
-        };
-        attempt().inspect_err(|_| {
-            let _ = rustix::fs::unlinkat(directory, &temporary, AtFlags::empty());
-        })
+        let old = self.existing()?;
+        replace_in(&self.directory, &self.name, old.as_ref(), text.as_bytes())
     }
 }
 

@@ -5,9 +5,11 @@ use std::path::PathBuf;
 use anyhow::{Result, anyhow, ensure};
 use vmpl_filter::{Action, Verdict};
 use vmpl_policy::{
-    Call, Errno, Kind, Policy, Source, action_name, parse_number, quote, unknown_argument,
+    Call, Errno, Escaped, Kind, Policy, Source, action_name, parse_number, quote, unknown_argument,
     unknown_name,
 };
+
+use crate::supervisor::Abi;
 
 #[derive(clap::Args)]
 pub struct Args {
@@ -33,9 +35,10 @@ struct Given {
 
 pub fn run(args: &Args) -> Result<String> {
     let policy = Source::read(&args.file)?.parse()?;
-    let call = match parse_number(&args.call) {
-        // Like Linux, the proxy ignores the upper half.
-        Some(number) => Call::from_number(number.cast_unsigned() as u32 as usize),
+    // Like Linux, the proxy ignores the upper half.
+    let number = parse_number(&args.call).map(|number| number.cast_unsigned() as u32);
+    let call = match number {
+        Some(number) => Call::from_number(number as usize),
         None => {
             let call = Call::from_name(&args.call.to_ascii_lowercase());
             ensure!(
@@ -48,9 +51,13 @@ pub fn run(args: &Args) -> Result<String> {
     Ok(match call {
         Some(call) => explain(&policy, call, &Given::parse(call, &args.args)?),
         None => format!(
-            "{}: {}\ndecided by a guard, because Linux 6.12 on x86-64 has no such call\n",
-            args.call,
-            describe(Verdict::UNKNOWN_CALL.action)
+            "{}: {}\ndecided by a guard, because {}\n",
+            Escaped(&args.call),
+            describe(Verdict::UNKNOWN_CALL.action),
+            match number.map(Abi::of) {
+                Some(Abi::X32(_)) => "that is a call of the x32 ABI",
+                _ => "Linux 6.12 on x86-64 has no such call",
+            }
         ),
     })
 }
@@ -117,6 +124,7 @@ fn explain(policy: &Policy, call: Call, given: &Given) -> String {
             lines.push("[net] then judges the port".to_owned());
         }
     }
+    lines.extend(policy.gaps_at(call));
     lines.join("\n") + "\n"
 }
 

@@ -46,6 +46,7 @@ pub fn main(command: Command) -> anyhow::Result<u8> {
 
 fn check(file: &Path, expand: bool) -> anyhow::Result<String> {
     let policy = Source::read(file)?.parse()?;
+    policy.gaps().into_iter().for_each(crate::supervisor::say);
     Ok(match expand {
         true => policy.to_string(),
         false => format!("{}: ok\n", policy.name()),

@@ -1,8 +1,10 @@
-//! Holds what a traced program uses against `[files]` and `[net]`, since Landlock tells nobody.
+//! Holds what a program uses against `[files]` and `[net]`, since Linux refuses without a word.
 
 use std::collections::BTreeSet;
 use std::fmt::{self, Display, Formatter};
 use std::fs;
+use std::io::ErrorKind;
+use std::os::unix::fs::MetadataExt;
 use std::path::{Path, PathBuf};
 
 use serde::{Deserialize, Serialize};
@@ -10,9 +12,12 @@ use vmpl_device::FileAccess;
 use vmpl_policy::{Escaped, Policy};
 
 use super::Coverage;
+use super::task::Task;
 use super::text::show_path;
 use super::trace::is_restart;
 use super::uses::{Deed, Use};
+use crate::repository;
+use crate::route::Route;
 
 /// Later files count as having been there before.
 const MAX_CREATED: usize = 1 << 14;
@@ -86,12 +91,63 @@ impl Display for Entry {
     }
 }
 
-/// A use that the policy does not allow.
+/// What refuses a use.
+#[derive(Clone, Debug, PartialEq, Eq, PartialOrd, Ord)]
+pub enum Cause {
+    Lacks(Entry),
+    /// `jit = false` keeps `/proc` and the entries of `/` from being written.
+    Jit,
+    /// No policy opens this path, which is the run's own or a repository's.
+    Protected(PathBuf),
+    /// It would start a repository within a work tree.
+    NewRepository,
+}
+
+/// A use that a policy does not allow.
 #[derive(Clone)]
 pub struct Refusal {
     pub used: Use,
-    pub remedy: Entry,
+    pub cause: Cause,
+    /// Then no change to the sandbox's own policy can help.
+    pub by_image: bool,
     pub is_enforced: bool,
+    pub is_harmless: bool,
+}
+
+impl Refusal {
+    /// Completes "to allow it, ".
+    pub fn remedy(&self) -> Option<String> {
+        match &self.cause {
+            _ if self.by_image => None,
+            Cause::Lacks(entry) => Some(entry.to_string()),
+            Cause::Jit => Some("set `jit = true` in [code]".to_owned()),
+            Cause::Protected(_) | Cause::NewRepository => None,
+        }
+    }
+
+    /// Where there is no remedy to show it.
+    pub fn reason(&self) -> Option<String> {
+        match &self.cause {
+            Cause::Protected(path) if path.ends_with(".git") => Some(format!(
+                "{} is read-only unless --share names it",
+                show_path(path)
+            )),
+            Cause::Protected(path) => Some(format!("vmpl keeps {} read-only", show_path(path))),
+            Cause::NewRepository => Some("a repository in a work tree needs --share .git".into()),
+            _ if !self.by_image => None,
+            Cause::Lacks(it) => Some(format!("not in `{}` in the image's policy", it.key.name())),
+            Cause::Jit => Some("`jit = false` in the image's policy".to_owned()),
+        }
+    }
+
+    pub fn decided_by(&self) -> &'static str {
+        match &self.cause {
+            _ if self.by_image => "image",
+            Cause::Lacks(entry) => entry.key.section(),
+            Cause::Jit => "jit",
+            Cause::Protected(_) | Cause::NewRepository => "guard",
+        }
+    }
 }
 
 /// Completes "denied …".
@@ -100,6 +156,9 @@ impl Display for Use {
         let (deed, path) = match self {
             Self::Connect(port) => return write!(f, "connecting to TCP port {port}"),
             Self::Bind(port) => return write!(f, "binding TCP port {port}"),
+            Self::Udp(0) => return write!(f, "using UDP"),
+            Self::Udp(port) => return write!(f, "using UDP port {port}"),
+            Self::Unix(path) => return write!(f, "connecting to the socket {}", show_path(path)),
             Self::File(deed, path) => (deed, show_path(path)),
         };
         let doing = match deed {
@@ -111,14 +170,41 @@ impl Display for Use {
             Deed::Remove => "removing",
             Deed::Link => "linking to",
             Deed::Execute => "executing",
+            Deed::Attributes => "changing the attributes of",
         };
         write!(f, "{doing} {path}")
     }
 }
 
-pub struct Auditor {
+/// The image's policy, or the sandbox's own.
+struct Layer {
     coverage: Coverage,
+    has_files: bool,
+    jit: bool,
+    is_image: bool,
     is_enforced: bool,
+}
+
+impl Layer {
+    /// `None` if `policy` refuses no file and no port.
+    fn new(policy: &Policy, coverage: Coverage, is_image: bool, is_enforced: bool) -> Option<Self> {
+        let (has_files, jit) = (policy.files.is_some(), policy.code.jit);
+        (has_files || policy.net.is_some() || !jit && is_enforced).then_some(Self {
+            coverage,
+            has_files,
+            jit,
+            is_image,
+            is_enforced,
+        })
+    }
+}
+
+pub struct Auditor {
+    /// The image's comes first, since its refusal stands whatever the other says.
+    layers: Vec<Layer>,
+    protected: Vec<PathBuf>,
+    /// Beneath it, what marks a repository is protected.
+    tree: Option<PathBuf>,
     /// A policy cannot name these, since they are not there when it is applied.
     created: BTreeSet<PathBuf>,
     /// Linux has picked a port for the program, and will pick another next time.
@@ -126,39 +212,92 @@ pub struct Auditor {
 }
 
 impl Auditor {
-    /// `None` if the policy restricts neither files nor ports.
-    pub fn new(policy: &Policy, program: Option<&Path>, is_enforced: bool) -> Option<Self> {
-        (policy.files.is_some() || policy.net.is_some()).then(|| Self {
-            coverage: program
-                .into_iter()
-                .fold(Coverage::new(policy), Coverage::with_program),
-            is_enforced,
+    /// The image's policy is always enforced.
+    pub fn new(policy: &Policy, program: Option<&Path>, is_enforced: bool) -> Self {
+        let image = policy.image();
+        let image = image.and_then(|it| Layer::new(it, Coverage::new(it), true, true));
+        let coverage = (program.into_iter()).fold(Coverage::new(policy), Coverage::with_program);
+        let own = Layer::new(policy, coverage, false, is_enforced);
+        Self {
+            layers: image.into_iter().chain(own).collect(),
+            protected: Vec::new(),
+            tree: None,
             created: BTreeSet::new(),
             has_picked_port: false,
-        })
+        }
+    }
+
+    /// The module or the host keeps these from being changed or moved. They need not exist.
+    pub fn protect(&mut self, paths: &[PathBuf]) {
+        let own = Task::gone_on(std::process::id());
+        let resolve = |path: &PathBuf| own.resolve(libc::AT_FDCWD, path, true);
+        self.protected.extend(paths.iter().filter_map(resolve));
+        let routes = paths.iter().filter_map(|path| Route::to(path));
+        self.protected.extend(routes.flat_map(|route| route.links));
+    }
+
+    pub fn protect_repositories(&mut self, tree: &Path) {
+        self.tree = Some(tree.into());
+    }
+
+    /// Whether it must see calls that succeed, since nothing refuses them.
+    pub fn needs_every_call(&self) -> bool {
+        self.layers.iter().any(|layer| !layer.is_enforced)
+    }
+
+    /// The errnos with which a use is refused.
+    pub fn errnos(&self) -> Vec<i32> {
+        let enforced = || self.layers.iter().filter(|layer| layer.is_enforced);
+        let errnos = [
+            (libc::EACCES, enforced().next().is_some()),
+            (libc::EXDEV, enforced().any(|layer| layer.has_files)),
+            (
+                libc::EPERM,
+                enforced().any(|it| !it.coverage.outside_sockets()),
+            ),
+            (
+                libc::EROFS,
+                !self.protected.is_empty() || self.tree.is_some(),
+            ),
+            (libc::EBUSY, !self.protected.is_empty()),
+        ];
+        Vec::from_iter(errnos.iter().filter(|it| it.1).map(|it| it.0))
+    }
+
+    /// Whether a call that ended with `result` may have been refused, whatever it used.
+    pub fn may_refuse(&self, result: Result<u64, u16>) -> bool {
+        result.is_err_and(|errno| self.errnos().contains(&errno.into()))
+            || self.needs_every_call() && passed_check(result)
     }
 
     /// Of a call with these `uses` that ended with `result`.
-    pub fn judge(&mut self, uses: Vec<Use>, result: Result<u64, u16>) -> Vec<Refusal> {
+    pub fn judge(&mut self, uses: &[Use], result: Result<u64, u16>) -> Vec<Refusal> {
         let mut refusals = Vec::new();
         for used in uses {
-            let counts = match self.is_enforced {
-                true => result == Err(libc::EACCES as u16),
-                false => reached_landlock(&used, result),
-            };
-            if counts && let Some(remedy) = self.remedy(&used) {
-                refusals.push(Refusal {
+            refusals.extend(self.protection(used, result));
+            let mut layers = self.layers.iter();
+            refusals.extend(layers.find_map(|layer| {
+                let counts = match layer.is_enforced {
+                    true => was_refused(used, uses, result),
+                    // An abstract socket may well be the sandbox's own.
+                    false if is_abstract(used) => false,
+                    false => !matches!(used, Use::File(..) | Use::Unix(_)) || passed_check(result),
+                };
+                counts.then_some(())?;
+                Some(Refusal {
+                    cause: self.cause(layer, used, uses)?,
                     used: used.clone(),
-                    remedy,
-                    is_enforced: self.is_enforced,
-                });
-            }
+                    by_image: layer.is_image,
+                    is_enforced: layer.is_enforced,
+                    is_harmless: false,
+                })
+            }));
             match (used, result) {
                 (Use::Bind(0), Ok(_)) => self.has_picked_port = true,
                 (Use::File(Deed::Create, path), Ok(_))
-                    if self.created.len() < MAX_CREATED && self.made(&path).is_none() =>
+                    if self.created.len() < MAX_CREATED && self.made(path).is_none() =>
                 {
-                    self.created.insert(path);
+                    self.created.insert(path.clone());
                 }
                 _ => {}
             }
@@ -166,18 +305,67 @@ impl Auditor {
         refusals
     }
 
-    /// `None` if the policy allows it.
-    fn remedy(&self, used: &Use) -> Option<Entry> {
-        match *used {
-            // Nothing listens there, and no policy can name it.
-            Use::Connect(0) => None,
-            Use::Connect(port) if !self.coverage.connect(port) => {
-                Some(self.port(Key::Connect, port))
-            }
-            Use::Bind(port) if !self.coverage.listen(port) => Some(self.port(Key::Listen, port)),
-            Use::File(deed, ref path) => self.file(deed, path),
+    fn protection(&self, used: &Use, result: Result<u64, u16>) -> Option<Refusal> {
+        let Use::File(deed, path) = used else {
+            return None;
+        };
+        let find = |is_it: &dyn Fn(&Path) -> bool| {
+            let found = self.protected.iter().find(|it| is_it(it));
+            found.cloned().map(Cause::Protected)
+        };
+        let on_the_way = || find(&|it| it.starts_with(path));
+        let cause = match result.err()?.into() {
+            libc::EROFS => find(&|it| path.starts_with(it))
+                .or_else(|| self.repository(path))
+                .or_else(|| on_the_way().filter(|_| [Deed::Create, Deed::Remove].contains(deed))),
+            libc::EBUSY => on_the_way(),
             _ => None,
-        }
+        };
+        Some(Refusal {
+            used: used.clone(),
+            cause: cause?,
+            by_image: false,
+            is_enforced: true,
+            is_harmless: false,
+        })
+    }
+
+    fn repository(&self, path: &Path) -> Option<Cause> {
+        let part = repository::part_around(path, self.tree.as_ref()?)?;
+        Some(match part.symlink_metadata() {
+            Err(_) if repository::is_mark(part) => Cause::NewRepository,
+            _ => Cause::Protected(part.into()),
+        })
+    }
+
+    /// `None` if `layer` allows it. `all` are the uses of its call.
+    fn cause(&self, layer: &Layer, used: &Use, all: &[Use]) -> Option<Cause> {
+        let coverage = &layer.coverage;
+        Some(Cause::Lacks(match *used {
+            // Nothing listens there, and no policy can name it.
+            Use::Connect(0) => return None,
+            Use::Connect(port) if !coverage.connect(port) => self.port(Key::Connect, port),
+            Use::Bind(port) if !coverage.listen(port) => self.port(Key::Listen, port),
+            Use::Udp(_) if !coverage.udp() => Entry::exact(Key::Connect, "udp"),
+            Use::Unix(ref path) if !coverage.outside_sockets() && self.made(path).is_none() => {
+                Entry::exact(Key::Connect, "unix")
+            }
+            Use::File(deed, ref path) => {
+                let lacks = self.file(layer, deed, path);
+                let lacks = lacks.or_else(|| self.gained_right(layer, used, all));
+                let is_sealed = !layer.jit && is_sealed_without_jit(deed, path);
+                return lacks.map(Cause::Lacks).or(is_sealed.then_some(Cause::Jit));
+            }
+            _ => return None,
+        }))
+    }
+
+    /// Landlock lets no file move to where it could be executed, unless it already can.
+    fn gained_right(&self, layer: &Layer, used: &Use, all: &[Use]) -> Option<Entry> {
+        let (old, new) = moved(all).filter(|_| *used == all[0])?;
+        let can_run = |path| layer.coverage.file(path, FileAccess::Exec);
+        (can_run(new.parent()?) && !can_run(old)).then_some(())?;
+        self.file(layer, Deed::Execute, old.parent()?)
     }
 
     fn port(&self, key: Key, port: u16) -> Entry {
@@ -191,7 +379,7 @@ impl Auditor {
         }
     }
 
-    fn file(&self, deed: Deed, path: &Path) -> Option<Entry> {
+    fn file(&self, layer: &Layer, deed: Deed, path: &Path) -> Option<Entry> {
         let (key, access) = match deed {
             Deed::Read | Deed::List => (Key::Read, FileAccess::Read),
             Deed::Execute => (Key::Exec, FileAccess::Exec),
@@ -205,7 +393,9 @@ impl Auditor {
             Deed::List => (path, Some(Widened::Listed)),
             _ => (path, None),
         };
-        if self.coverage.file(path, access) {
+        // `/proc/self` in a policy is only the first process, and Linux has refused this one.
+        let process = numbered_in(path).filter(|it| layer.is_enforced && it.starts_with("/proc"));
+        if layer.coverage.file(process.unwrap_or(path), access) {
             return None;
         }
         if let Some(made) = self.made(path) {
@@ -232,12 +422,44 @@ impl Auditor {
     }
 }
 
-/// Whether Linux asks Landlock before it finds that `result`.
-fn reached_landlock(used: &Use, result: Result<u64, u16>) -> bool {
+/// Whether Linux asks Landlock about a file before it finds that `result`.
+fn passed_check(result: Result<u64, u16>) -> bool {
     let late = [libc::EINTR, libc::ENOEXEC, libc::ENOTEMPTY, libc::ENXIO];
-    match (used, result) {
-        (Use::File(..), Err(errno)) => late.contains(&errno.into()) || is_restart(errno),
-        _ => true,
+    (result.err()).is_none_or(|errno| late.contains(&errno.into()) || is_restart(errno))
+}
+
+/// Whether `result` can be a policy's refusal of `used`, which is one of `all`.
+fn was_refused(used: &Use, all: &[Use], result: Result<u64, u16>) -> bool {
+    let device = |path: &Path| Some(fs::metadata(path.parent()?).ok()?.dev());
+    match (result.map_err(i32::from), used) {
+        // A directory on the way is closed to the user, and the file may not even exist.
+        (Err(libc::EACCES), Use::File(_, path)) => {
+            !fs::symlink_metadata(path).is_err_and(|it| it.kind() == ErrorKind::PermissionDenied)
+        }
+        (Err(libc::EACCES), _) => true,
+        (Err(libc::EPERM), _) => is_abstract(used),
+        (Err(libc::EXDEV), _) => moved(all).is_some_and(|(old, new)| device(old) == device(new)),
+        _ => false,
+    }
+}
+
+fn is_abstract(used: &Use) -> bool {
+    matches!(used, Use::Unix(name) if name.is_relative())
+}
+
+/// The old and the new name, if these are the uses of a rename or a link.
+fn moved(uses: &[Use]) -> Option<(&Path, &Path)> {
+    match uses {
+        [Use::File(Deed::Remove | Deed::Link, old), Use::File(_, new)] => Some((old, new)),
+        _ => None,
+    }
+}
+
+fn is_sealed_without_jit(deed: Deed, path: &Path) -> bool {
+    match deed {
+        Deed::Write => path.starts_with("/proc"),
+        Deed::Create | Deed::Remove => path.parent() == Some("/".as_ref()),
+        _ => false,
     }
 }
 
@@ -270,7 +492,7 @@ mod tests {
 
     fn auditor(is_enforced: bool) -> Auditor {
         let text = "version = 1\nfiles.read = ['/usr']\nnet.connect = ['tcp:80']";
-        Auditor::new(&Policy::parse(text, "p").unwrap(), None, is_enforced).unwrap()
+        Auditor::new(&Policy::parse(text, "p").unwrap(), None, is_enforced)
     }
 
     fn file(deed: Deed, path: &[u8]) -> Use {
@@ -283,8 +505,76 @@ mod tests {
         } else {
             Err(errno.try_into().unwrap())
         };
-        let entries = auditor.judge(vec![used], result).into_iter();
-        String::from_iter(entries.map(|it| format!("{} {}", it.remedy.key.name(), it.remedy.text)))
+        String::from_iter(auditor.judge(&[used], result).iter().map(show))
+    }
+
+    fn show(refusal: &Refusal) -> String {
+        let by = if refusal.by_image { "image: " } else { "" };
+        match &refusal.cause {
+            Cause::Lacks(entry) => format!("{by}{} {}", entry.key.name(), entry.text),
+            other => format!("{by}{other:?}"),
+        }
+    }
+
+    fn policy(sections: &str) -> Policy {
+        Policy::parse(&format!("version = 1\n{sections}"), "p").unwrap()
+    }
+
+    #[test]
+    fn the_images_refusal_comes_first_and_is_enforced_even_in_an_audit() {
+        let mut own = policy("files.read = ['/usr']");
+        own.bind(policy("files.read = ['/etc']\n[net]"));
+        let full = &mut Auditor::new(&own, None, true);
+        for (used, cause) in [
+            (file(Deed::Read, b"/usr/a"), "image: read /usr/a"),
+            (file(Deed::Read, b"/srv/a"), "image: read /srv/a"),
+            (file(Deed::Read, b"/etc/a"), "read /etc/a"),
+            (Use::Connect(1), "image: connect tcp:1"),
+        ] {
+            assert_eq!(lacks(full, used, libc::EACCES), cause);
+        }
+        let refused = Err(libc::EACCES as u16);
+        let found = Auditor::new(&own, None, false).judge(&[Use::Bind(1)], refused);
+        assert!(found[0].is_enforced && found[0].remedy().is_none());
+    }
+
+    #[test]
+    fn a_protected_path_explains_changes_beneath_it_and_moves_above_it() {
+        let auditor = &mut Auditor::new(&Policy::built_in(), None, true);
+        assert!(auditor.errnos().is_empty());
+        auditor.protect(&["/srv/a/.git".into()]);
+        for (path, errno, is_cause) in [
+            ("/srv/a/.git/config", libc::EROFS, true),
+            ("/srv/a", libc::EBUSY, true),
+            ("/srv/a/b", libc::EROFS, false),
+        ] {
+            let found = lacks(auditor, file(Deed::Remove, path.as_bytes()), errno);
+            assert_eq!(found == "Protected(\"/srv/a/.git\")", is_cause, "{path}");
+        }
+    }
+
+    #[test]
+    fn refusals_that_no_list_shows_at_a_glance_are_explained() {
+        let lists = "write = ['/usr', '/proc/self'], exec = ['/usr/bin']";
+        let own = policy(&format!("files = {{ {lists} }}"));
+        let full = &mut Auditor::new(&own, None, true);
+        let mut moving = |deed, old: &[u8], new: &[u8]| {
+            let uses = [file(deed, old), file(Deed::Create, new)];
+            String::from_iter(full.judge(&uses, Err(libc::EXDEV as u16)).iter().map(show))
+        };
+        assert_eq!(
+            moving(Deed::Remove, b"/usr/lib/a", b"/usr/bin/a"),
+            "exec /usr/lib"
+        );
+        assert_eq!(
+            moving(Deed::Link, b"/etc/a", b"/etc/b"),
+            "write /etcwrite /etc"
+        );
+        assert_eq!(moving(Deed::Link, b"/proc/a", b"/usr/b"), "");
+        let child = || file(Deed::Write, b"/proc/7/comm");
+        assert_eq!(lacks(full, child(), libc::EACCES), "write /proc");
+        let no_jit = &mut Auditor::new(&policy("code.jit = false"), None, true);
+        assert_eq!(lacks(no_jit, child(), libc::EACCES), "Jit");
     }
 
     #[test]
@@ -302,7 +592,10 @@ mod tests {
             (file(Deed::Read, b"/proc/cpuinfo"), "read /proc/cpuinfo"),
             (file(Deed::Read, b"/srv/\xff/a"), "read /srv"),
             (file(Deed::Read, b"/SYSV00 (deleted)"), ""),
+            (file(Deed::Attributes, b"/usr/a"), "write /usr/a"),
             (Use::Connect(80), ""),
+            (Use::Udp(53), "connect udp"),
+            (Use::Unix("/run/a".into()), "connect unix"),
             (Use::Bind(80), "listen tcp:80"),
         ] {
             assert_eq!(lacks(auditor, used, 0), remedy);

@@ -3,7 +3,7 @@
 //! [`vmpl_device::handover`] describes how the library calls it.
 
 use std::io;
-use std::os::fd::{AsFd, AsRawFd};
+use std::os::fd::AsFd;
 use std::path::PathBuf;
 use std::time::{Duration, Instant};
 
@@ -17,7 +17,7 @@ use vmpl_policy::{Call, ExecuteOnly, Policy, Source};
 
 use super::foreground::{TIME_LIMIT_REACHED, time_left};
 use super::{OutputPaths, Supervisor, Watch, say, sys};
-use crate::destinations::Destinations;
+use crate::destinations::{Destinations, Sink};
 use crate::exit;
 
 /// The device does not say when its last task has gone. Whoever reads the program's stderr waits
@@ -64,24 +64,36 @@ fn start(args: &Args) -> Result<Supervisor, Error> {
     // First, since the paths may be relative, or name one of the descriptors.
     let policy = args.policy.as_deref();
     let policy = policy.map_or(Ok(Policy::built_in()), |path| Source::read(path)?.parse());
-    let policy =
+    let mut policy =
         policy.map_err(|e| Error::new(e.raw_os_error().unwrap_or(libc::EINVAL), e.to_string()))?;
-    let outputs = args
-        .outputs
-        .create(&mut Destinations::sparing(args.policy.as_deref()))?;
-    let identity = |fd| rustix::fs::fstat(fd).map(|stat| (stat.st_dev, stat.st_ino));
-    let answers = identity(rustix::stdio::stdout());
-    if outputs.iter().any(|file| identity(file.as_fd()) == answers) {
+    crate::boot::toolchain::admit(&mut policy);
+    let (mut destinations, mut protected) = (Destinations::default(), Vec::new());
+    if let Some(path) = &args.policy {
+        destinations.spare("the policy", path)?;
+        protected.extend(std::path::absolute(path));
+    }
+    if let Some(client) = client_pid() {
+        let program = format!("/proc/{}/exe", client.as_raw_pid());
+        destinations.spare("the program", program.as_ref())?;
+    }
+    let outputs = args.outputs.claim(&mut destinations)?;
+    protected.extend_from_slice(destinations.paths());
+    let held = Vec::from_iter(outputs.iter().cloned());
+    held.iter().try_for_each(Sink::hold)?;
+    if held.iter().any(Sink::is_stdout) {
         let message =
             "the supervisor does not have the program's stdout; use a file or /dev/stderr";
         return Err(Error::new(libc::EINVAL, message));
     }
     // SAFETY: this process has nothing else of its own open; they are all the program's.
-    let closed = unsafe { sys::close_others(outputs.iter().map(AsRawFd::as_raw_fd).collect()) };
+    let closed = unsafe { sys::close_others(held.iter().flat_map(Sink::descriptors).collect()) };
     closed
         .and_then(|()| std::env::set_current_dir("/"))
         .map_err(|error| Error::os("detach the supervisor", error))?;
-    Supervisor::new(policy, None, outputs, Watch::default())
+    let mut supervisor = Supervisor::new(policy, None, outputs, Watch::default())?;
+    supervisor.protect(&protected)?;
+    held.iter().try_for_each(Sink::release)?;
+    Ok(supervisor)
 }
 
 fn answer(answer: &Answer) -> anyhow::Result<()> {

@@ -1,17 +1,19 @@
 //! What Linux reads of a file to start it: the `#!` line, or the program headers.
 
-use std::ffi::OsStr;
+use std::ffi::{OsStr, OsString};
 use std::fs::File;
 use std::os::unix::ffi::OsStrExt;
 use std::os::unix::fs::FileExt;
-use std::path::PathBuf;
+use std::path::{Path, PathBuf};
 
-use elf::abi::{EI_NIDENT, ELFMAGIC, PT_INTERP};
-use elf::endian::LittleEndian;
+use elf::abi::{EI_NIDENT, ELFMAGIC, EM_X86_64, PT_INTERP};
+use elf::endian::{AnyEndian, LittleEndian};
 use elf::file::{Class, FileHeader};
 use elf::parse::ParseAt;
 use elf::segment::{ProgramHeader, SegmentTable};
 
+/// Linux follows at most five interpreters, and the last may name a loader.
+pub const MAX_CHAIN: usize = 7;
 /// How much of a script's first line Linux reads.
 const HEAD_SIZE: usize = 256;
 /// Linux refuses more program headers than fit in this.
@@ -29,6 +31,36 @@ impl Executable {
         let size = file.read_at(&mut head, 0).ok()?;
         head.truncate(size);
         (head.starts_with(b"#!") || head.starts_with(&ELFMAGIC)).then_some(Self { file, head })
+    }
+
+    pub fn open(path: &Path) -> Option<Self> {
+        Self::new(File::open(path).ok()?)
+    }
+
+    pub fn is_script(&self) -> bool {
+        self.head.starts_with(b"#!")
+    }
+
+    /// The command in `#!/usr/bin/env COMMAND`.
+    pub fn command_for_env(&self) -> Option<OsString> {
+        (self.is_script() && self.interpreter()?.ends_with("env")).then_some(())?;
+        let line = self.head[2..].split(|&byte| byte == b'\n').next()?;
+        let words = line.split(|byte| b" \t".contains(byte));
+        let mut words = words.filter(|word| !word.is_empty()).skip(1);
+        let command = words.find(|word| !word.starts_with(b"-") && !word.contains(&b'='))?;
+        Some(OsStr::from_bytes(command).into())
+    }
+
+    /// What an ELF file is for, unless that is 64-bit x86.
+    pub fn foreign_processor(&self) -> Option<&'static str> {
+        let (ident, tail) = self.head.split_at_checked(EI_NIDENT)?;
+        let header =
+            FileHeader::<AnyEndian>::parse_tail(elf::file::parse_ident(ident).ok()?, tail).ok()?;
+        match (header.e_machine, header.class) {
+            (EM_X86_64, Class::ELF64) => None,
+            (EM_X86_64, Class::ELF32) => Some("the x32 ABI"),
+            (other, _) => elf::to_str::e_machine_to_human_str(other).or(Some("another processor")),
+        }
     }
 
     /// What the `#!` line names, or the ELF loader.

@@ -3,18 +3,21 @@
 //!
 //! The program stays in the caller's process group, so the terminal and pipelines work unchanged.
 
+use std::io::{self, PipeReader, Read, Write};
 use std::os::fd::AsFd;
 use std::os::unix::process::ExitStatusExt;
 use std::process::ExitStatus;
 use std::time::{Duration, Instant};
 
 use anyhow::Context;
+use rustix::event::{PollFd, PollFlags, Timespec, poll};
 use rustix::process::{Pid, WaitOptions, getpgid, getpgrp, getpid, waitpid};
 
 use super::sys::{self, Received, Signals};
 use super::witness::Witness;
 use super::{Program, Supervisor, say};
-use crate::exit;
+use crate::destinations::Sink;
+use crate::exit::{self, Exit};
 
 pub(super) const TIME_LIMIT_REACHED: &str = "the program reached the time limit";
 
@@ -23,24 +26,42 @@ pub(super) fn time_left(deadline: Option<Instant>) -> Option<Duration> {
 }
 
 impl Supervisor {
-    /// Runs `program` in the sandbox, ends the sandbox with it, and returns the status to exit with.
-    pub fn run(mut self, program: &Program, time_limit: Option<Duration>) -> anyhow::Result<u8> {
+    /// Runs `program` in the sandbox, ends the sandbox with it, and returns how to exit.
+    /// The `held` outputs are released once the program has started.
+    pub fn run(
+        mut self,
+        program: &Program,
+        time_limit: Option<Duration>,
+        held: &[Sink],
+    ) -> anyhow::Result<Exit> {
         let time_limit = time_limit
             .into_iter()
             .chain(self.policy.limits.wall_time)
             .min();
         let deadline = time_limit.and_then(|limit| Instant::now().checked_add(limit));
         let signals = Signals::block_all().context("cannot take over signals")?;
+        let (failure, mut report) = io::pipe().context("cannot start the program")?;
         let Some(pid) = sys::fork().context("cannot start the program")? else {
             let (ticket, restrictions) = (self.sandbox.ticket, self.resources.restrictions());
             // If the supervisor dies now, the sandbox must be gone before we enter it.
             drop(self);
-            sys::exit_child(program.exec(ticket, restrictions));
+            let status = program.exec(ticket, restrictions);
+            let _ = report.write_all(&[status]);
+            sys::exit_child(status);
         };
+        drop(report);
         self.resources.pin(pid);
         let (witness, mut supervisor) =
             Witness::start(pid, self).context("cannot start the supervisor's helper")?;
         let _backstop = supervisor.backstop(deadline)?;
+        if let Some(status) = supervisor.await_exec(failure, &signals, deadline)? {
+            waitpid(Some(pid), WaitOptions::empty()).context("cannot wait for the program")?;
+            if status == exit::CANNOT_RUN {
+                supervisor.observer.explain_launch();
+            }
+            return Ok(Exit::Status(status));
+        }
+        held.iter().try_for_each(Sink::release)?;
         let mut child = Child {
             pid,
             witness,
@@ -60,28 +81,44 @@ impl Supervisor {
                 }
             }
         };
-        // `vmpl policy learn` has yet to write its file.
-        let interrupted = child.interrupted && !supervisor.observer.is_learning();
+        let interrupted = child.interrupted;
         drop(child);
+        supervisor.observer.has_succeeded = ended.is_some_and(|status| status.success());
         if supervisor.finish()? {
-            return Ok(exit::KILLED_BY_POLICY);
+            return Ok(Exit::Status(exit::KILLED_BY_POLICY));
         }
         let Some(status) = ended else {
             say(TIME_LIMIT_REACHED);
-            return Ok(exit::TIMED_OUT);
+            return Ok(Exit::Status(exit::TIMED_OUT));
         };
-        if interrupted && status.signal() == Some(libc::SIGINT) {
-            // After Ctrl-C, a shell leaves its loop or script only if its child died of the signal.
-            sys::suffer(libc::SIGINT);
-        }
-        Ok(exit::of(status))
+        Ok(match interrupted && status.signal() == Some(libc::SIGINT) {
+            true => Exit::Interrupted,
+            false => Exit::Status(exit::of(status)),
+        })
+    }
+
+    /// Returns the child's status if the program never ran. Exec closes `failure`; anything else
+    /// that needs the supervisor ends the wait too.
+    fn await_exec(
+        &self,
+        mut failure: PipeReader,
+        signals: &Signals,
+        deadline: Option<Instant>,
+    ) -> anyhow::Result<Option<u8>> {
+        let fds = [failure.as_fd(), signals.as_fd(), self.sandbox.as_fd()];
+        let mut fds = fds.map(|fd| PollFd::from_borrowed_fd(fd, PollFlags::IN));
+        let timeout = time_left(deadline).and_then(|left| Timespec::try_from(left).ok());
+        rustix::io::retry_on_intr(|| poll(&mut fds, timeout.as_ref()))
+            .context("cannot wait for the program")?;
+        let (has_failed, mut status) = (fds[0].revents().contains(PollFlags::IN), [0]);
+        Ok((has_failed && failure.read_exact(&mut status).is_ok()).then_some(status[0]))
     }
 }
 
 struct Child {
     pid: Pid,
     witness: Witness,
-    /// The terminal has sent SIGINT.
+    /// SIGINT has come from outside.
     interrupted: bool,
 }
 
@@ -90,7 +127,7 @@ impl Child {
         if signal == libc::SIGCHLD || [Some(getpid()), Some(self.witness.pid)].contains(&sender) {
             return;
         }
-        self.interrupted |= signal == libc::SIGINT && sender.is_none();
+        self.interrupted |= signal == libc::SIGINT;
         let has_it = self.witness.saw(signal) && getpgid(Some(self.pid)) == Ok(getpgrp());
         if !has_it {
             sys::kill(self.pid, signal);

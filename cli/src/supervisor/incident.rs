@@ -1,13 +1,14 @@
 //! What the module's events mean.
 
 use std::fmt::{self, Display, Formatter};
+use std::fs;
 
 use vmpl_abi::device::{
     ACTION_DENY, ACTION_KILL, ACTION_LOG, ACTION_VIOLATION, Event, READER_PROGRAM,
 };
 use vmpl_code_map::PAGE_SIZE;
 use vmpl_filter::Action;
-use vmpl_policy::{Call, Escaped, Policy, Readable};
+use vmpl_policy::{Call, Escaped, ExecuteOnly, Policy, Readable};
 
 use super::audit::Refusal;
 use super::mapper::Files;
@@ -20,15 +21,46 @@ pub enum Outcome {
     Logged,
 }
 
+/// The table that a call's number is from.
+#[derive(Clone, Copy, PartialEq, Eq, PartialOrd, Ord)]
+pub enum Abi {
+    Native,
+    /// With the call, if it has the same number in both.
+    X32(Option<Call>),
+}
+
+impl Abi {
+    pub fn of(number: u32) -> Self {
+        const X32_SYSCALL_BIT: u32 = 1 << 30;
+        const X32_CALLS: u32 = 548;
+        match number ^ X32_SYSCALL_BIT {
+            number @ ..X32_CALLS => Self::X32(Call::from_number(number as usize)),
+            _ => Self::Native,
+        }
+    }
+}
+
 /// What the policy says about a call.
 #[derive(Clone, Copy, PartialEq, Eq, PartialOrd, Ord)]
 pub struct Verdict {
     pub outcome: Outcome,
     /// `None` stands for all the numbers that name no call.
     pub call: Option<Call>,
+    pub abi: Abi,
     pub rule: u32,
     /// `false` where an audit has let a call pass that the policy would stop.
     pub is_enforced: bool,
+    /// What a library wanted of a call that it merely tried.
+    pub harmless: Option<&'static str>,
+}
+
+impl Verdict {
+    pub fn reason(&self, policy: &Policy) -> String {
+        match self.abi {
+            Abi::Native => policy.reason(self.rule),
+            Abi::X32(_) => "it used the x32 ABI, which no policy can allow".to_owned(),
+        }
+    }
 }
 
 /// A read of protected code, which failed.
@@ -71,12 +103,13 @@ impl Incident {
             }
             _ => return None,
         };
-        // A 32-bit call has a number of another table.
         let known = event.rule != vmpl_filter::Verdict::UNKNOWN_CALL.rule;
         Some(Self::Verdict(Verdict {
             outcome,
             call: call.filter(|_| known),
+            abi: Abi::of(event.number),
             rule: event.rule,
+            harmless: None,
             is_enforced: event.action != ACTION_LOG || outcome == Outcome::Logged,
         }))
     }
@@ -86,6 +119,20 @@ impl Violation {
     /// The file and the number of the page.
     pub fn page(&self) -> (u64, u64) {
         (self.code.file, self.code.offset / PAGE_SIZE)
+    }
+
+    /// Whether the image's policy protects the page, so that the sandbox's own cannot open it.
+    pub fn is_by_image(&self, policy: &Policy, files: &Files) -> bool {
+        let real = |path: &str| fs::canonicalize(path).ok();
+        let file = files.path(self.code.file).and_then(real);
+        let page = self.page().1;
+        let opens = |entry: &Readable| {
+            let range = entry.range.as_ref();
+            let pages = range.map(|it| it.start / PAGE_SIZE..it.end.div_ceil(PAGE_SIZE));
+            pages.is_none_or(|it| it.contains(&page)) && file.is_some() && real(&entry.file) == file
+        };
+        let code = policy.image().map(|image| &image.code);
+        code.is_some_and(|it| it.execute_only != ExecuteOnly::Off && !it.readable.iter().any(opens))
     }
 
     /// The smallest exception that allows the read.

@@ -3,7 +3,6 @@
 //! They go out at once, so that a run which is killed has still taught what it did.
 
 use std::collections::BTreeSet;
-use std::fs::File;
 use std::io::{self, Write};
 
 use vmpl_policy::{Call, Origin, Policy};
@@ -12,33 +11,42 @@ use super::audit::{Entry, Key};
 use super::incident::Verdict;
 use super::output::push_line;
 use super::task::Task;
+use crate::destinations::Sink;
 
 /// Far more than a policy can hold.
 pub const MAX_SIZE: usize = 16 << 20;
 
 pub struct Lessons {
-    file: File,
+    file: Sink,
     known: BTreeSet<Entry>,
     text: Vec<u8>,
     flushed: usize,
-    has_bound: bool,
+    /// Entries for which there was no room.
+    pub dropped: u64,
 }
 
 impl Lessons {
-    pub fn new(file: File) -> Self {
+    pub fn new(file: Sink) -> Self {
         Self {
             file,
             known: BTreeSet::new(),
             text: Vec::new(),
             flushed: 0,
-            has_bound: false,
+            dropped: 0,
         }
     }
 
     pub fn add(&mut self, entry: Entry) {
-        if self.text.len() < MAX_SIZE && !self.known.contains(&entry) {
-            push_line(&mut self.text, &entry);
+        if self.known.contains(&entry) {
+            return;
+        }
+        let size = self.text.len();
+        push_line(&mut self.text, &entry);
+        if self.text.len() <= MAX_SIZE {
             self.known.insert(entry);
+        } else {
+            self.text.truncate(size);
+            self.dropped += 1;
         }
     }
 
@@ -57,17 +65,21 @@ impl Lessons {
     /// The kinds of socket, whatever the verdict: while `allow` lacks the call, `[net]` is not asked.
     pub fn add_call(&mut self, task: &Task, call: Call, args: &[u64; 6]) {
         const TYPE_MASK: i32 = 0xf;
-        let [first, kind, ..] = args.map(|arg| (arg as u32).cast_signed());
-        self.has_bound |= call.name() == "bind";
+        let [first, kind, protocol, ..] = args.map(|arg| (arg as u32).cast_signed());
         let (key, text) = match (call.name(), first, kind & TYPE_MASK) {
             ("socket", libc::AF_INET | libc::AF_INET6, libc::SOCK_STREAM) => return,
-            ("socket", libc::AF_INET | libc::AF_INET6, libc::SOCK_DGRAM) => (Key::Connect, "udp"),
+            ("socket", libc::AF_INET | libc::AF_INET6, libc::SOCK_DGRAM) => {
+                // One that blocks is free until it is used.
+                if kind & libc::SOCK_NONBLOCK == 0 {
+                    return;
+                }
+                (Key::Connect, "udp")
+            }
+            ("socket", libc::AF_NETLINK, _) if protocol == libc::NETLINK_ROUTE => return,
             ("socket", libc::AF_UNIX, _) => (Key::Connect, "unix"),
             ("socket", ..) => (Key::Connect, "any"),
             ("listen", fd, _) => match task.protocol(fd) {
                 Some(name) if name.starts_with("UNIX") => (Key::Listen, "unix"),
-                // Linux picks the port.
-                Some(_) if !self.has_bound => (Key::Listen, "tcp:0"),
                 _ => return,
             },
             _ => return,

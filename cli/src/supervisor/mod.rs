@@ -8,8 +8,9 @@ mod audit;
 mod backstop;
 mod decode;
 pub mod detached;
-mod executable;
+pub(crate) mod executable;
 mod foreground;
+mod harmless;
 mod incident;
 mod lessons;
 mod log;
@@ -22,6 +23,7 @@ mod report;
 pub mod resources;
 mod summary;
 mod sys;
+mod tally;
 mod task;
 mod text;
 mod trace;
@@ -29,10 +31,8 @@ mod uses;
 mod watch;
 mod witness;
 
-use std::fmt::Display;
-use std::fs::File;
-use std::io::{self, Write};
 use std::os::fd::{AsFd, BorrowedFd};
+use std::path::{Path, PathBuf};
 use std::sync::Arc;
 use std::time::{Duration, Instant};
 
@@ -40,11 +40,14 @@ use rustix::event::{PollFd, PollFlags, Timespec, poll};
 use vmpl_abi::LowerLevel;
 use vmpl_abi::device::{Event, PROTECTION_KEYS, PROTECTION_RMP, STATUS_KILLED};
 use vmpl_device::{Device, Error, Sandbox, Settings};
-use vmpl_policy::{ExecuteOnly, Policy};
+use vmpl_policy::{Code, ExecuteOnly, Policy};
 use zerocopy::FromZeros;
 
+use crate::destinations::Sink;
+pub use crate::message::say;
 pub use audit::{Entry, Key, Widened};
 use backstop::Backstop;
+pub use incident::Abi;
 pub use lessons::MAX_SIZE as MAX_LESSONS_SIZE;
 use log::Context;
 use mapper::{Files, Mapper};
@@ -53,14 +56,10 @@ pub use output::{OutputPaths, Outputs};
 pub use program::Program;
 use resources::Resources;
 pub use resources::{Coverage, Enforcement};
+pub(crate) use sys::stdin_was_closed;
 pub use watch::{Watch, WatchOptions};
 
 const EVENT_BATCH: usize = 256;
-
-/// Writes a line to stderr in one piece. Nobody may be reading, and that is no failure.
-pub fn say(message: impl Display) {
-    let _ = io::stderr().write_all(format!("vmpl: {message}\n").as_bytes());
-}
 
 pub struct Supervisor {
     sandbox: Arc<Sandbox>,
@@ -69,7 +68,7 @@ pub struct Supervisor {
     policy: Policy,
     files: Files,
     observer: Observer,
-    report: Option<File>,
+    report: Option<Sink>,
     /// Last, since its cgroup can go only after the sandbox.
     resources: Resources,
 }
@@ -105,11 +104,14 @@ impl Supervisor {
             memory_pool: policy.speed.memory_pool,
         };
         let sandbox = device.create(&filter, settings)?;
+        if let Some(failures) = observer.failures_to_watch() {
+            sandbox.watch(failures)?;
+        }
         for (file, offset) in probes {
             sandbox.add_probe(&file, offset)?;
         }
         if execute_only {
-            check_protection(sandbox.protection, policy.code.require_rmp)?;
+            check_protection(sandbox.protection, &policy.code)?;
         }
         let mapper = execute_only.then(|| Mapper::start(&sandbox, &policy.code));
         let mapper = mapper.transpose();
@@ -122,6 +124,36 @@ impl Supervisor {
             report: outputs.report,
             resources,
         })
+    }
+
+    /// Keeps the sandbox from changing, creating, moving or redirecting `paths`, whatever its policy.
+    pub fn protect(&mut self, paths: &[PathBuf]) -> Result<(), Error> {
+        paths.iter().try_for_each(|path| {
+            let protected = self.sandbox.protect(path);
+            protected.map_err(|error| Error::os(format_args!("protect {}", path.display()), error))
+        })?;
+        self.observer.protect(paths);
+        self.watch_failures()
+    }
+
+    /// The same for whatever marks a repository, at any depth beneath `top`.
+    pub fn protect_work_tree(&mut self, top: &Path) -> Result<(), Error> {
+        let protected = self.sandbox.protect_names(top, &crate::repository::MARKS);
+        protected.map_err(|error| Error::os(format_args!("protect {}", top.display()), error))?;
+        self.observer.protect_repositories(top);
+        self.watch_failures()
+    }
+
+    /// Has the summary and the log name what the host's file servers refuse: `paths`, and repositories.
+    pub fn explain_the_hosts_refusals(&mut self, paths: &[PathBuf]) -> Result<(), Error> {
+        self.observer.protect(paths);
+        self.observer.protect_repositories("/".as_ref());
+        self.watch_failures()
+    }
+
+    fn watch_failures(&self) -> Result<(), Error> {
+        let failures = self.observer.failures_to_watch();
+        failures.map_or(Ok(()), |failures| self.sandbox.watch(failures))
     }
 
     fn backstop(&self, deadline: Option<Instant>) -> Result<Option<Backstop>, Error> {
@@ -204,12 +236,18 @@ impl Supervisor {
     }
 }
 
-fn check_protection(reached: u32, require_rmp: bool) -> Result<(), Error> {
+fn check_protection(reached: u32, code: &Code) -> Result<(), Error> {
     const KEYS: &str = "this machine refuses execute-only pages in the RMP";
     let refuse = |message| Err(Error::new(libc::EOPNOTSUPP, message));
     match reached {
         PROTECTION_RMP => Ok(()),
-        PROTECTION_KEYS if require_rmp => refuse(format!("{KEYS}, and the policy has require_rmp")),
+        PROTECTION_KEYS if code.require_rmp => {
+            refuse(format!("{KEYS}, and the policy has require_rmp"))
+        }
+        PROTECTION_KEYS if code.execute_only == ExecuteOnly::Strict => refuse(format!(
+            "{KEYS}, and execute_only = \"strict\" does not accept a protection key, which the \
+             program can open; \"auto\" does"
+        )),
         PROTECTION_KEYS => {
             say(format_args!(
                 "{KEYS}; the code is guarded only by protection keys, which the program can open"
@@ -228,9 +266,17 @@ mod tests {
 
     #[test]
     fn a_weaker_protection_passes_only_where_the_policy_accepts_it() {
-        assert!(check_protection(PROTECTION_RMP, true).is_ok());
-        assert!(check_protection(PROTECTION_KEYS, false).is_ok());
-        assert!(check_protection(PROTECTION_KEYS, true).is_err());
-        assert!(check_protection(PROTECTION_OFF, false).is_err());
+        let auto = Code::default();
+        let (mut required, mut strict) = (auto.clone(), auto.clone());
+        required.require_rmp = true;
+        strict.execute_only = ExecuteOnly::Strict;
+        for (code, accepts_keys) in [(auto, true), (required, false), (strict, false)] {
+            assert!(check_protection(PROTECTION_RMP, &code).is_ok());
+            assert_eq!(
+                check_protection(PROTECTION_KEYS, &code).is_ok(),
+                accepts_keys
+            );
+            assert!(check_protection(PROTECTION_OFF, &code).is_err());
+        }
     }
 }

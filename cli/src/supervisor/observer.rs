@@ -1,29 +1,31 @@
 //! Turns the sandbox's events into the summary, the log, the trace and the lessons.
 
 use std::collections::BTreeMap;
-use std::fs::File;
 use std::io;
-use std::path::Path;
+use std::path::{Path, PathBuf};
 use std::time::{Duration, Instant};
 
 use vmpl_abi::device::{
     ACTION_ALLOW, ACTION_FAULT, ACTION_LOG, ACTION_PROBE, ACTION_RETURN, ACTION_SIGNAL,
-    EVENT_WAITING, Event,
+    EVENT_WAITING, Event, Failures,
 };
 use vmpl_device::Error;
 use vmpl_policy::{Call, Policy};
+use zerocopy::FromZeros;
 
-use super::audit::Auditor;
+use super::audit::{Auditor, Cause};
 use super::decode::{Decoded, Value};
-use super::incident::{Incident, Verdict};
+use super::harmless::{Sockets, is_harmless};
+use super::incident::{Incident, Outcome, Verdict};
 use super::lessons::Lessons;
 use super::log::{Context, Log, Record};
 use super::probe::Probe;
-use super::summary::Summary;
+use super::summary::{Ending, Summary};
 use super::task::Task;
 use super::trace::{self, Trace};
 use super::uses::{self, Use};
 use super::{Watch, say};
+use crate::destinations::Sink;
 
 /// A call that takes longer is shown before it returns.
 const PATIENCE: Duration = Duration::from_millis(500);
@@ -33,29 +35,37 @@ const MAX_DEAD: usize = 256;
 /// A call that Linux is running.
 struct Running {
     call: Call,
+    event: Event,
     /// Only where it is traced or logged.
     decoded: Option<Decoded>,
-    uses: Vec<Use>,
+    /// `None` if they could not be read.
+    uses: Option<Vec<Use>>,
     /// `None` once the trace has shown it.
     unshown_since: Option<Instant>,
 }
 
 pub struct Observer {
     summary: Summary,
-    log: Option<Log<File>>,
+    log: Option<Log<Sink>>,
     trace: Trace,
     shows_calls: bool,
     /// Whether the module must report every call.
     pub needs_trace: bool,
     probes: Vec<Probe>,
-    auditor: Option<Auditor>,
+    auditor: Auditor,
+    sockets: Sockets,
+    /// What `vmpl run` starts.
+    program: Option<PathBuf>,
+    /// It has exited with 0. A detached supervisor never learns that.
+    pub has_succeeded: bool,
+    unseen: u64,
     lessons: Option<Lessons>,
     running: BTreeMap<u32, Running>,
     sweep_at: usize,
 }
 
 impl Observer {
-    pub fn new(policy: &Policy, log: Option<File>, watch: Watch) -> Result<Self, Error> {
+    pub fn new(policy: &Policy, log: Option<Sink>, watch: Watch) -> Result<Self, Error> {
         let auditor = Auditor::new(policy, watch.program.as_deref(), !watch.audit);
         let log = log.map(|file| Log::start(file, policy, watch.audit));
         Ok(Self {
@@ -63,9 +73,13 @@ impl Observer {
             log: log.transpose().map_err(cannot_write("log"))?,
             trace: Trace::new(watch.trace_file),
             shows_calls: watch.trace,
-            needs_trace: watch.trace || watch.audit && auditor.is_some(),
+            needs_trace: watch.trace || auditor.needs_every_call(),
             probes: watch.probes,
             auditor,
+            sockets: Sockets::default(),
+            program: watch.program,
+            has_succeeded: false,
+            unseen: 0,
             lessons: watch.lessons.map(Lessons::new),
             running: BTreeMap::new(),
             sweep_at: MAX_DEAD,
@@ -77,8 +91,23 @@ impl Observer {
         self.log.is_some()
     }
 
-    pub fn is_learning(&self) -> bool {
-        self.lessons.is_some()
+    /// Makes [`Self::failures_to_watch`] grow.
+    pub fn protect(&mut self, paths: &[PathBuf]) {
+        self.auditor.protect(paths);
+    }
+
+    pub fn protect_repositories(&mut self, tree: &Path) {
+        self.auditor.protect_repositories(tree);
+    }
+
+    /// The failures that may be refusals of a file or a port.
+    pub fn failures_to_watch(&self) -> Option<Failures> {
+        let mut failures = Failures::new_zeroed();
+        for number in uses::calls().map(Call::number) {
+            failures.calls[number / 64] |= 1 << (number % 64);
+        }
+        failures.errnos = self.auditor.errnos().iter().map(|errno| 1 << errno).sum();
+        (failures.errnos != 0).then_some(failures)
     }
 
     /// How soon to call [`Self::flush`], even without events.
@@ -102,7 +131,7 @@ impl Observer {
                     let decoded = self
                         .shows_calls
                         .then(|| Decoded::new(task, call, event.args));
-                    self.enter(task, call, &event.args, decoded);
+                    self.enter(task, call, event, decoded, context);
                 }
             }
             _ => match Incident::of(event, context.policy) {
@@ -118,29 +147,48 @@ impl Observer {
     }
 
     fn record(&mut self, event: &Event, it: &Incident, call: Option<&Decoded>, context: Context) {
-        let is_new = self.summary.record(it, event);
+        let is_new = !self.learn(it, context.policy) && self.summary.record(it, event);
         if let Some(log) = &mut self.log {
             log.record(event, Record::of(event, it, call, context), is_new);
         }
     }
 
-    fn verdict(&mut self, task: &Task, event: &Event, verdict: Verdict, context: Context) {
+    /// Returns whether that settles the incident, so that the summary need not have it.
+    fn learn(&mut self, incident: &Incident, policy: &Policy) -> bool {
+        match (&mut self.lessons, incident) {
+            (Some(lessons), Incident::Verdict(verdict)) => lessons.add_verdict(*verdict, policy),
+            (Some(lessons), Incident::Refusal(it)) if !it.is_enforced => {
+                let Cause::Lacks(entry) = &it.cause else {
+                    return false;
+                };
+                // A file more does little harm, unlike all of UDP.
+                if !it.is_harmless || matches!(it.used, Use::File(..)) {
+                    lessons.add(entry.clone());
+                }
+                true
+            }
+            _ => false,
+        }
+    }
+
+    /// What libc wants of the call, if it is one that libc merely tries.
+    fn purpose(&mut self, task: &Task, call: Call, event: &Event) -> Option<&'static str> {
+        (call.name() == "socket").then(|| self.sockets.purpose(task, event))?
+    }
+
+    fn verdict(&mut self, task: &Task, event: &Event, mut verdict: Verdict, context: Context) {
+        if let (Some(call), Outcome::Denied(_)) = (verdict.call, verdict.outcome) {
+            verdict.harmless = self.purpose(task, call, event);
+        }
         let is_read = self.shows_calls || self.log.is_some();
         let call = verdict.call.filter(|_| is_read);
         let decoded = call.map(|call| Decoded::new(task, call, event.args));
-        let lessons = self.lessons.as_mut();
-        if !lessons.is_some_and(|it| it.add_verdict(verdict, context.policy)) {
-            self.record(
-                event,
-                &Incident::Verdict(verdict),
-                decoded.as_ref(),
-                context,
-            );
-        }
+        let incident = Incident::Verdict(verdict);
+        self.record(event, &incident, decoded.as_ref(), context);
         match verdict.call.filter(|_| event.action == ACTION_LOG) {
-            Some(call) if self.needs_trace => self.enter(task, call, &event.args, decoded),
+            Some(call) if self.needs_trace => self.enter(task, call, event, decoded, context),
             None if self.shows_calls => {
-                let reason = context.policy.reason(verdict.rule);
+                let reason = verdict.reason(context.policy);
                 let text = trace::stopped(event, decoded.as_ref(), verdict, &reason);
                 self.show(task, text);
             }
@@ -148,9 +196,19 @@ impl Observer {
         }
     }
 
-    fn enter(&mut self, task: &Task, call: Call, args: &[u64; 6], decoded: Option<Decoded>) {
-        if let Some(lessons) = &mut self.lessons {
-            lessons.add_call(task, call, args);
+    fn enter(
+        &mut self,
+        task: &Task,
+        call: Call,
+        event: &Event,
+        decoded: Option<Decoded>,
+        context: Context,
+    ) {
+        if self.lessons.is_some()
+            && self.purpose(task, call, event).is_none()
+            && let Some(lessons) = &mut self.lessons
+        {
+            lessons.add_call(task, call, &event.args);
         }
         let decoded = decoded.filter(|_| self.shows_calls);
         if ["exit", "exit_group"].contains(&call.name()) {
@@ -161,28 +219,34 @@ impl Observer {
         }
         let running = Running {
             call,
+            event: *event,
             unshown_since: decoded.is_some().then(Instant::now),
             decoded,
-            uses: self.uses(task, call, args),
+            uses: match self.auditor.needs_every_call() {
+                true => uses::of_call(task, call, &event.args),
+                false => Some(Vec::new()),
+            },
         };
         self.running.insert(task.tid, running);
         if self.running.len() > self.sweep_at {
-            self.show_unfinished(Duration::ZERO);
-            self.running.retain(|&tid, _| exists(tid));
+            self.give_up_on(|tid| !exists(tid), context);
             self.sweep_at = self.running.len() + MAX_DEAD;
         }
     }
 
-    fn uses(&self, task: &Task, call: Call, args: &[u64; 6]) -> Vec<Use> {
-        match self.auditor {
-            Some(_) => uses::of_call(task, call, args),
-            None => Vec::new(),
+    /// Forgets the calls of these threads. They will never return, but have used what they used.
+    fn give_up_on(&mut self, is_gone: impl Fn(u32) -> bool, context: Context) {
+        self.show_unfinished(Duration::ZERO);
+        let gone = Vec::from_iter(self.running.extract_if(.., |&tid, _| is_gone(tid)));
+        for (tid, running) in gone {
+            let (task, result) = (Task::gone_on(tid), Err(libc::EINTR as u16));
+            self.judge(&task, &running.event, running.uses, result, context);
         }
     }
 
     fn leave(&mut self, task: &Task, event: &Event, context: Context) {
         let result = trace::result_of(event.result);
-        let uses = if self.needs_trace {
+        if self.needs_trace {
             let Some(running) = self.returning(event) else {
                 return;
             };
@@ -192,17 +256,44 @@ impl Observer {
                 }
                 self.show(task, trace::returned(task, &decoded, result));
             }
-            running.uses
-        } else {
-            // It has failed with EACCES, and so has changed nothing.
-            let call = Call::from_number(event.number as usize);
-            call.map_or(Vec::new(), |call| self.uses(task, call, &event.args))
+            if self.auditor.needs_every_call() {
+                return self.judge(task, event, running.uses, result, context);
+            }
+        }
+        // A call that was refused has changed nothing, so it is not too late to look.
+        let call = Call::from_number(event.number as usize);
+        if let Some(call) = call.filter(|_| self.auditor.may_refuse(result)) {
+            let uses = uses::of_call(task, call, &event.args);
+            self.judge(task, event, uses, result, context);
+        }
+    }
+
+    fn judge(
+        &mut self,
+        task: &Task,
+        event: &Event,
+        uses: Option<Vec<Use>>,
+        result: Result<u64, u16>,
+        context: Context,
+    ) {
+        let Some(uses) = uses else {
+            self.unseen += u64::from(self.auditor.may_refuse(result));
+            return;
         };
-        let refusals = self.auditor.as_mut().map(|it| it.judge(uses, result));
-        for refusal in refusals.into_iter().flatten() {
-            match &mut self.lessons {
-                Some(lessons) => lessons.add(refusal.remedy),
-                None => self.record(event, &Incident::Refusal(refusal), None, context),
+        for mut refusal in self.auditor.judge(&uses, result) {
+            refusal.is_harmless = is_harmless(task, event, &refusal.used);
+            self.record(event, &Incident::Refusal(refusal), None, context);
+        }
+    }
+
+    /// For a program that did not start. The image's `[files]` can refuse that exec, with no event.
+    pub fn explain_launch(&mut self) {
+        let program = self.program.as_ref().and_then(|it| it.canonicalize().ok());
+        let uses = program.map(|path| uses::of_exec(&Task::waiting(std::process::id()), path));
+        let refused = Err(libc::EACCES as u16);
+        for refusal in self.auditor.judge(&uses.unwrap_or_default(), refused) {
+            if let Some(reason) = refusal.reason() {
+                say(format_args!("denied {} ({reason})", refusal.used));
             }
         }
     }
@@ -255,10 +346,21 @@ impl Observer {
 
     /// `lost` events never reached us.
     pub fn finish(mut self, context: Context, lost: u64) -> Result<(), Error> {
-        self.show_unfinished(Duration::ZERO);
-        self.flush()?;
-        self.summary.lines(context, lost).into_iter().for_each(say);
-        let finished = self.log.map_or(Ok(()), |log| log.finish(lost));
+        self.give_up_on(|_| true, context);
+        let ending = Ending {
+            has_succeeded: self.has_succeeded,
+            lost,
+            unseen: self.unseen,
+            unlearned: self.lessons.as_ref().map_or(0, |it| it.dropped),
+        };
+        let flushed = self.flush();
+        self.summary
+            .lines(context, ending)
+            .into_iter()
+            .for_each(say);
+        flushed?;
+        let dropped = lost.saturating_add(self.unseen);
+        let finished = self.log.map_or(Ok(()), |log| log.finish(dropped));
         finished.map_err(cannot_write("log"))
     }
 }

@@ -1,6 +1,5 @@
 //! The files that the user asks for, and the JSON that goes into them.
 
-use std::fs::File;
 use std::io::{self, Write};
 use std::path::PathBuf;
 
@@ -9,36 +8,41 @@ use serde_json::ser::{Formatter, Serializer};
 use vmpl_device::Error;
 use vmpl_policy::Escaped;
 
-use crate::destinations::Destinations;
+use crate::destinations::{Destinations, Sink};
 
 #[derive(clap::Args)]
 pub struct OutputPaths {
-    /// Write denied and logged calls and reads of protected code, as JSON lines
+    /// Write denied and logged calls and reads of protected code, as JSON lines [default: $VMPL_LOG]
     #[arg(long, value_name = "FILE")]
     log: Option<PathBuf>,
 
-    /// Write how much code was protected, as JSON
+    /// Write how much code was protected, as JSON [default: $VMPL_REPORT]
     #[arg(long, value_name = "FILE")]
     report: Option<PathBuf>,
 }
 
 /// They are closed on exec.
 pub struct Outputs {
-    pub log: Option<File>,
-    pub report: Option<File>,
+    pub log: Option<Sink>,
+    pub report: Option<Sink>,
 }
 
 impl OutputPaths {
-    pub fn create(&self, destinations: &mut Destinations) -> Result<Outputs, Error> {
+    pub fn claim(&self, destinations: &mut Destinations) -> Result<Outputs, Error> {
+        let mut claim = |named: &Option<PathBuf>, variable| {
+            let implied = std::env::var_os(variable).filter(|path| !path.is_empty());
+            let path = named.clone().or(implied.map(PathBuf::from));
+            path.map(|path| destinations.claim(&path)).transpose()
+        };
         Ok(Outputs {
-            log: destinations.create(self.log.as_deref())?,
-            report: destinations.create(self.report.as_deref())?,
+            log: claim(&self.log, "VMPL_LOG")?.map(Sink::lines),
+            report: claim(&self.report, "VMPL_REPORT")?.map(Sink::one_line),
         })
     }
 }
 
 impl Outputs {
-    pub fn iter(&self) -> impl Iterator<Item = &File> {
+    pub fn iter(&self) -> impl Iterator<Item = &Sink> {
         self.log.iter().chain(&self.report)
     }
 }

@@ -52,7 +52,10 @@ pub fn find_all(probes: &[Probe]) -> Result<Vec<(File, u64)>> {
         let (file, offset) = Probe::find(probe)?;
         let metadata = file.metadata()?;
         match places.insert((metadata.dev(), metadata.ino(), offset), probe) {
-            Some(other) => bail!("the probes {other} and {probe} name the same instruction"),
+            Some(other) => {
+                let both = format!("{other} and {probe}");
+                bail!("the probes {} name the same instruction", Escaped(&both))
+            }
             None => Ok((file, offset)),
         }
     };

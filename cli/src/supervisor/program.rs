@@ -1,5 +1,6 @@
 //! What the supervisor's child does to become the confined program.
 
+use std::collections::BTreeMap;
 use std::ffi::OsString;
 use std::io::ErrorKind;
 use std::os::fd::RawFd;
@@ -51,8 +52,11 @@ impl Program {
             return exit::FAILURE;
         }
         let mut command = Command::new(&self.name);
-        command.args(&self.args).envs(self.variables.clone());
-        let error = sys::exec(&mut command, &self.keep_fds);
+        let is_replaced = |name: &OsString| self.variables.iter().any(|(it, _)| it == name);
+        let inherited = std::env::vars_os().filter(|(name, _)| !is_replaced(name));
+        let own = BTreeMap::from_iter(self.variables.clone());
+        let environment = inherited.chain(own).collect();
+        let error = sys::exec(command.args(&self.args), environment, &self.keep_fds);
         let path = Path::new(&self.name);
         let is_path = self.name.as_encoded_bytes().contains(&b'/');
         let (status, reason) = match error.kind() {
@@ -60,6 +64,10 @@ impl Program {
                 (exit::NOT_FOUND, "its interpreter is missing".to_owned())
             }
             ErrorKind::NotFound => (exit::NOT_FOUND, "not found".to_owned()),
+            _ if error.raw_os_error() == Some(libc::ENOEXEC) => {
+                let found = self.path().unwrap_or_default();
+                (exit::CANNOT_RUN, crate::exec::why_unfit(&found))
+            }
             _ => (exit::CANNOT_RUN, error.to_string()),
         };
         say(format_args!("cannot run {}: {reason}", path.display()));

@@ -7,123 +7,188 @@ use std::fmt::Display;
 use vmpl_abi::device::Event;
 use vmpl_policy::{Call, Errno, Origin, Policy};
 
-use super::audit::{Entry, Refusal};
-use super::incident::{Incident, Outcome, Verdict, Violation};
+use super::audit::{Cause, Refusal};
+use super::incident::{Abi, Incident, Outcome, Verdict, Violation};
 use super::log::Context;
-use super::mapper::Files;
+use super::tally::Tally;
+use super::uses::Use;
 
-/// Of calls, and again of files and ports.
+/// Of calls, again of files and ports, and again of what is harmless.
 const MAX_SHOWN: usize = 12;
 const MAX_VIOLATIONS: usize = 3;
-/// A sound proxy reports about one kind for each call. A broken one must not use up our memory.
-const MAX_KINDS: usize = 4096;
+const MAX_GAPS: usize = 3;
 /// Under a rule about arguments, calls of one kind may need different remedies.
 const MAX_SAMPLES: usize = 4;
 
 #[derive(Default)]
 pub struct Summary {
-    /// With the arguments of the first few.
-    calls: BTreeMap<Verdict, (Vec<[u64; 6]>, u64)>,
-    /// The first that each entry would have allowed, their number, and whether they differed.
-    refusals: BTreeMap<Entry, (Refusal, u64, bool)>,
-    /// The last read of each page, with its place among all reads, and their number.
-    pages: BTreeMap<(u64, u64), (u64, Violation, u64)>,
-    reads: u64,
+    /// With the arguments of the last few.
+    calls: Tally<Verdict, Vec<[u64; 6]>>,
+    /// The last that each change to a policy would have allowed, and whether they differed.
+    refusals: Tally<(bool, Cause), (Refusal, bool)>,
+    /// By whether it was enforced, and what it was.
+    harmless: Tally<(bool, String), ()>,
+    /// The last read of each page.
+    pages: Tally<(u64, u64), Violation>,
 }
 
-/// `None` if `map` is too full to take another key.
-fn slot<K: Ord, V>(map: &mut BTreeMap<K, V>, key: K, new: impl FnOnce() -> V) -> Option<&mut V> {
-    let has_room = map.len() < MAX_KINDS || map.contains_key(&key);
-    has_room.then(|| map.entry(key).or_insert_with(new))
+/// How the run went, besides its incidents.
+#[derive(Clone, Copy, Default)]
+pub struct Ending {
+    /// The program is known to have exited with 0.
+    pub has_succeeded: bool,
+    /// Events that never reached us.
+    pub lost: u64,
+    /// Calls that may have been refused, and whose file or port we could not read.
+    pub unseen: u64,
+    /// Entries for which `vmpl policy learn` had no room.
+    pub unlearned: u64,
 }
 
 impl Summary {
     /// Returns whether it is the first of its kind.
     pub fn record(&mut self, incident: &Incident, event: &Event) -> bool {
-        let count = self.counter(incident, event);
-        count.is_some_and(|count| std::mem::replace(count, *count + u64::from(event.count)) == 0)
-    }
-
-    fn counter(&mut self, incident: &Incident, event: &Event) -> Option<&mut u64> {
+        let count = event.count;
+        let mut harmless =
+            |is_enforced, what| self.harmless.add((is_enforced, what), count, || ()).1;
         match incident {
             Incident::Verdict(kind) => {
-                let (samples, count) = slot(&mut self.calls, *kind, Default::default)?;
-                if samples.len() < MAX_SAMPLES && !samples.contains(&event.args) {
-                    samples.push(event.args);
+                if let Some(purpose) = kind.harmless {
+                    return harmless(kind.is_enforced, purpose.to_owned());
                 }
-                Some(count)
+                // Other registers hold whatever was left in them.
+                let mut args = event.args;
+                args[kind.call.map_or(0, |call| call.params().len())..].fill(0);
+                let (samples, is_new) = self.calls.add(*kind, count, Vec::new);
+                samples.retain(|other| *other != args);
+                samples.insert(0, args);
+                samples.truncate(MAX_SAMPLES);
+                is_new
             }
-            Incident::Refusal(refusal) => {
-                let (key, new) = (refusal.remedy.clone(), || (refusal.clone(), 0, false));
-                let (first, count, differed) = slot(&mut self.refusals, key, new)?;
-                *differed |= first.used != refusal.used;
-                Some(count)
+            Incident::Refusal(it) if it.is_harmless => {
+                harmless(it.is_enforced, format!("{}{}", it.used, aside(it.reason())))
+            }
+            Incident::Refusal(it) => {
+                let (key, new) = ((it.by_image, it.cause.clone()), || (it.clone(), false));
+                let ((last, differed), is_new) = self.refusals.add(key, count, new);
+                *differed |= last.used != it.used;
+                last.used.clone_from(&it.used);
+                is_new
             }
             Incident::Violation(read) => {
-                self.reads += u64::from(event.count);
-                let page = slot(&mut self.pages, read.page(), || (0, *read, 0))?;
-                (page.0, page.1) = (self.reads, *read);
-                Some(&mut page.2)
+                let (last, is_new) = self.pages.add(read.page(), count, || *read);
+                *last = *read;
+                is_new
             }
         }
     }
 
-    pub fn lines(&self, context: Context, dropped: u64) -> Vec<String> {
-        let mut lines = self.call_lines(context.policy, dropped);
+    pub fn lines(&self, context: Context, ending: Ending) -> Vec<String> {
+        let mut lines = self.harmless_lines(ending.has_succeeded);
+        lines.extend(self.call_lines(context.policy));
         lines.extend(self.refusal_lines());
-        // The last read is the one that the program may have died of.
-        let mut pages: Vec<_> = self.pages.values().collect();
-        pages.sort_by_key(|page| Reverse(page.0));
-        let mut rest = self.reads;
-        for &(_, read, count) in pages.into_iter().take(MAX_VIOLATIONS) {
-            lines.extend(read.describe(count, context.files));
-            rest -= count;
+        let mut rest = self.pages.total;
+        for (_, page) in self.pages.latest().into_iter().take(MAX_VIOLATIONS) {
+            lines.extend(page.value.describe(page.count, context));
+            rest -= page.count;
         }
         if rest > 0 {
             lines.push(format!("and blocked reads of other code {}", times(rest)));
         }
+        // Even among routine calls: a flood of those could hide anything.
+        for (count, what) in [
+            (ending.lost, "more calls came too fast to be counted"),
+            (
+                ending.unseen,
+                "more calls used a file or port whose name could not be read",
+            ),
+            (ending.unlearned, "more entries were too many to be learned"),
+        ] {
+            lines.extend((count > 0).then(|| format!("{count} {what}")));
+        }
+        // Whether or not the rule was met: a program that goes round it meets nothing.
+        let gaps = context.policy.gaps();
+        let more = gaps.len().saturating_sub(MAX_GAPS);
+        lines.extend(gaps.into_iter().take(MAX_GAPS));
+        lines.extend((more > 0).then(|| format!("and `vmpl policy check` shows {more} more")));
         lines
     }
 
-    fn call_lines(&self, policy: &Policy, dropped: u64) -> Vec<String> {
+    /// They explain nothing in a run that went well. An audit cannot know whether it would have.
+    fn harmless_lines(&self, has_succeeded: bool) -> Vec<String> {
+        let line = |is_enforced| {
+            let kinds = self.harmless.latest().into_iter().map(|(key, _)| key);
+            let kinds = kinds.filter(|key| key.0 == is_enforced);
+            let mut names = Vec::from_iter(kinds.map(|key| key.1.as_str()));
+            if names.len() > MAX_SHOWN {
+                names.splice(MAX_SHOWN.., ["and more"]);
+            }
+            let (denied, list) = (denied(is_enforced), names.join(", "));
+            let is_wanted = !(names.is_empty() || is_enforced && has_succeeded);
+            is_wanted.then(|| format!("{denied} what most programs do without: {list}"))
+        };
+        [true, false].into_iter().filter_map(line).collect()
+    }
+
+    fn call_lines(&self, policy: &Policy) -> Vec<String> {
         let routine = |kind: &Verdict| {
             // Programs probe for calls all the time, and nobody chose this policy.
-            let is_probe = kind.outcome == Outcome::Denied(Errno::ENOSYS.0);
+            let is_probe =
+                kind.outcome == Outcome::Denied(Errno::ENOSYS.0) && kind.abi == Abi::Native;
             let falls_back = policy.origin(kind.rule) == Some(Origin::Fallback);
             is_probe && policy.decider(kind.rule).has_built_in_syscalls()
                 || falls_back && kind.is_enforced
         };
-        let mut kinds: Vec<_> = self.calls.iter().filter(|(k, _)| !routine(k)).collect();
-        kinds.sort_by_key(|&(kind, &(_, count))| (kind.outcome, Reverse(count)));
+        let mut kinds = self.calls.latest();
+        kinds.retain(|(kind, _)| !routine(kind));
+        kinds.sort_by_key(|(it, _)| (it.outcome != Outcome::Killed, it.outcome == Outcome::Logged));
+        let more = kinds.len().saturating_sub(MAX_SHOWN);
+        kinds.truncate(MAX_SHOWN);
+        kinds.sort_by_key(|&(kind, tally)| (kind.outcome, Reverse(tally.count), kind));
         let mut lines = Vec::new();
-        for &(kind, (samples, count)) in kinds.iter().take(MAX_SHOWN) {
-            lines.push(kind.describe(*count, policy));
-            let remedies = samples.iter().map(|args| policy.remedy(kind.call?, args));
+        for (kind, tally) in kinds {
+            lines.push(kind.describe(tally.count, policy));
+            let remedies = (tally.value.iter()).map(|args| policy.remedy(kind.call?, args));
             lines.extend(BTreeSet::from_iter(remedies.flatten()).iter().map(advice));
         }
-        if let more @ 1.. = kinds.len().saturating_sub(MAX_SHOWN) {
-            lines.push(format!("and {more} more denied or logged"));
-        }
-        // Even among routine calls: a flood of those could hide anything.
-        if dropped > 0 {
-            lines.push(format!("{dropped} more calls came too fast to be counted"));
-        }
+        lines.extend((more > 0).then(|| format!("and {more} more denied or logged")));
         lines
     }
 
     fn refusal_lines(&self) -> Vec<String> {
-        let mut lines = Vec::new();
-        for (remedy, (first, count, differed)) in self.refusals.iter().take(MAX_SHOWN) {
-            let (verb, times) = (denied(first.is_enforced), times(*count));
+        // Directories take turns, so that a walk through one hides nothing elsewhere.
+        let mut turns = BTreeMap::new();
+        let mut kinds = Vec::from_iter(self.refusals.latest().into_iter().map(|(_, kind)| {
+            let directory = match &kind.value.0.used {
+                Use::File(_, path) => path.parent(),
+                _ => None,
+            };
+            let turn = turns
+                .entry(directory)
+                .and_modify(|it| *it += 1)
+                .or_insert(0);
+            (*turn, kind)
+        }));
+        kinds.sort_by_key(|&(turn, _)| turn);
+        kinds.truncate(MAX_SHOWN);
+        kinds.sort_by_key(|(_, kind)| kind.last);
+        let (mut lines, mut rest) = (Vec::new(), self.refusals.total);
+        for (_, kind) in kinds {
+            let (last, differed) = &kind.value;
+            let (verb, times) = (denied(last.is_enforced), times(kind.count));
             let others = if *differed { " and the like" } else { "" };
-            lines.push(format!("{verb} {}{others} {times}", first.used));
-            lines.push(advice(remedy));
+            let reason = aside(last.reason());
+            lines.push(format!("{verb} {}{others} {times}{reason}", last.used));
+            lines.extend(last.remedy().map(advice));
+            rest -= kind.count;
         }
-        if let more @ 1.. = self.refusals.len().saturating_sub(MAX_SHOWN) {
-            lines.push(format!("and {more} more files or ports"));
-        }
+        lines.extend((rest > 0).then(|| format!("and other files or ports {}", times(rest))));
         lines
     }
+}
+
+fn aside(reason: Option<String>) -> String {
+    reason.map(|it| format!(" ({it})")).unwrap_or_default()
 }
 
 fn advice(remedy: impl Display) -> String {
@@ -145,7 +210,7 @@ fn times(count: u64) -> String {
 }
 
 impl Violation {
-    fn describe(&self, count: u64, files: &Files) -> [String; 2] {
+    fn describe(&self, count: u64, Context { policy, files }: Context) -> [String; 2] {
         let (code, reader) = (self.code.show(files), self.reader.show(files));
         let call = self.call.map(|call| format!("{call} at "));
         let (call, times) = (call.unwrap_or_default(), times(count));
@@ -155,14 +220,20 @@ impl Violation {
         };
         [
             format!("blocked a read of the code at {code} {times} (by {call}{reader})"),
-            advice(format_args!("put in [code]: {remedy}")),
+            match self.is_by_image(policy, files) {
+                true => "  the image's policy protects that code".to_owned(),
+                false => advice(format_args!("put in [code]: {remedy}")),
+            },
         ]
     }
 }
 
 impl Verdict {
     fn describe(&self, count: u64, policy: &Policy) -> String {
-        let call = self.call.map_or("an unknown or 32-bit call", Call::name);
+        let call = match self.abi {
+            Abi::Native => self.call.map_or("an unknown call", Call::name),
+            Abi::X32(call) => call.map_or("a call", Call::name),
+        };
         let (denied, times) = (denied(self.is_enforced), times(count));
         let what = match self.outcome {
             Outcome::Killed if self.is_enforced => format!("killed the sandbox for {call}"),
@@ -170,7 +241,7 @@ impl Verdict {
             Outcome::Denied(errno) => format!("{denied} {call} {times} with {}", Errno(errno)),
             Outcome::Logged => format!("logged {call} {times}"),
         };
-        format!("{what} ({})", policy.reason(self.rule))
+        format!("{what} ({})", self.reason(policy))
     }
 }
 
@@ -180,8 +251,10 @@ mod tests {
     use vmpl_filter::{Action, Filter};
     use zerocopy::FromZeros;
 
+    use super::super::audit::{Entry, Key};
     use super::super::incident::Place;
-    use super::super::mapper::CodeFile;
+    use super::super::mapper::{CodeFile, Files};
+    use super::super::uses::Deed;
     use super::*;
 
     const POLICY: &str = "version = 1
@@ -231,7 +304,11 @@ mod tests {
             summary.record(&Incident::of(&event, policy).unwrap(), &event);
         }
         let files = &Files::default();
-        summary.lines(Context { policy, files }, dropped)
+        let ending = Ending {
+            lost: dropped,
+            ..Ending::default()
+        };
+        summary.lines(Context { policy, files }, ending)
     }
 
     #[test]
@@ -269,7 +346,7 @@ mod tests {
             [
                 "killed the sandbox for ptrace (the rule at p.toml:5)",
                 "denied bpf once with EPERM (no policy can allow it)",
-                "denied an unknown or 32-bit call 2 times with ENOSYS (no policy can allow it)",
+                "denied an unknown call 2 times with ENOSYS (no policy can allow it)",
                 "denied mkdir once with ENOSYS (not in `allow` in p.toml)",
                 "logged unlink once (the rule at p.toml:2)",
                 "7 more calls came too fast to be counted",
@@ -301,7 +378,7 @@ mod tests {
             summary.record(&Incident::Violation(read), &once());
         }
         let (policy, files) = (&Policy::built_in(), &files);
-        let lines = summary.lines(Context { policy, files }, 0);
+        let lines = summary.lines(Context { policy, files }, Ending::default());
         assert_eq!(
             lines[..4],
             [
@@ -312,6 +389,75 @@ mod tests {
             ]
         );
         assert_eq!(lines[6..], ["and blocked reads of other code once"]);
+
+        let policy = &mut Policy::built_in();
+        policy.bind(Policy::built_in());
+        let lines = summary.lines(Context { policy, files }, Ending::default());
+        assert_eq!(lines[1], "  the image's policy protects that code");
+    }
+
+    #[test]
+    fn the_x32_abi_and_the_image_are_named_even_with_the_built_in_rules() {
+        let mut policy = Policy::built_in();
+        policy.bind(Policy::parse("version = 1", "the image's policy").unwrap());
+        let calls = [
+            libc::SYS_mount,
+            1 << 30 | libc::SYS_getpid,
+            1 << 30 | 520,
+            -1,
+        ];
+        assert_eq!(
+            lines_under(&policy.compile(), &policy, calls, 0),
+            [
+                "denied mount once with EPERM (the image's policy, which has the built-in rules)",
+                "denied a call once with ENOSYS (it used the x32 ABI, which no policy can allow)",
+                "denied getpid once with ENOSYS (it used the x32 ABI, which no policy can allow)",
+            ]
+        );
+    }
+
+    #[test]
+    fn no_flood_crowds_out_the_last_refusal_or_one_elsewhere() {
+        let mut summary = Summary::default();
+        let mut refuse = |path: String, is_harmless| {
+            let refusal = Refusal {
+                used: Use::File(Deed::Read, path.clone().into()),
+                cause: Cause::Lacks(Entry::exact(Key::Read, path)),
+                by_image: false,
+                is_enforced: true,
+                is_harmless,
+            };
+            summary.record(&Incident::Refusal(refusal), &once());
+        };
+        (0..10_000).for_each(|n| refuse(format!("/a/{n}"), false));
+        refuse("/z/cause".into(), false);
+        (0..100).for_each(|n| refuse(format!("/b/{n}"), false));
+        (0..10_000).for_each(|n| refuse(format!("/locale/{n}/x"), true));
+        let (policy, files) = (&Policy::built_in(), &Files::default());
+        let lines = |has_succeeded| {
+            let ending = Ending {
+                has_succeeded,
+                ..Ending::default()
+            };
+            summary.lines(Context { policy, files }, ending)
+        };
+        let (passed, failed) = (lines(true), lines(false));
+        for line in ["denied reading /z/cause once", "denied reading /b/99 once"] {
+            assert!(passed.contains(&line.to_owned()), "{passed:#?}");
+        }
+        assert_eq!(
+            passed[2 * MAX_SHOWN..],
+            ["and other files or ports 10089 times"]
+        );
+        assert_eq!(failed[1..], passed);
+        assert!(failed[0].contains("without: reading /locale/9999/x, ") && failed[0].len() < 400);
+    }
+
+    #[test]
+    fn the_last_denied_call_is_shown_however_rare() {
+        let policy = Policy::parse("version = 1\n[syscalls]", "p.toml").unwrap();
+        let lines = lines(&policy, (0..14).chain(0..14).chain([libc::SYS_mkdir]), 0);
+        assert!(lines[MAX_SHOWN - 1].starts_with("denied mkdir once"));
     }
 
     #[test]

@@ -2,6 +2,7 @@
 
 #![expect(unsafe_code, reason = "wraps libc")]
 
+use std::ffi::OsString;
 use std::fs::File;
 use std::io::{self, ErrorKind, Read};
 use std::os::fd::{AsFd, BorrowedFd, FromRawFd, RawFd};
@@ -13,6 +14,8 @@ use std::{mem, ptr};
 
 use libc::{c_int, sigset_t};
 use rustix::process::Pid;
+
+pub use crate::boot::signals::suffer;
 
 fn check(result: c_int) -> io::Result<c_int> {
     match result {
@@ -56,7 +59,11 @@ extern "C" fn record_inheritance() {
 
 /// Executes `command` with the signal state that this process began with, and with only the
 /// standard descriptors and those in `keep`.
-pub fn exec(command: &mut Command, keep: &[RawFd]) -> io::Error {
+pub fn exec(
+    command: &mut Command,
+    environment: Vec<(OsString, OsString)>,
+    keep: &[RawFd],
+) -> io::Error {
     let inherited = INHERITANCE.get().expect("constructors run before main");
     let keep = keep.to_vec();
     let prepare = move || {
@@ -80,8 +87,14 @@ pub fn exec(command: &mut Command, keep: &[RawFd]) -> io::Error {
             .map(drop)
         }
     };
-    // SAFETY: `exec` does not fork, so the closure runs in an ordinary process.
-    unsafe { command.pre_exec(prepare) }.exec()
+    // SAFETY: `exec` does not fork, so the closures run in an ordinary process with one thread.
+    unsafe { crate::exec::as_a_shell_does(command.pre_exec(prepare), environment) };
+    command.exec()
+}
+
+/// Whether our caller gave us no stdin at all.
+pub fn stdin_was_closed() -> bool {
+    INHERITANCE.get().is_some_and(|it| it.closed[0])
 }
 
 pub fn is_open(fd: RawFd) -> bool {
@@ -139,18 +152,6 @@ fn only(signal: c_int) -> sigset_t {
         let mut set = mem::zeroed();
         libc::sigaddset(&mut set, signal);
         set
-    }
-}
-
-/// Lets the blocked `signal` stop or end this process. Returns once it has been continued.
-pub fn suffer(signal: c_int) {
-    let set = only(signal);
-    // SAFETY: the default action runs none of our code.
-    unsafe {
-        libc::signal(signal, libc::SIG_DFL);
-        libc::raise(signal);
-        libc::sigprocmask(libc::SIG_UNBLOCK, &set, ptr::null_mut());
-        libc::sigprocmask(libc::SIG_BLOCK, &set, ptr::null_mut());
     }
 }
 

@@ -2,35 +2,57 @@
 //!
 //! Its other threads run on and can change all of this, so it describes and never decides.
 
-use std::cell::OnceCell;
+use std::cell::{Cell, OnceCell};
 use std::ffi::OsStr;
 use std::fs::{self, File};
+use std::io::Read;
+use std::net::TcpListener;
 use std::os::unix::ffi::OsStrExt;
 use std::os::unix::fs::FileExt;
 use std::path::{Component, Path, PathBuf};
 
+use rustix::process::{Pid, PidfdFlags, PidfdGetfdFlags, pidfd_getfd, pidfd_open};
 use vmpl_code_map::PAGE_SIZE;
 
 pub const MAX_PATH: usize = libc::PATH_MAX as usize;
 /// As in Linux.
 const MAX_LINKS: u32 = 40;
+const MAX_COMMAND: u64 = 64 << 10;
 
 pub struct Task {
     pub tid: u32,
     /// Unlike `process_vm_readv`, it fails on a page that a userfaultfd would make us wait for.
     memory: OnceCell<Option<File>>,
+    /// A read of memory has failed.
+    has_missed: Cell<bool>,
 }
 
 impl Task {
     pub fn waiting(tid: u32) -> Self {
-        let memory = OnceCell::new();
-        Self { tid, memory }
+        Self {
+            tid,
+            memory: OnceCell::new(),
+            has_missed: Cell::new(false),
+        }
     }
 
     /// One that has gone on since the event: its memory says nothing about that.
     pub fn gone_on(tid: u32) -> Self {
-        let memory = OnceCell::from(None);
-        Self { tid, memory }
+        Self {
+            memory: OnceCell::from(None),
+            ..Self::waiting(tid)
+        }
+    }
+
+    /// What `look` finds, or `None` if the task has gone on, has died or is closed to us.
+    pub fn examine<T>(&self, look: impl FnOnce() -> Vec<T>) -> Option<Vec<T>> {
+        if self.memory.get().is_some_and(Option::is_none) {
+            return None;
+        }
+        self.has_missed.set(false);
+        let found = look();
+        let is_blind = || self.has_missed.get() || self.executable().is_none();
+        (!found.is_empty() || !is_blind()).then_some(found)
     }
 
     fn entry(&self, name: &str) -> PathBuf {
@@ -39,10 +61,13 @@ impl Task {
 
     pub fn bytes(&self, address: u64, size: usize) -> Option<Vec<u8>> {
         let open = || File::open(self.entry("mem")).ok();
-        let memory = self.memory.get_or_init(open).as_ref()?;
-        let mut bytes = vec![0; size];
-        memory.read_exact_at(&mut bytes, address).ok()?;
-        (address != 0).then_some(bytes)
+        if address == 0 {
+            return None;
+        }
+        let (memory, mut bytes) = (self.memory.get_or_init(open).as_ref(), vec![0; size]);
+        let read = memory.and_then(|it| it.read_exact_at(&mut bytes, address).ok());
+        self.has_missed.update(|it| it || read.is_none());
+        read.map(|()| bytes)
     }
 
     pub fn words<const N: usize>(&self, address: u64) -> Option<[u64; N]> {
@@ -78,6 +103,14 @@ impl Task {
         fs::read_link(self.entry("exe")).ok()
     }
 
+    /// The start of the command line.
+    pub fn command(&self) -> Vec<u8> {
+        let mut text = Vec::new();
+        let file = File::open(self.entry("cmdline"));
+        let _ = file.and_then(|it| it.take(MAX_COMMAND).read_to_end(&mut text));
+        text
+    }
+
     /// A path, or something like `pipe:[7]`.
     pub fn descriptor(&self, fd: i32) -> Option<PathBuf> {
         let name = match fd {
@@ -93,6 +126,14 @@ impl Task {
         let size = rustix::fs::getxattr(socket, "system.sockprotoname", &mut name).ok()?;
         let name = str::from_utf8(&name[..size]).ok()?;
         Some(name.trim_end_matches('\0').to_owned())
+    }
+
+    /// Whether the socket has no port yet.
+    pub fn is_unbound(&self, fd: i32) -> Option<bool> {
+        let thread = PidfdFlags::from_bits_retain(libc::PIDFD_THREAD);
+        let task = pidfd_open(Pid::from_raw(self.tid.try_into().ok()?)?, thread).ok()?;
+        let socket = pidfd_getfd(task, fd, PidfdGetfdFlags::empty()).ok()?;
+        Some(TcpListener::from(socket).local_addr().ok()?.port() == 0)
     }
 
     /// The file that is mapped at `address`, and the offset in it.
@@ -126,7 +167,10 @@ impl Task {
         loop {
             let mut components = rest.components();
             let Some(component) = components.next() else {
-                return Some(reached);
+                // Links can make a path longer than any that we could look at.
+                let is_too_long = reached.as_os_str().len() >= MAX_PATH;
+                self.has_missed.update(|it| it || is_too_long);
+                return (!is_too_long).then_some(reached);
             };
             let mut after = components.as_path().to_owned();
             match component {

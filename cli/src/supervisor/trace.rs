@@ -1,18 +1,18 @@
 //! The lines of `--trace` and `--probe`.
 
 use std::fmt::Display;
-use std::fs::File;
 use std::io::{self, Write};
 
-use rustix::event::{PollFd, PollFlags, poll};
 use vmpl_abi::device::Event;
-use vmpl_policy::Errno;
+use vmpl_policy::{Errno, Escaped};
 
 use super::decode::{Decoded, Value, commas};
 use super::incident::{Outcome, Verdict};
 use super::probe::Probe;
 use super::task::Task;
 use super::text::show_path;
+use crate::blocking::Blocking;
+use crate::destinations::Sink;
 
 #[rustfmt::skip]
 const SIGNALS: [&str; 31] = [
@@ -23,12 +23,12 @@ const SIGNALS: [&str; 31] = [
 
 pub struct Trace {
     /// `None` for stderr.
-    file: Option<File>,
+    file: Option<Sink>,
     pending: Vec<u8>,
 }
 
 impl Trace {
-    pub fn new(file: Option<File>) -> Self {
+    pub fn new(file: Option<Sink>) -> Self {
         let pending = Vec::new();
         Self { file, pending }
     }
@@ -41,24 +41,11 @@ impl Trace {
     pub fn flush(&mut self) -> io::Result<()> {
         let text = std::mem::take(&mut self.pending);
         let Some(file) = &mut self.file else {
-            write_to_stderr(&text);
+            // Nobody may be reading, and that is no failure.
+            let _ = Blocking(io::stderr()).write_all(&text);
             return Ok(());
         };
         file.write_all(&text)
-    }
-}
-
-/// The program shares stderr with us, and may have made it non-blocking.
-fn write_to_stderr(mut text: &[u8]) {
-    let stderr = rustix::stdio::stderr();
-    while !text.is_empty() {
-        match rustix::io::write(stderr, text) {
-            Ok(size) => text = &text[size..],
-            Err(rustix::io::Errno::AGAIN) => {
-                let _ = poll(&mut [PollFd::new(&stderr, PollFlags::OUT)], None);
-            }
-            Err(_) => return,
-        }
     }
 }
 
@@ -155,7 +142,8 @@ pub fn hit(probe: &Probe, event: &Event, strings: &[Option<Value>; 6]) -> String
         (register, Some(text)) => format!("{register:#x} {text}"),
         (register, None) => format!("{register:#x}"),
     });
-    format!("probe {probe}({})", commas(&Vec::from_iter(args)))
+    let args = commas(&Vec::from_iter(args));
+    format!("probe {}({args})", Escaped(&probe.to_string()))
 }
 
 /// In the form that `--probe` takes.

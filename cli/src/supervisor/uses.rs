@@ -1,4 +1,4 @@
-//! What Landlock is asked when a call runs: the files and ports that it uses.
+//! What `[files]` and `[net]` are asked when a call runs: the files and ports that it uses.
 
 use std::ffi::OsStr;
 use std::fs::{self, File};
@@ -17,6 +17,8 @@ use super::task::Task;
 
 /// A script's interpreter may be a script. Linux follows five, and then comes the ELF loader.
 const MAX_INTERPRETERS: usize = 6;
+/// `FS_IOC_FSSETXATTR`, and two more ioctls that change a file's attributes.
+const CHANGE_ATTRIBUTES: [u64; 3] = [0x401c_5820, libc::FS_IOC_SETFLAGS, libc::FS_IOC_SETVERSION];
 
 /// What a program does with a file.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Serialize, Deserialize)]
@@ -32,6 +34,8 @@ pub enum Deed {
     /// Gives it another name.
     Link,
     Execute,
+    /// Changes its mode, owner, times or extended attributes.
+    Attributes,
 }
 
 #[derive(Clone, Debug, PartialEq)]
@@ -39,52 +43,173 @@ pub enum Use {
     File(Deed, PathBuf),
     Connect(u16),
     Bind(u16),
+    /// With 0 where the call has no port.
+    Udp(u16),
+    /// Reaches a Unix socket by its path, or by `@` and its abstract name.
+    Unix(PathBuf),
 }
 
-/// Call it before Linux runs the call: afterwards, a new file looks like an old one.
-pub fn of_call(task: &Task, call: Call, args: &[u64; 6]) -> Vec<Use> {
+/// Where a call has the name of a file.
+#[derive(Clone, Copy)]
+enum Name {
+    /// In this argument.
+    Path(usize),
+    /// In the argument after this one, which is the directory to start from.
+    At(usize),
+    /// Nowhere: the first argument is a descriptor.
+    Descriptor,
+}
+
+/// Whether a link at the end of a path is followed.
+#[derive(Clone, Copy)]
+enum Follow {
+    Yes,
+    No,
+    /// Unless this argument has `AT_SYMLINK_NOFOLLOW`.
+    Unless(usize),
+    /// If this argument has `AT_SYMLINK_FOLLOW`.
+    If(usize),
+}
+
+/// How a call uses files or ports.
+#[derive(Clone, Copy)]
+enum Shape {
+    /// With the argument that has the flags.
+    Open(Name, usize),
+    OpenWith(i32),
+    OpenHow,
+    Queue,
+    One(Deed, Name, Follow),
+    /// Does the deed with the first, and creates the second.
+    Two(Deed, Name, Follow, Name),
+    Control,
+    Bind,
+    Listen,
+    Connect,
+    SendTo,
+    SendMessage,
+    Option,
+}
+
+fn shape(call: Call) -> Option<Shape> {
+    use Deed::{Attributes, Create, Execute, Link, Remove};
+    use Follow::{If, No, Unless, Yes};
+    use Name::{At, Descriptor, Path};
+    use Shape::{One, Two};
+    Some(match call.name() {
+        "open" => Shape::Open(Path(0), 1),
+        "openat" => Shape::Open(At(0), 2),
+        "openat2" => Shape::OpenHow,
+        "creat" => Shape::OpenWith(libc::O_CREAT | libc::O_WRONLY),
+        "truncate" => Shape::OpenWith(libc::O_WRONLY),
+        "mq_open" => Shape::Queue,
+        "mkdir" | "mknod" => One(Create, Path(0), No),
+        "mkdirat" | "mknodat" => One(Create, At(0), No),
+        "symlink" => One(Create, Path(1), No),
+        "symlinkat" => One(Create, At(1), No),
+        "unlink" | "rmdir" => One(Remove, Path(0), No),
+        "unlinkat" => One(Remove, At(0), No),
+        "rename" => Two(Remove, Path(0), No, Path(1)),
+        "renameat" | "renameat2" => Two(Remove, At(0), No, At(2)),
+        "link" => Two(Link, Path(0), No, Path(1)),
+        "linkat" => Two(Link, At(0), If(4), At(2)),
+        "execve" => One(Execute, Path(0), Yes),
+        "execveat" => One(Execute, At(0), Yes),
+        "chmod" | "chown" | "utime" | "utimes" | "setxattr" | "removexattr" => {
+            One(Attributes, Path(0), Yes)
+        }
+        "lchown" | "lsetxattr" | "lremovexattr" => One(Attributes, Path(0), No),
+        "fchmod" | "fchown" | "fsetxattr" | "fremovexattr" => One(Attributes, Descriptor, Yes),
+        "fchmodat" | "futimesat" => One(Attributes, At(0), Yes),
+        "fchmodat2" | "utimensat" => One(Attributes, At(0), Unless(3)),
+        "fchownat" => One(Attributes, At(0), Unless(4)),
+        "ioctl" => Shape::Control,
+        "bind" => Shape::Bind,
+        "listen" => Shape::Listen,
+        "connect" => Shape::Connect,
+        "sendto" => Shape::SendTo,
+        "sendmsg" | "sendmmsg" => Shape::SendMessage,
+        "setsockopt" => Shape::Option,
+        _ => return None,
+    })
+}
+
+/// The calls that can use a file or a port.
+pub fn calls() -> impl Iterator<Item = Call> {
+    Call::all().filter(|&call| shape(call).is_some())
+}
+
+/// Call it before Linux runs the call, or after it has failed: a new file looks like an old one.
+/// `None` if the task cannot be examined.
+pub fn of_call(task: &Task, call: Call, args: &[u64; 6]) -> Option<Vec<Use>> {
+    match shape(call) {
+        Some(shape) => task.examine(|| of_shape(task, shape, args)),
+        None => Some(Vec::new()),
+    }
+}
+
+fn of_shape(task: &Task, shape: Shape, args: &[u64; 6]) -> Vec<Use> {
     let int = |at: usize| (args[at] as u32).cast_signed();
-    let resolve = |dirfd, at: usize, follow| task.resolve(dirfd, &task.path(args[at])?, follow);
-    let entry = |deed, dirfd, at| Some(Use::File(deed, resolve(dirfd, at, false)?));
-    let create = |dirfd, at| entry(Deed::Create, dirfd, at);
-    let remove = |dirfd, at| entry(Deed::Remove, dirfd, at);
-    let open = |dirfd, at, flags: i32| {
+    let resolve = |name, follow| {
+        let (dirfd, path) = match name {
+            Name::Path(at) => (AT_FDCWD, task.path(args[at])?),
+            // Without a path, `utimensat` means the descriptor itself.
+            Name::At(at) if args[at + 1] == 0 => (int(at), PathBuf::new()),
+            Name::At(at) => (int(at), task.path(args[at + 1])?),
+            Name::Descriptor => (int(0), PathBuf::new()),
+        };
+        task.resolve(dirfd, &path, follow)
+    };
+    let follows = |follow| match follow {
+        Follow::Yes => true,
+        Follow::No => false,
+        Follow::Unless(at) => int(at) & libc::AT_SYMLINK_NOFOLLOW == 0,
+        Follow::If(at) => int(at) & libc::AT_SYMLINK_FOLLOW != 0,
+    };
+    let one = |deed, name, follow| Some(Use::File(deed, resolve(name, follows(follow))?));
+    let open = |name, flags: i32| {
         let is_new = flags & libc::O_CREAT != 0 && flags & libc::O_EXCL != 0;
-        let path = resolve(dirfd, at, flags & libc::O_NOFOLLOW == 0 && !is_new)?;
+        let path = resolve(name, flags & libc::O_NOFOLLOW == 0 && !is_new)?;
         Some(Use::File(deed_of_open(&path, flags)?, path))
     };
-    let link = |dirfd, at, follow| Some(Use::File(Deed::Link, resolve(dirfd, at, follow)?));
-    let both = |old: Option<Use>, new| old.into_iter().chain(new).collect();
-    let execute = |path: Option<PathBuf>| path.map_or(Vec::new(), |path| of_exec(task, path));
-    let only = match call.name() {
-        "open" => open(AT_FDCWD, 0, int(1)),
-        "openat" => open(int(0), 1, int(2)),
-        "openat2" => {
+    let reach = |address, size| socket(task, int(0), Address::read(task, address, size), shape);
+    let only = match shape {
+        Shape::Open(name, flags) => open(name, int(flags)),
+        Shape::OpenWith(flags) => open(Name::Path(0), flags),
+        Shape::OpenHow => {
             let how = task.words(args[2]);
-            how.and_then(|[flags]| open(int(0), 1, (flags as u32).cast_signed()))
+            how.and_then(|[flags]| open(Name::At(0), (flags as u32).cast_signed()))
         }
-        "creat" => open(AT_FDCWD, 0, libc::O_CREAT | libc::O_WRONLY),
-        "truncate" => open(AT_FDCWD, 0, libc::O_WRONLY),
-        "mq_open" => Some(Use::File(Deed::Write, "/dev/mqueue".into())),
-        "mkdir" | "mknod" => create(AT_FDCWD, 0),
-        "mkdirat" | "mknodat" => create(int(0), 1),
-        "symlink" => create(AT_FDCWD, 1),
-        "symlinkat" => create(int(1), 2),
-        "unlink" | "rmdir" => remove(AT_FDCWD, 0),
-        "unlinkat" => remove(int(0), 1),
-        "rename" => return both(remove(AT_FDCWD, 0), create(AT_FDCWD, 1)),
-        "renameat" | "renameat2" => return both(remove(int(0), 1), create(int(2), 3)),
-        "link" => return both(link(AT_FDCWD, 0, false), create(AT_FDCWD, 1)),
-        "linkat" => {
-            let follow = int(4) & libc::AT_SYMLINK_FOLLOW != 0;
-            return both(link(int(0), 1, follow), create(int(2), 3));
+        Shape::Queue => Some(Use::File(Deed::Write, "/dev/mqueue".into())),
+        Shape::One(Deed::Execute, name, _) => {
+            return resolve(name, true).map_or(Vec::new(), |path| of_exec(task, path));
         }
-        "ioctl" => control(task, int(0), args[1]),
-        "execve" => return execute(resolve(AT_FDCWD, 0, true)),
-        "execveat" => return execute(resolve(int(0), 1, true)),
-        "connect" => socket(task, int(0), args, false),
-        "bind" => socket(task, int(0), args, true),
-        _ => None,
+        Shape::One(deed, name, follow) => one(deed, name, follow),
+        Shape::Two(deed, old, follow, new) => {
+            let both = [one(deed, old, follow), one(Deed::Create, new, Follow::No)];
+            return both.into_iter().flatten().collect();
+        }
+        Shape::Control if CHANGE_ATTRIBUTES.contains(&(args[1] as u32).into()) => {
+            one(Deed::Attributes, Name::Descriptor, Follow::Yes)
+        }
+        Shape::Control => control(task, int(0), args[1]),
+        Shape::Bind | Shape::Connect => reach(args[1], args[2]),
+        // Linux picks a port for a socket that has none.
+        Shape::Listen => {
+            let is_tcp = task
+                .protocol(int(0))
+                .is_some_and(|it| it.starts_with("TCP"));
+            (is_tcp && task.is_unbound(int(0)) != Some(false)).then_some(Use::Bind(0))
+        }
+        Shape::Option => {
+            let is_udp = || {
+                task.protocol(int(0))
+                    .is_some_and(|it| it.starts_with("UDP"))
+            };
+            (int(1) != libc::SOL_SOCKET && is_udp()).then_some(Use::Udp(0))
+        }
+        Shape::SendTo => reach(args[4], args[5]),
+        Shape::SendMessage => (task.words(args[1])).and_then(|[name, size]| reach(name, size)),
     };
     Vec::from_iter(only)
 }
@@ -113,14 +238,24 @@ fn control(task: &Task, fd: i32, command: u64) -> Option<Use> {
     is_judged.then_some(Use::File(Deed::Write, path))
 }
 
-fn socket(task: &Task, fd: i32, args: &[u64; 6], binds: bool) -> Option<Use> {
-    match Address::read(task, args[1], args[2])? {
-        Address::Inet(_) if !task.protocol(fd)?.starts_with("TCP") => None,
-        Address::Inet(address) if binds => Some(Use::Bind(address.port())),
-        Address::Inet(address) => Some(Use::Connect(address.port())),
-        Address::Unix(name) if binds && name.first().is_some_and(|&byte| byte != 0) => {
-            let path = task.resolve(AT_FDCWD, OsStr::from_bytes(&name).as_ref(), false)?;
-            Some(Use::File(Deed::Create, path))
+fn socket(task: &Task, fd: i32, address: Option<Address>, shape: Shape) -> Option<Use> {
+    let is = |protocol| task.protocol(fd).is_some_and(|it| it.starts_with(protocol));
+    match (address?, shape) {
+        (Address::Inet(address), _) if is("UDP") => Some(Use::Udp(address.port())),
+        (Address::Inet(address), Shape::Bind) if is("TCP") => Some(Use::Bind(address.port())),
+        (Address::Inet(address), Shape::Connect) if is("TCP") => Some(Use::Connect(address.port())),
+        (Address::Unix(name), _) if name.first().is_some_and(|&byte| byte != 0) => {
+            let binds = matches!(shape, Shape::Bind);
+            let path = task.resolve(AT_FDCWD, OsStr::from_bytes(&name).as_ref(), !binds)?;
+            Some(match binds {
+                true => Use::File(Deed::Create, path),
+                false => Use::Unix(path),
+            })
+        }
+        (Address::Unix(_), Shape::Bind) => None,
+        (Address::Unix(mut name), _) => {
+            *name.first_mut()? = b'@';
+            Some(Use::Unix(OsStr::from_bytes(&name).into()))
         }
         _ => None,
     }
@@ -138,7 +273,7 @@ fn interpreter(path: &Path) -> Option<PathBuf> {
 }
 
 /// Opening a FIFO or a device could block, or do something. So could breaking a lease.
-fn open_regular(path: &Path) -> Option<File> {
+pub fn open_regular(path: &Path) -> Option<File> {
     let open = |path: &Path, flags| File::options().read(true).custom_flags(flags).open(path);
     let handle = open(path, libc::O_PATH | libc::O_NOFOLLOW).ok()?;
     let is_program = |it: fs::Metadata| it.is_file() && it.len() > 0;
@@ -182,7 +317,45 @@ mod tests {
         let chain = chain.map(|path| Use::File(Deed::Execute, path.canonicalize().unwrap()));
         let name = std::ffi::CString::new(script.as_os_str().as_bytes()).unwrap();
         let (call, args) = (Call::from_name("execve").unwrap(), [address(&*name); 6]);
-        assert_eq!(of_call(&this_task(), call, &args), chain);
+        assert_eq!(of_call(&this_task(), call, &args).unwrap(), chain);
+    }
+
+    #[test]
+    fn each_way_to_change_attributes_finds_its_file() {
+        let directory = tempfile::tempdir().unwrap();
+        let top = directory.path().canonicalize().unwrap();
+        let (file, link) = (top.join("file"), top.join("link"));
+        std::os::unix::fs::symlink(&file, &link).unwrap();
+        let open = [File::create(&file).unwrap(), File::open(&top).unwrap()];
+        let [fd, dirfd] = [0, 1].map(|at| open[at].as_raw_fd().cast_unsigned().into());
+        let full = std::ffi::CString::new(link.as_os_str().as_bytes()).unwrap();
+        let (full, name) = (address(&*full), address(c"link"));
+        let stay = libc::AT_SYMLINK_NOFOLLOW as u64;
+        for (call, args, path) in [
+            ("chmod", [full, 0, 0, 0, 0, 0], &file),
+            ("lsetxattr", [full, 0, 0, 0, 0, 0], &link),
+            ("fchown", [fd, 0, 0, 0, 0, 0], &file),
+            ("fchmodat", [dirfd, name, 0, stay, 0, 0], &file),
+            ("fchownat", [dirfd, name, 0, 0, stay, 0], &link),
+            ("utimensat", [dirfd, name, 0, stay, 0, 0], &link),
+            ("utimensat", [fd, 0, 0, 0, 0, 0], &file),
+            ("ioctl", [fd, libc::FS_IOC_SETFLAGS, 0, 0, 0, 0], &file),
+        ] {
+            let uses = of_call(&this_task(), Call::from_name(call).unwrap(), &args);
+            let expected = vec![Use::File(Deed::Attributes, path.clone())];
+            assert_eq!(uses, Some(expected), "{call}");
+        }
+    }
+
+    #[test]
+    fn a_use_that_cannot_be_seen_differs_from_none() {
+        let of = |task, name, args| of_call(&task, Call::from_name(name).unwrap(), &[args; 6]);
+        let gone_on = || Task::gone_on(std::process::id());
+        assert_eq!(of(this_task(), "mkdir", 8), None);
+        assert_eq!(of(gone_on(), "fchmod", 0), None);
+        assert_eq!(of(Task::waiting(u32::MAX), "fchmod", 0), None);
+        assert_eq!(of(gone_on(), "getpid", 0), Some(Vec::new()));
+        assert_eq!(of(this_task(), "sendto", 0), Some(Vec::new()));
     }
 
     #[test]

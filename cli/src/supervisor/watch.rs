@@ -1,6 +1,5 @@
 //! The options of `vmpl run` that look into the program: `--audit`, `--trace` and `--probe`.
 
-use std::fs::File;
 use std::path::PathBuf;
 
 use anyhow::ensure;
@@ -8,7 +7,7 @@ use vmpl_abi::device::MAX_PROBES;
 
 use super::Enforcement;
 use super::probe::Probe;
-use crate::destinations::Destinations;
+use crate::destinations::{Destinations, Sink};
 
 #[derive(clap::Args)]
 pub struct WatchOptions {
@@ -34,26 +33,34 @@ pub struct Watch {
     pub audit: bool,
     pub trace: bool,
     /// Instead of stderr.
-    pub trace_file: Option<File>,
+    pub trace_file: Option<Sink>,
     pub probes: Vec<Probe>,
     /// Takes what the audit finds, instead of the summary.
-    pub lessons: Option<File>,
+    pub lessons: Option<Sink>,
     /// What `vmpl run` starts, which needs no entry in `[files]`.
     pub program: Option<PathBuf>,
 }
 
 impl WatchOptions {
-    pub fn create(self, destinations: &mut Destinations) -> anyhow::Result<Watch> {
+    pub fn claim(self, destinations: &mut Destinations) -> anyhow::Result<Watch> {
         ensure!(
             self.probe.len() <= MAX_PROBES,
             "there can be at most {MAX_PROBES} probes, as the CPU has no more debug registers"
         );
+        for probe in self.probe.iter().map(Probe::to_string) {
+            let (file, _) = probe.rsplit_once(':').unwrap_or_default();
+            destinations.spare("the file of a probe", file.as_ref())?;
+        }
+        let mut claim = |path: Option<PathBuf>| {
+            let claimed = path.map(|path| destinations.claim(&path).map(Sink::lines));
+            claimed.transpose()
+        };
         Ok(Watch {
             audit: self.audit,
             trace: self.trace.is_some(),
-            trace_file: destinations.create(self.trace.flatten().as_deref())?,
+            trace_file: claim(self.trace.flatten())?,
             probes: self.probe,
-            lessons: destinations.create(self.lessons.as_deref())?,
+            lessons: claim(self.lessons)?,
             program: None,
         })
     }

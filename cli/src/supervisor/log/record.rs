@@ -7,7 +7,7 @@ use vmpl_policy::{Call, Errno, Origin, Policy};
 use super::Context;
 use crate::supervisor::audit::Refusal;
 use crate::supervisor::decode::{Decoded, Value};
-use crate::supervisor::incident::{Incident, Outcome, Place, Verdict, Violation};
+use crate::supervisor::incident::{Abi, Incident, Outcome, Place, Verdict, Violation};
 use crate::supervisor::mapper::Files;
 use crate::supervisor::probe::Probe;
 use crate::supervisor::text::path_as_unicode;
@@ -23,6 +23,7 @@ pub enum Record<'a> {
     Syscall {
         call: Option<&'a str>,
         number: u32,
+        abi: &'a str,
         args: [Hex; 6],
         decoded: Option<&'a Decoded>,
         ip: Hex,
@@ -31,25 +32,29 @@ pub enum Record<'a> {
         errno: Option<String>,
         decided_by: Option<&'a str>,
         line: Option<usize>,
+        harmless: bool,
     },
     File {
         call: Option<&'a str>,
         access: Deed,
         path: String,
-        enforced: bool,
-        remedy: String,
+        #[serde(flatten)]
+        refused: Refused,
     },
     Net {
         call: Option<&'a str>,
-        port: u16,
-        enforced: bool,
-        remedy: String,
+        protocol: &'a str,
+        port: Option<u16>,
+        path: Option<String>,
+        #[serde(flatten)]
+        refused: Refused,
     },
     Violation {
         code: Location<'a>,
         reader: Location<'a>,
         call: Option<&'a str>,
         readable: Option<String>,
+        decided_by: &'a str,
     },
     Probe {
         probe: String,
@@ -63,6 +68,14 @@ pub enum Record<'a> {
     End {
         dropped: u64,
     },
+}
+
+#[derive(Serialize)]
+pub struct Refused {
+    enforced: bool,
+    remedy: Option<String>,
+    decided_by: &'static str,
+    harmless: bool,
 }
 
 #[derive(Serialize)]
@@ -101,7 +114,7 @@ impl<'a> Record<'a> {
         match incident {
             Incident::Verdict(it) => Self::syscall(event, *it, decoded, context.policy),
             Incident::Refusal(it) => Self::refusal(event, it),
-            Incident::Violation(it) => Self::violation(it, context.files),
+            Incident::Violation(it) => Self::violation(it, context),
         }
     }
 
@@ -148,6 +161,10 @@ impl<'a> Record<'a> {
         Self::Syscall {
             call: verdict.call.map(Call::name),
             number: event.number,
+            abi: match verdict.abi {
+                Abi::Native => "x86-64",
+                Abi::X32(_) => "x32",
+            },
             args: event.args.map(Hex),
             decoded,
             ip: Hex(event.ip),
@@ -156,35 +173,49 @@ impl<'a> Record<'a> {
             errno,
             decided_by: origin.map(|(name, _)| name),
             line: origin.and_then(|(_, line)| line),
+            harmless: verdict.harmless.is_some(),
         }
     }
 
     fn refusal(event: &Event, refusal: &Refusal) -> Self {
         let call = Call::from_number(event.number as usize).map(Call::name);
-        let (enforced, remedy) = (refusal.is_enforced, refusal.remedy.to_string());
-        match refusal.used {
-            Use::File(access, ref path) => Self::File {
-                call,
-                access,
-                path: path_as_unicode(path),
-                enforced,
-                remedy,
-            },
-            Use::Connect(port) | Use::Bind(port) => Self::Net {
-                call,
-                port,
-                enforced,
-                remedy,
-            },
+        let refused = Refused {
+            enforced: refusal.is_enforced,
+            remedy: refusal.remedy(),
+            decided_by: refusal.decided_by(),
+            harmless: refusal.is_harmless,
+        };
+        let (protocol, port, path) = match refusal.used {
+            Use::File(access, ref path) => {
+                return Self::File {
+                    call,
+                    access,
+                    path: path_as_unicode(path),
+                    refused,
+                };
+            }
+            Use::Connect(port) | Use::Bind(port) => ("tcp", Some(port), None),
+            Use::Udp(port) => ("udp", Some(port).filter(|&port| port != 0), None),
+            Use::Unix(ref path) => ("unix", None, Some(path_as_unicode(path))),
+        };
+        Self::Net {
+            call,
+            protocol,
+            port,
+            path,
+            refused,
         }
     }
 
-    fn violation(violation: &Violation, files: &'a Files) -> Self {
+    fn violation(violation: &Violation, Context { policy, files }: Context<'a>) -> Self {
+        let by_image = violation.is_by_image(policy, files);
+        let readable = violation.remedy(files).filter(|_| !by_image);
         Self::Violation {
             code: Location::of(violation.code, files),
             reader: Location::of(violation.reader, files),
             call: violation.call.map(Call::name),
-            readable: violation.remedy(files).map(|entry| entry.to_string()),
+            readable: readable.map(|entry| entry.to_string()),
+            decided_by: if by_image { "image" } else { "code" },
         }
     }
 }

@@ -96,7 +96,14 @@ impl Cgroup {
     }
 
     /// Returns lines that say where the limits were felt.
-    pub(super) fn finish(mut self) -> Vec<String> {
+    pub(super) fn finish(mut self, image: &Limits) -> Vec<String> {
+        let origin = |is_images| {
+            if is_images {
+                ", which the image's policy sets"
+            } else {
+                ""
+            }
+        };
         let mut lines = Vec::new();
         if let (Some(bytes), kills @ 1..) = (self.memory, self.count("memory.events", "oom_kill")) {
             let cause = match self.count("memory.events", "oom") {
@@ -105,14 +112,16 @@ impl Cgroup {
             };
             let killed = counted(kills, "process", "processes");
             lines.push(format!(
-                "{cause} of {}, and Linux killed {killed}",
-                Size(bytes)
+                "{cause} of {}{}, and Linux killed {killed}",
+                Size(bytes),
+                origin(image.memory == self.memory)
             ));
         }
         if let (Some(tasks), refusals @ 1..) = (self.tasks, self.count("pids.events", "max")) {
             lines.push(format!(
-                "the sandbox reached its limit of {}, and Linux refused {}",
+                "the sandbox reached its limit of {}{}, and Linux refused {}",
                 counted(tasks, "task", "tasks"),
+                origin(image.tasks.map(u64::from) == self.tasks),
                 counted(
                     refusals,
                     "new process or thread",

@@ -1,4 +1,4 @@
-//! Foretells Landlock's verdicts, for tools that explain them. Nothing is enforced here.
+//! Foretells the verdicts of Landlock and the module, for tools that explain them. Nothing is enforced here.
 
 use std::path::{Path, PathBuf};
 
@@ -14,6 +14,8 @@ pub struct Coverage {
     files: Option<Vec<(PathBuf, FileAccess)>>,
     connect: Option<Ports>,
     listen: Option<Ports>,
+    udp: bool,
+    outside_sockets: bool,
 }
 
 impl Coverage {
@@ -25,6 +27,8 @@ impl Coverage {
             files: files.map(|grants| grants.into_iter().filter_map(resolve).collect()),
             connect: restrictions.connect,
             listen: restrictions.bind,
+            udp: !restrictions.refuse_udp,
+            outside_sockets: !restrictions.scope_unix_sockets,
         }
     }
 
@@ -55,6 +59,15 @@ impl Coverage {
 
     pub fn listen(&self, port: u16) -> bool {
         has(&self.listen, port)
+    }
+
+    pub fn udp(&self) -> bool {
+        self.udp
+    }
+
+    /// Whether Unix sockets that were made outside the sandbox are in reach.
+    pub fn outside_sockets(&self) -> bool {
+        self.outside_sockets
     }
 }
 

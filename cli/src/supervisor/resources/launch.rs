@@ -10,10 +10,8 @@ use rustix::fs::Access;
 use vmpl_device::{Error, FileAccess, Grant, Restrictions};
 use vmpl_policy::Escaped;
 
-use crate::supervisor::executable::Executable;
+use crate::supervisor::executable::{Executable, MAX_CHAIN};
 
-/// Linux follows at most five interpreters, and the last may name a loader.
-const MAX_CHAIN: usize = 7;
 /// What `execvp` uses without a `PATH`, and for a file that Linux does not know how to run.
 const DEFAULT_PATH: &str = "/bin:/usr/bin";
 const SHELL: &str = "/bin/sh";
@@ -66,14 +64,10 @@ pub fn prepare_launch(restrictions: &mut Restrictions, program: &Path) -> Result
 /// `program`, its interpreter, and so on.
 fn chain(program: &Path) -> impl Iterator<Item = PathBuf> {
     // The program chooses its interpreter, and must not get to read a secret by naming it.
-    let is_program = |path: &PathBuf| can_run(path) && open(path).is_some();
+    let is_program = |path: &PathBuf| can_run(path) && Executable::open(path).is_some();
     let next = move |path: &PathBuf| interpreter(path).filter(is_program);
     let chain = std::iter::successors(Some(program.to_owned()), next);
     chain.take(MAX_CHAIN)
-}
-
-fn open(path: &Path) -> Option<Executable> {
-    Executable::new(File::open(path).ok()?)
 }
 
 fn interpreter(path: &Path) -> Option<PathBuf> {
@@ -84,7 +78,7 @@ fn interpreter(path: &Path) -> Option<PathBuf> {
 }
 
 fn has_writable_code(path: &Path) -> bool {
-    let segments = open(path).and_then(|executable| executable.segments());
+    let segments = Executable::open(path).and_then(|executable| executable.segments());
     segments.into_iter().flatten().any(|segment| {
         let writable = match segment.p_type {
             // Linux makes the part that is not in the file writable, whatever the flags say.

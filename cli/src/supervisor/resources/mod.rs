@@ -32,6 +32,7 @@ pub struct Resources {
     restrictions: Restrictions,
     cgroup: Option<Cgroup>,
     pinned: Vec<OwnedFd>,
+    image_limits: Limits,
 }
 
 impl Resources {
@@ -52,6 +53,7 @@ impl Resources {
             restrictions,
             cgroup,
             pinned: Vec::new(),
+            image_limits: policy.image().map(|image| image.limits).unwrap_or_default(),
         })
     }
 
@@ -70,7 +72,8 @@ impl Resources {
 
     /// Removes the cgroup of a sandbox that has ended, and returns the closing lines.
     pub fn finish(self) -> Vec<String> {
-        self.cgroup.map(Cgroup::finish).unwrap_or_default()
+        let lines = self.cgroup.map(|cgroup| cgroup.finish(&self.image_limits));
+        lines.unwrap_or_default()
     }
 }
 
@@ -80,7 +83,9 @@ fn restrictions(policy: &Policy) -> Restrictions {
         files: policy.files.as_ref().map(paths::grants),
         connect: net.and_then(|net| ports(&net.connect)),
         bind: net.and_then(|net| ports(&net.listen)),
-        scope_abstract_sockets: net.is_some_and(|net| !net.connect.unix && !net.connect.any),
+        scope_unix_sockets: net.is_some_and(|net| !net.connect.unix && !net.connect.any),
+        refuse_udp: net.is_some_and(|net| !net.allows_udp()),
+        refuse_routing: net.is_some_and(|net| !net.allows_any_socket()),
         refuse_jit: !policy.code.jit,
         cgroup: None,
         image: None,

@@ -1,0 +1,140 @@
+//! Keeps the files that a command left in the guest's memory, which init sends as a tar archive.
+
+use std::io::{self, PipeWriter, Read};
+use std::path::{Path, PathBuf};
+use std::thread::{self, JoinHandle};
+use std::time::SystemTime;
+
+use anyhow::{Context, Result, ensure};
+
+/// Unpacks in the background.
+pub struct Keeper(JoinHandle<Result<Option<String>>>);
+
+impl Keeper {
+    /// An honest archive is no larger than the guest's memory, which is the `limit`.
+    pub fn start(limit: u64) -> io::Result<(Self, PipeWriter)> {
+        let (reader, writer) = io::pipe()?;
+        let keep = move || unpack(reader, limit, &places());
+        Ok((Self(thread::spawn(keep)), writer))
+    }
+
+    /// Once the writer is gone, says where the files are, if there were any.
+    pub fn finish(self) -> Result<Option<String>> {
+        let result = self.0.join().expect("unpacking does not panic");
+        result.context("cannot keep the files that the command left in the guest's memory")
+    }
+}
+
+/// The second is for a user without a home.
+fn places() -> Vec<PathBuf> {
+    let state = std::env::var_os("XDG_STATE_HOME").map(PathBuf::from);
+    let state = state.filter(|path| path.is_absolute());
+    let state = state.or_else(|| Some(std::env::home_dir()?.join(".local/state")));
+    let own = state.map(|state| state.join("vmpl/kept"));
+    own.into_iter().chain([std::env::temp_dir()]).collect()
+}
+
+/// Only its owner may enter it.
+fn new_directory(places: &[PathBuf]) -> io::Result<PathBuf> {
+    let time = humantime::format_rfc3339_seconds(SystemTime::now());
+    let prefix = format!("vmpl-{time}-").replace(':', "");
+    let attempt = |place: &Path| {
+        std::fs::create_dir_all(place)?;
+        let mut builder = tempfile::Builder::new();
+        builder.permissions(std::os::unix::fs::PermissionsExt::from_mode(0o700));
+        Ok(builder.prefix(&prefix).tempdir_in(place)?.keep())
+    };
+    let first = Err(io::ErrorKind::NotFound.into());
+    (places.iter()).fold(first, |made, place| made.or_else(|_| attempt(place)))
+}
+
+fn unpack(archive: impl Read, limit: u64, places: &[PathBuf]) -> Result<Option<String>> {
+    let mut archive = tar::Archive::new(archive.take(limit));
+    let mut entries = archive.entries()?.peekable();
+    if entries.peek().is_none() {
+        return Ok(None);
+    }
+    let directory = new_directory(places)?;
+    let (mut first, mut others) = (None, 0);
+    let mut attempt = || {
+        for entry in entries.by_ref() {
+            let mut entry = entry?;
+            // The crate follows no link out of the directory, and drops set-id bits.
+            ensure!(entry.unpack_in(&directory)?, "a name leads out of it");
+            match first {
+                None => first = Some(entry.path()?.into_owned()),
+                Some(_) => others += 1,
+            }
+        }
+        Ok(())
+    };
+    let result = attempt();
+    let has_room = archive.into_inner().limit() > 0;
+    let result = result.and_then(|()| has_room.then_some(()).context("they are too large"));
+    result.with_context(|| format!("{} has only some", directory.display()))?;
+
+    let first = first.unwrap_or_default();
+    let (name, place) = (Path::new("/").join(&first), directory.join(&first));
+    Ok(Some(match others {
+        0 => format!(
+            "the command left {} in the guest's memory; it is kept as {}",
+            name.display(),
+            place.display()
+        ),
+        _ => format!(
+            "the command left {} and {others} more in the guest's memory; they are kept in {}",
+            name.display(),
+            directory.display()
+        ),
+    }))
+}
+
+#[cfg(test)]
+mod tests {
+    use std::fs;
+    use std::os::unix::fs::MetadataExt;
+
+    use super::*;
+
+    /// Each entry is a file, or a link if it has a target.
+    fn archive(entries: &[(&str, Option<&Path>)]) -> Vec<u8> {
+        let mut builder = tar::Builder::new(Vec::new());
+        for (name, target) in entries {
+            let mut header = tar::Header::new_gnu();
+            header.set_mode(0o6755);
+            header.set_size(if target.is_some() { 0 } else { 4 });
+            if let Some(target) = target {
+                header.set_entry_type(tar::EntryType::Symlink);
+                builder.append_link(&mut header, name, target).unwrap();
+            } else {
+                builder
+                    .append_data(&mut header, name, &b"data"[..])
+                    .unwrap();
+            }
+        }
+        builder.into_inner().unwrap()
+    }
+
+    #[test]
+    fn files_go_to_the_first_place_that_takes_them() {
+        let state = tempfile::tempdir().unwrap();
+        let places = ["/proc/none".into(), state.path().join("kept")];
+        assert_eq!(unpack(io::empty(), 9999, &places).unwrap(), None);
+        assert!(!places[1].exists());
+
+        let archive = archive(&[("root/result", None)]);
+        let message = unpack(&archive[..], 9999, &places).unwrap().unwrap();
+        let kept = Path::new(message.split_once("kept as ").unwrap().1);
+        assert_eq!(fs::read(kept).unwrap(), b"data");
+        assert_eq!(kept.metadata().unwrap().mode() & 0o6000, 0);
+        assert!(unpack(&archive[..], 1024, &places).is_err());
+    }
+
+    #[test]
+    fn nothing_is_written_through_a_link() {
+        let [state, outside] = [(); 2].map(|()| tempfile::tempdir().unwrap());
+        let archive = archive(&[("link", Some(outside.path())), ("link/file", None)]);
+        assert!(unpack(&archive[..], 9999, &[state.path().into()]).is_err());
+        assert_eq!(fs::read_dir(outside.path()).unwrap().count(), 0);
+    }
+}
