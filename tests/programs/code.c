@@ -64,6 +64,25 @@ CASE(read_beside_a_readable_mapping_of_the_file)
 	read_with_every_key_open();
 }
 
+/* The module answers libgcc's search for a return from a signal, and that tells nothing else. */
+CASE(read_as_the_unwinder_does)
+{
+	int fd = temporary_file(0);
+	char *code;
+	bool equal;
+
+	CHECK(write(fd, "\x48\xc7\xc0\x0f\0\0\0\x0f\x05\x48\x31\xc0\xc3", 13) == 13);
+	code = map(PAGE, PROT_READ | PROT_EXEC, MAP_PRIVATE, fd);
+	for (int at = 0; at < 13; at++) {
+		__asm__ volatile("cmpb $0x48, (%1); movabs $0x050f0000000fc0c7, %%rdx; .fill 32, 1, 0x90"
+				 : "=@ccz"(equal) : "r"(code + at) : "rdx");
+		CHECK(equal == (at == 0));
+	}
+	CHECK(FAULTS(__asm__ volatile("cmpb $0x48, (%0); .fill 32, 1, 0x90" : : "r"(code))) == SIGSEGV);
+	CHECK(FAULTS(__asm__ volatile("cmpb $0x31, (%0); movabs $0x050f0000000fc0c7, %%rdx"
+				      : : "r"(code) : "rdx")) == SIGSEGV);
+}
+
 CASE(have_linux_read)
 {
 	char byte;

@@ -13,8 +13,11 @@
 #include <sys/ioctl.h>
 #include <sys/mount.h>
 #include <sys/personality.h>
+#include <sys/shm.h>
 #include <sys/stat.h>
 #include <sys/sysmacros.h>
+#include <sys/timerfd.h>
+#include <sys/timex.h>
 #include <vmpl.h>
 
 /* In a child, so that no act changes the next. CHECK is for the steps that no guard stops. */
@@ -195,6 +198,29 @@ CASE(terminals)
 	WORKS(open(ttyname(slave), O_RDWR | O_NOCTTY));
 }
 
+CASE(shared_state)
+{
+	struct timespec now;
+	int segment = shmget(IPC_PRIVATE, 1, 0600);
+
+	CHECK(clock_gettime(CLOCK_REALTIME, &now) == 0);
+	ACT(EPERM, clock_gettime(CLOCK_REALTIME, &now) ?: clock_settime(CLOCK_REALTIME, &now));
+	ACT(EPERM, adjtimex(&(struct timex){ .modes = ADJ_ESTERROR }));
+	ACT(EPERM, timerfd_create(CLOCK_BOOTTIME_ALARM, 0));
+	ACT(EPERM, socket(AF_INET, SOCK_RAW, IPPROTO_ICMP));
+	ACT(EPERM, socket(AF_PACKET, SOCK_RAW, 0));
+	/* With no mode bits it stands for another user's. */
+	CHECK(segment >= 0 && shmctl(segment, IPC_SET, &(struct shmid_ds){}) == 0);
+	ACT(EACCES, (long)shmat(segment, NULL, 0));
+	CHECK(shmctl(segment, IPC_RMID, NULL) == 0);
+}
+
+/* For a copy of this program among the system's. */
+CASE(own_file)
+{
+	ACT(EROFS, chmod("/proc/self/exe", 0755));
+}
+
 CASE(ordinary_work)
 {
 	struct sockaddr_in web = { AF_INET, htons(80), { htonl(INADDR_LOOPBACK) }, "" };
@@ -203,7 +229,6 @@ CASE(ordinary_work)
 	WORKS(fchown(temporary_file(0), 12, 34));
 	WORKS(setgid(34) ?: setuid(12));
 	WORKS(bind(socket(AF_INET, SOCK_STREAM, 0), (struct sockaddr *)&web, sizeof(web)));
-	WORKS(socket(AF_INET, SOCK_RAW, IPPROTO_ICMP));
 	WORKS(setpriority(PRIO_PROCESS, 0, -5));
 	WORKS(mlock(map(16 * MIB, RW, ANONYMOUS, -1), 16 * MIB));
 	WORKS(chroot("/tmp"));

@@ -31,3 +31,6 @@ macro_rules! trials {
 
 /// The section of a policy that turns every fast path on.
 pub const FAST_PATHS: &str = "[speed]\nhotcalls = true\nmemory_pool = '2MiB'\n";
+
+/// A guest gets the toolchains on its caller's `PATH`, and no test may depend on those.
+pub const SYSTEM_PATH: &str = "/usr/local/sbin:/usr/local/bin:/usr/sbin:/usr/bin:/sbin:/bin";

@@ -90,6 +90,8 @@ impl Machine {
             .arg("--")
             .arg(places.agent())
             .current_dir(&places.scratch)
+            .env("PATH", crate::SYSTEM_PATH)
+            .env("XDG_STATE_HOME", &files)
             .stdin(Stdio::piped())
             .stdout(Stdio::piped())
             .stderr(File::create(files.join("stderr"))?)

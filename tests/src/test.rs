@@ -154,10 +154,12 @@ impl Test {
         self.run(self.vmpl_command().args(args), b"")
     }
 
-    /// The dist's `vmpl`, set to start in the test's directory.
+    /// The dist's `vmpl`, set to start in the test's directory and with the system's programs.
     pub fn vmpl_command(&self) -> Command {
         let mut command = Command::new(self.places.vmpl());
-        command.current_dir(&self.dir);
+        command
+            .current_dir(&self.dir)
+            .env("PATH", crate::SYSTEM_PATH);
         command
     }
 

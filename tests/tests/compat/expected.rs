@@ -27,6 +27,7 @@ const IO_URING: &str = "io_uring is refused";
 const NO_NEW_PRIVS: &str = "guard: `no_new_privs` is always set";
 const SYS_ADMIN: &str = "guard: root loses `CAP_SYS_ADMIN`";
 const SYS_RAWIO: &str = "guard: root loses `CAP_SYS_RAWIO`, and cannot map address 0";
+const SYS_TIME: &str = "guard: root loses `CAP_SYS_TIME`";
 const UNKNOWN_CALL: &str =
     "guard: an unknown call gets ENOSYS before syscall user dispatch can turn it into SIGSYS";
 
@@ -108,6 +109,11 @@ const LIST: &[Expected] = &[
         program: "cpython::test_socket",
         cases: &["test_sethostname"],
         reason: SYS_ADMIN,
+    },
+    Expected {
+        program: "cpython::test_time",
+        cases: &["test_monotonic_settime"],
+        reason: SYS_TIME,
     },
     // They run only where a `trusted.` attribute can be set.
     Expected {

@@ -1,12 +1,17 @@
 //! Reports, from the emulator's security processor through Linux to `vmpl verify`.
 
 use std::fs;
+use std::path::Path;
+use std::process::Command;
 
 use vmpl_tests::{Link, Output, Test, Trial, trials};
 
 pub fn trials() -> Vec<Trial> {
     trials![
         the_monitors_report_verifies_only_as_what_it_is,
+        only_a_guest_that_starts_its_own_system_passes_whole,
+        old_or_unmitigated_firmware_fails_the_floor,
+        what_version_0_1_stored_still_opens,
         linuxs_own_report_is_for_vmpl1,
         a_sandbox_gets_no_report_and_no_key,
         certificates_can_be_named_when_the_host_has_none,
@@ -26,8 +31,16 @@ fn image(t: &Test) -> String {
     t.dist().join("share/vmpl/vmpl.igvm").display().to_string()
 }
 
-/// `vmpl verify` on the host. The options stand in for those that would be right.
+/// `vmpl verify --launch-only` on the host. The options stand in for those that would be right.
 fn verify(t: &Test, file: &str, options: &[(&str, Option<&str>)]) -> Output {
+    verify_as(t, &["verify", file, "--launch-only"], options)
+}
+
+fn verify_whole(t: &Test, file: &str, options: &[(&str, Option<&str>)]) -> Output {
+    verify_as(t, &["verify", file], options)
+}
+
+fn verify_as(t: &Test, start: &[&str], options: &[(&str, Option<&str>)]) -> Output {
     let (image, root) = (image(t), t.chip().join("ark.pem").display().to_string());
     let right = [("--image", &*image), ("--nonce", NONCE), ("--root", &root)];
     let kept = right
@@ -35,7 +48,7 @@ fn verify(t: &Test, file: &str, options: &[(&str, Option<&str>)]) -> Output {
         .filter(|(name, _)| options.iter().all(|(other, _)| name != other));
     let given = (options.iter()).filter_map(|&(name, value)| Some((name, value?)));
     let options = kept.chain(given).flat_map(<[&str; 2]>::from);
-    t.vmpl(["verify", file].into_iter().chain(options))
+    t.vmpl(start.iter().copied().chain(options))
 }
 
 #[track_caller]
@@ -55,7 +68,10 @@ fn the_monitors_report_verifies_only_as_what_it_is(t: &Test) {
     verify(t, "first", &[]).ok();
 
     let with = |name, value| verify(t, "evidence", &[(name, value)]);
-    let verdict = with("--min-tcb", Some("snp=24,microcode=219")).ok();
+    let verdict = with("--min-tcb", None).ok();
+    assert!(verdict.contains("\nwarn  tcb "), "{verdict}");
+    let verdict = with("--min-tcb", Some("snp=31,microcode=225")).ok();
+    assert!(verdict.contains("\nok    tcb "), "{verdict}");
     let digest = t.vmpl(["image", "measure", "--digest", &image(t)]).ok();
     assert!(
         verdict.contains(&format!("ok    digest     {digest}")),
@@ -71,13 +87,16 @@ fn the_monitors_report_verifies_only_as_what_it_is(t: &Test) {
         ("--digest", Some(digest.trim())),
     ];
     verify(t, "evidence", &by_digest).ok();
+    assert_fails(verify_whole(t, "evidence", &by_digest), "scope");
+    assert_fails(verify_whole(t, "evidence", &[]), "scope");
 
     let other_image = t.test_file("no-keys.igvm");
     assert_fails(with("--root", None), "chain");
     assert_fails(with("--image", other_image.to_str()), "digest");
     assert_fails(with("--nonce", Some("01")), "nonce");
     assert_fails(with("--product", Some("Genoa")), "product");
-    assert_fails(with("--min-tcb", Some("snp=25")), "tcb");
+    assert_fails(with("--min-tcb", Some("snp=32")), "tcb");
+    assert_fails(with("--mitigations", Some("0x10")), "fixes");
     // Naming the test root as a mere certificate does not make it trusted.
     let root = t.chip().join("ark.pem");
     let as_certificate = [("--root", None), ("--certs", root.to_str())];
@@ -89,8 +108,164 @@ fn the_monitors_report_verifies_only_as_what_it_is(t: &Test) {
         evidence.replace("87bb1800000000", "87bb1800000001"),
     );
     assert_fails(verify(t, "altered", &[]), "nonce");
+    t.write("marked", format!("\u{feff}{evidence}"));
+    verify(t, "marked", &[]).ok();
     t.write("truncated", &evidence[..evidence.len() / 2]);
     assert_fails(verify(t, "truncated", &[]), "format");
+}
+
+/// An archive of `root`.
+fn own_initrd(t: &Test, root: &Path) -> Vec<u8> {
+    let mut initrd = Vec::new();
+    let mut find = Command::new("find");
+    let names = t.run(find.arg(".").current_dir(root), b"").ok();
+    for name in names.lines() {
+        let (path, entry) = (root.join(name), cpio::NewcBuilder::new(name));
+        let (mode, contents) = match fs::read_link(&path) {
+            Ok(target) => (0o120_777, target.into_os_string().into_encoded_bytes()),
+            Err(_) if path.is_dir() => (0o040_755, Vec::new()),
+            Err(_) => (0o100_755, fs::read(path).unwrap()),
+        };
+        let mut writer = entry.mode(mode).write(&mut initrd, contents.len() as u32);
+        std::io::Write::write_all(&mut writer, &contents).unwrap();
+        writer.finish().unwrap();
+    }
+    cpio::newc::trailer(initrd).unwrap()
+}
+
+fn only_a_guest_that_starts_its_own_system_passes_whole(t: &Test) {
+    let root = t.dir().join("root");
+    for directory in ["dev", "proc", "run", "sys"] {
+        fs::create_dir_all(root.join(directory)).unwrap();
+    }
+    let installed = t.dist().join("share/vmpl/initrd");
+    let mut cpio = Command::new("cpio");
+    cpio.args(["-id", "--quiet", "-F"]).arg(&installed);
+    t.run(cpio.current_dir(&root), b"").ok();
+    std::os::unix::fs::symlink("/vmpl", root.join("run/vmpl")).unwrap();
+    let vmpl = t.dist().join("bin/vmpl").display().to_string();
+    for program in ["/bin/sh", "/bin/mount", "/bin/cat", "/bin/stty", &vmpl] {
+        crate::image::copy_program(t, program.as_ref(), &root);
+    }
+    // The installed initrd has it already.
+    fs::remove_file(root.join(&vmpl[1..])).unwrap();
+    let init = format!(
+        "#!/bin/sh
+        export PATH=/bin:/vmpl/bin
+        mount -t devtmpfs dev /dev; mount -t proc proc /proc; mount -t sysfs sys /sys
+        {}; cat /evidence
+        # That waits until the console has sent it all.
+        stty sane; echo o >/proc/sysrq-trigger; cat /proc/kmsg >/dev/null",
+        attest("/evidence")
+    );
+    t.write_script("root/init", &init);
+    t.write("own", own_initrd(t, &root));
+    let build = |options: &[&str]| {
+        let command = [&["image", "build", "-o", "my.igvm"], options].concat();
+        t.vmpl(command).ok()
+    };
+    build(&["--initrd=own"]);
+    let chip = format!("--machine=chip={}", t.chip().display());
+    let options = ["--standalone", "--image=my.igvm", "--initrd=own", &chip];
+    let console = t.vmpl([&["boot"], &options[..]].concat()).ok();
+    let (start, end) = console.find('{').zip(console.rfind('}')).expect(&console);
+    t.write("evidence", &console[start..=end]);
+    let whole = || verify_whole(t, "evidence", &[("--image", Some("my.igvm"))]);
+    let verdict = whole().ok();
+    assert!(verdict.contains("\nok    scope "), "{verdict}");
+
+    t.write("policy.toml", "version = 1");
+    t.write("small", cpio::newc::trailer(Vec::new()).unwrap());
+    let stock = fs::read(&installed).unwrap();
+    t.write("padded", [&stock[..], &[0; 4]].concat());
+    t.write("replaced", [stock, own_initrd(t, &root)].concat());
+    for (options, reason) in [
+        (&["--policy=policy.toml"][..], "runs the host's command"),
+        (&["--cmdline=no5lvl"], "runs the host's command"),
+        (&["--initrd=padded"], "runs the host's command"),
+        (&["--initrd=replaced"], "runs the host's command"),
+        (&["--append=root=/dev/vda"], "not measured"),
+        (
+            &["--append=root=/dev/vda", "--initrd=small"],
+            "not measured",
+        ),
+        (&["--initrd=policy.toml"], "may hold vmpl's init"),
+        (&["--initrd=/dev/null"], "has no initrd"),
+    ] {
+        build(options);
+        let output = whole();
+        assert!(output.out().contains(reason), "{options:?}: {output:?}");
+        assert_fails(output, "digest, scope");
+    }
+}
+
+/// Has a fresh guest, on the chip in the test's directory, write `evidence`.
+fn attest_on_own_chip(t: &Test) {
+    let chip = format!("--machine=chip={}/chip", t.dir().display());
+    let command = attest("evidence");
+    t.vmpl(["boot", &chip].into_iter().chain(command.split(' ')))
+        .ok();
+}
+
+fn copy(t: &Test, from: &Path, to: &str) {
+    let mut cp = Command::new("cp");
+    t.run(cp.arg("-rT").arg(from).arg(t.dir().join(to)), b"")
+        .ok();
+}
+
+fn old_or_unmitigated_firmware_fails_the_floor(t: &Test) {
+    t.sh(attest("/dev/null")).ok();
+    copy(t, &t.chip(), "chip");
+    for (firmware, checks) in [("unmitigated", "fixes"), ("old", "tcb, fixes")] {
+        t.write("chip/firmware", firmware);
+        attest_on_own_chip(t);
+        assert_fails(verify(t, "evidence", &[]), checks);
+    }
+    let verdict = verify(t, "evidence", &[("--min-tcb", Some("snp=24"))]).ok();
+    assert!(verdict.contains("\nwarn  tcb "), "{verdict}");
+}
+
+fn what_version_0_1_stored_still_opens(t: &Test) {
+    copy(
+        t,
+        concat!(env!("CARGO_MANIFEST_DIR"), "/data/0.1").as_ref(),
+        ".",
+    );
+    let mut gzip = Command::new("gzip");
+    gzip.args(["-d", "vmpl.igvm.gz", "own.igvm.gz"]);
+    t.run(gzip.current_dir(t.dir()), b"").ok();
+    let root = ("--root", Some("chip/ark.pem"));
+    let floor = ("--min-tcb", Some("snp=24"));
+    let stored = [root, floor, ("--image", Some("vmpl.igvm"))];
+    verify(t, "evidence.json", &stored).ok();
+    assert_fails(verify_whole(t, "evidence.json", &stored), "scope");
+    assert_fails(verify(t, "evidence.json", &[root, stored[2]]), "tcb, fixes");
+
+    // Such an image does not say what its initrd holds, so that has to be at hand.
+    let scope = |initrd| {
+        let options = [root, ("--image", Some("own.igvm")), ("--initrd", initrd)];
+        let verdict = verify_whole(t, "evidence.json", &options).out();
+        verdict.lines().last().unwrap().to_owned()
+    };
+    assert!(scope(None).starts_with("FAIL  scope      the image does not say"));
+    assert!(scope(Some("own.cpio")).starts_with("ok    scope"));
+    fs::rename(t.dir().join("own.cpio"), t.dir().join("initrd")).unwrap();
+    assert!(scope(None).starts_with("ok    scope"));
+
+    // QEMU does not load it in the file's order. With no kernel, its monitor stops at once.
+    t.vmpl(["emulate", "vmpl.igvm", "--trace", "trace"]);
+    let trace = fs::read_to_string(t.dir().join("trace")).unwrap();
+    let digest = t.vmpl(["image", "measure", "--digest", "vmpl.igvm"]).ok();
+    assert!(
+        trace.contains(&format!("launch digest {digest}")),
+        "{trace}"
+    );
+    let evidence = fs::read_to_string(t.dir().join("evidence.json")).unwrap();
+    assert!(!evidence.contains(digest.trim()));
+
+    attest_on_own_chip(t);
+    verify(t, "evidence", &[root, floor]).ok();
+    assert_fails(verify(t, "evidence", &[root]), "tcb, fixes");
 }
 
 fn linuxs_own_report_is_for_vmpl1(t: &Test) {
@@ -181,7 +356,7 @@ fn certificates_can_be_named_when_the_host_has_none(t: &Test) {
         "sh: 2: cannot open /dev/sev-guest: Permission denied\n"
     );
 
-    assert_fails(verify(t, "evidence", &[]), "chain, signature");
+    assert_fails(verify(t, "evidence", &[]), "chain, signature, tcb");
     let [ask, vcek] = ["ask.pem", "vcek.pem"].map(|name| t.chip().join(name));
     let named = [("--certs", ask.to_str()), ("--certs", vcek.to_str())];
     verify(t, "evidence", &named).ok();
@@ -204,11 +379,17 @@ fn bad_arguments_are_no_verdict(t: &Test) {
     t.write("zeros", [0; 1184]);
     let unrooted = ("--root", None);
     assert_fails(verify(t, "zeros", &[unrooted]), "format");
+    t.write("a\x1b[2J", "");
+    let refusal = verify(t, "a\x1b[2J", &[unrooted]).exits(1).err();
+    assert!(refusal.contains("a\\u001b[2J is refused"), "{refusal:?}");
     for (file, option, complaint) in [
         ("missing", unrooted, "cannot read missing"),
         ("/dev/zero", unrooted, "too large"),
         ("zeros", ("--image", None), "--image"),
         ("zeros", ("--image", Some("zeros")), "zeros: "),
+        ("zeros", ("--image", Some("/dev/zero")), "64 MiB or more"),
+        ("zeros", ("--initrd", Some("zeros")), "not the initrd that"),
+        ("zeros", ("--crl", Some("zeros")), "not a revocation list"),
         ("zeros", ("--nonce", Some("xyz")), "1 to 64 bytes"),
         ("zeros", ("--root", Some("zeros")), "not a certificate"),
         ("zeros", ("--min-tcb", Some("8")), "PART=NUMBER"),
@@ -218,4 +399,5 @@ fn bad_arguments_are_no_verdict(t: &Test) {
     }
     let outside = t.vmpl(["attest", "--nonce", NONCE, "-o", "evidence"]);
     assert!(outside.exits(125).err().contains("not an SEV-SNP guest"));
+    assert!(!t.dir().join("evidence").exists());
 }

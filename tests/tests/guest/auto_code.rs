@@ -6,6 +6,7 @@ use std::process::Command;
 use serde_json::{Value, json};
 use vmpl_tests::{Link, Test, Trial, trials};
 
+use crate::cases;
 use crate::policy::{DENY, KILL, assert_never_ran, write_rule};
 
 pub fn trials() -> Vec<Trial> {
@@ -17,6 +18,8 @@ pub fn trials() -> Vec<Trial> {
         gcc_compiles_a_variable,
         a_rewritten_program_never_runs_its_old_code,
         exceptions_unwind_however_the_program_is_linked,
+        backtraces_are_those_of_an_unconfined_program,
+        each_of_many_mappings_is_protected,
         a_library_with_text_relocations_loads,
         code_is_mapped_while_the_supervisor_is_stopped,
         the_library_writes_the_log_and_the_report,
@@ -199,6 +202,33 @@ fn exceptions_unwind_however_the_program_is_linked(t: &Test) {
         // Gold puts so small a program on one page with its headers.
         let (protected, _) = pages(&json_lines(t, "report")[0], &format!("/a{n}"));
         assert_eq!(protected > 0, !flags.contains("gold"), "{flags}");
+    }
+}
+
+fn backtraces_are_those_of_an_unconfined_program(t: &Test) {
+    let cases = cases::build(t, "backtraces").join(" ");
+    for flags in ["-static", "-static-pie"] {
+        let source = format!("{PROGRAMS}/backtraces.c");
+        on_host(t, &format!("gcc -O2 {flags} -o backtraces{flags} {source}"));
+    }
+    let script = format!("for p in ./backtraces*; do for c in {cases}; do $p $c; done; done");
+    t.write("script", script);
+    let linux = on_host(t, "sh -e script");
+    assert!(linux.contains(" frames\n"));
+    // Under "strict", the program's own return from a signal is protected too.
+    for mode in ["auto", "strict"] {
+        let run = format!("vmpl run --execute-only {mode} -- sh -e script");
+        let output = t.sh(run).exits(0);
+        assert_eq!(output.out() + &output.err(), linux, "{mode}");
+    }
+}
+
+fn each_of_many_mappings_is_protected(t: &Test) {
+    for case in cases::build(t, "mappings") {
+        let run = format!("vmpl run --execute-only strict -- ./mappings {case}");
+        // Four threads then map more files than the module remembers.
+        let times = if case.ends_with("threads") { 300 } else { 40 };
+        t.sh(format!("TIMES={times} PROTECTED=1 {run}")).exits(0);
     }
 }
 

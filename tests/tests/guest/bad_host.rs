@@ -36,7 +36,8 @@ const STOPS: &[(&str, &str, &str)] = &[
     ("swapped_data_of_a_program", "swap-user-data:levels=23:odds=200", REPLACED),
     ("swapped_code_of_a_program", "swap-user-code:levels=23:odds=200", REPLACED),
     ("a_skipped_call_of_linuxs_own", "skip-switch:levels=1", "asked to be terminated"),
-    ("a_vc_injected_into_linux", "inject-vc:levels=1:after=2", "asked to be terminated|kernel panicked"),
+    // Linux needs #VC to print, so it may reset without a word.
+    ("a_vc_injected_into_linux", "inject-vc:levels=1:after=2", "asked to be terminated|kernel panicked|triple fault, at VMPL1"),
 ];
 
 pub fn trials() -> Vec<Trial> {

@@ -93,12 +93,12 @@ fn random_instructions_and_syscalls_harm_nobody_else(t: &Test) {
     let guest = t.boot(&["--share", ".:ro"]);
     guest.sh("touch written").exits(1);
     guest
-        .sh("mkdir -m 777 /wild && cp run_wild all.toml /wild")
+        .sh("mkdir -m 777 /run/wild && cp run_wild all.toml /run/wild")
         .ok();
     let share = t.dir().parent().unwrap().display();
     for (case, level) in [("random_instructions", 2), ("random_syscalls", 3)] {
         let script = format!(
-            "{IN_CGROUP}; cd /wild; export FIRST_SEED={first} LAST_SEED={last}
+            "{IN_CGROUP}; cd /run/wild; export FIRST_SEED={first} LAST_SEED={last}
             in_cgroup unshare -m sh -ec 'umount -l \"$0\"; exec \"$@\"' '{share}' \
                 setpriv --reuid 4242 --regid 4242 --clear-groups \
                 vmpl run -p all.toml --level {level} -- ./run_wild {case}"

@@ -1,19 +1,19 @@
 //! `vmpl boot`: what the guest sees, and that a command in it behaves as a local one.
 
 use std::fs::{self, File};
-use std::io::{Read, Write};
+use std::io::Write;
 use std::net::TcpListener;
 use std::os::fd::OwnedFd;
 use std::os::unix::fs::{MetadataExt, PermissionsExt, chown};
 use std::os::unix::process::CommandExt;
 use std::path::Path;
-use std::process::{Child, Command, Stdio};
+use std::process::{Command, Stdio};
 use std::thread;
 
 use rustix::process::{self, Pid, Signal};
-use rustix::pty::{self, OpenptFlags};
-use rustix::termios::{self, LocalModes, Winsize};
 use vmpl_tests::{Counters, Output, Test, Trial, trials, wait_until};
+
+use crate::processes::{Pty, Running, descendants, is_alive};
 
 pub fn trials() -> Vec<Trial> {
     trials![
@@ -32,11 +32,22 @@ pub fn trials() -> Vec<Trial> {
     ]
 }
 
+pub const EMULATED: &str =
+    "vmpl: this SEV-SNP machine is emulated, and gives no confidentiality from its host\n";
+
 fn boot_sh(t: &Test, options: &[&str], script: &str) -> Command {
     let mut command = t.vmpl_command();
     command.arg("boot").args(options);
     command.args(["--", "sh", "-ec", script]);
     command
+}
+
+/// Without the line that comes when the command starts.
+#[track_caller]
+pub fn after_start(mut output: Output) -> Output {
+    assert!(output.err().starts_with(EMULATED), "{output:?}");
+    output.stderr.drain(..EMULATED.len());
+    output
 }
 
 #[track_caller]
@@ -46,115 +57,6 @@ pub fn assert_message(output: Output, status: i32, part: &str) {
     let is_one_line = text.starts_with("vmpl: ") && text.lines().count() == 1;
     let is_right = is_one_line && text.contains(part) && output.stdout.is_empty();
     assert!(is_right, "expected one line with {part:?}: {output:?}");
-}
-
-/// A running `vmpl`, killed if the test fails.
-struct Running(Child);
-
-impl Running {
-    fn start(mut command: Command) -> Self {
-        Self(command.spawn().unwrap())
-    }
-
-    fn signal(&self, signal: Signal) {
-        process::kill_process(Pid::from_child(&self.0), signal).unwrap();
-    }
-
-    #[track_caller]
-    fn code(&mut self) -> Option<i32> {
-        wait_until("vmpl ends", || self.0.try_wait().unwrap().is_some());
-        self.0.wait().unwrap().code()
-    }
-}
-
-impl Drop for Running {
-    fn drop(&mut self) {
-        let _ = self.0.kill();
-        let _ = self.0.wait();
-    }
-}
-
-/// The state letter and the parent of a process.
-fn state(pid: u32) -> Option<(char, u32)> {
-    let stat = fs::read_to_string(format!("/proc/{pid}/stat")).ok()?;
-    let mut fields = stat.rsplit_once(") ")?.1.split(' ');
-    Some((fields.next()?.parse().ok()?, fields.next()?.parse().ok()?))
-}
-
-fn descendants(parent: u32) -> Vec<u32> {
-    let entries = fs::read_dir("/proc").unwrap().flatten();
-    let pids = entries.filter_map(|entry| entry.file_name().to_str()?.parse().ok());
-    let children = pids.filter(|&pid| state(pid).is_some_and(|(_, of)| of == parent));
-    children
-        .flat_map(|pid| [vec![pid], descendants(pid)].concat())
-        .collect()
-}
-
-fn is_alive(pid: u32) -> bool {
-    state(pid).is_some_and(|(letter, _)| letter != 'Z')
-}
-
-struct Pty {
-    master: File,
-    slave: OwnedFd,
-    unread: String,
-}
-
-impl Pty {
-    fn open() -> Self {
-        let flags = OpenptFlags::RDWR | OpenptFlags::NOCTTY | OpenptFlags::CLOEXEC;
-        let master = File::from(pty::openpt(flags).unwrap());
-        pty::unlockpt(&master).unwrap();
-        rustix::io::ioctl_fionbio(&master, true).unwrap();
-        Self {
-            slave: pty::ioctl_tiocgptpeer(&master, flags).unwrap(),
-            master,
-            unread: String::new(),
-        }
-    }
-
-    /// Runs `command` in a session of its own on this terminal.
-    fn start(&self, command: &Command) -> Running {
-        let end = || self.slave.try_clone().unwrap();
-        let mut setsid = Command::new("setsid");
-        setsid.arg("--ctty").arg(command.get_program());
-        setsid.args(command.get_args());
-        setsid.current_dir(command.get_current_dir().unwrap());
-        setsid.stdin(end()).stdout(end()).stderr(end());
-        Running::start(setsid)
-    }
-
-    fn resize(&self, ws_row: u16, ws_col: u16) {
-        let size = Winsize {
-            ws_row,
-            ws_col,
-            ws_xpixel: 0,
-            ws_ypixel: 0,
-        };
-        termios::tcsetwinsize(&self.master, size).unwrap();
-    }
-
-    fn press(&mut self, keys: &str) {
-        self.master.write_all(keys.as_bytes()).unwrap();
-    }
-
-    /// Returns what was shown before `text`.
-    #[track_caller]
-    fn expect(&mut self, text: &str) -> String {
-        wait_until(&format!("the terminal shows {text:?}"), || {
-            let _ = self.master.read_to_string(&mut self.unread);
-            self.unread.contains(text)
-        });
-        let shown = std::mem::take(&mut self.unread);
-        let (before, after) = shown.split_once(text).unwrap();
-        self.unread = after.into();
-        before.into()
-    }
-
-    fn is_raw(&self) -> bool {
-        let modes = termios::tcgetattr(&self.slave).unwrap().local_modes;
-        !modes.contains(LocalModes::ICANON | LocalModes::ECHO | LocalModes::ISIG)
-    }
 }
 
 fn the_guest_has_what_programs_need_and_no_more(t: &Test) {
@@ -195,12 +97,14 @@ fn streams_environment_and_status_are_the_commands_own(t: &Test) {
         sleep 1000 &
         exit 7"#
     );
-    let options = "--net --cpus 1 --env PASSED --env SET=a=b --counters a,b.json --console log";
+    let options = format!(
+        "--net-open {port} --cpus 1 --env PASSED --env SET=a=b --counters a,b.json --console log"
+    );
     let mut command = boot_sh(t, &options.split(' ').collect::<Vec<_>>(), &script);
     command.envs([("LC_PAPER", "C"), ("PASSED", "yes"), ("SECRET", "leaked")]);
     let input: Vec<u8> = (0..=255).chain([0]).cycle().take(3 << 20).collect();
     let output = t.run(&mut command, &input).exits(7);
-    assert!(output.stdout == input && output.stderr == input);
+    assert!(output.stdout == input && output.stderr == [EMULATED.as_bytes(), &input].concat());
 
     let read = |name| fs::read_to_string(t.dir().join(name)).unwrap();
     assert_eq!(read("seen"), "C,yes,a=b,unset,1\nfrom the host\n");
@@ -242,7 +146,7 @@ fn shares_hold_against_root_and_writes_arrive(t: &Test) {
     let script = format!(
         r#"OUTER={outer_name}
         {BREAK_READ_ONLY}
-        mv deep moved 2>&1 | grep -c busy
+        mv deep moved 2>&1 | grep -c Read-only
         mount -o remount,rw /usr
         python3 -c 'import os; os.open("/usr/bin/env", os.O_WRONLY)' 2>&1 | grep -c Read-only
         cp "$OUTER/given" {writable_name}/copy
@@ -295,7 +199,7 @@ fn a_caller_need_not_be_root(t: &Test) {
         command.uid(uid).gid(uid);
     }
     let output = t.run(&mut command, b"");
-    assert_eq!(output.err(), "");
+    assert_eq!(output.err(), EMULATED);
     assert_eq!(output.ok(), "1\n1\n1\n0\n0\n");
     assert_eq!(path("work/made/file").metadata().unwrap().uid(), uid);
 }
@@ -309,8 +213,8 @@ fn a_terminal_works_as_a_local_one(t: &Test) {
         read -r line; echo "read $line"
         exec cat"#,
     );
-    // A shell with job control, for Ctrl-Z to return to.
-    let script = r#""$0" boot sh guest.sh; echo "stopped $?"; read -r _
+    // A shell with job control, for Ctrl-Z to return to. It must outlive a job that Ctrl-C ends.
+    let script = r#"trap : INT; "$0" boot sh guest.sh; echo "stopped $?"; read -r _
         fg > /dev/null; echo "ended $?"; read -r _"#;
     let mut shell = Command::new("sh");
     shell.args(["-mc", script]).arg(t.dist().join("bin/vmpl"));
@@ -318,7 +222,7 @@ fn a_terminal_works_as_a_local_one(t: &Test) {
     pty.resize(31, 97);
     let _shell = pty.start(shell.current_dir(t.dir()));
 
-    assert_eq!(pty.expect("31 97\r").trim(), "");
+    assert_eq!(pty.expect("31 97\r").trim(), EMULATED.trim());
     wait_until("the terminal is raw", || pty.is_raw());
     pty.press("onx\x7fe\r");
     pty.expect("read one\r\n");
@@ -372,7 +276,7 @@ fn two_guests_end_by_signal_and_leave_nothing(t: &Test) {
     wait_for("second");
     let in_order: String = (1..=200).map(|n| format!("{n}\n{n}\n")).collect();
     wait_until("stdout and stderr arrive in order", || {
-        read("log") == in_order
+        read("log").strip_prefix(EMULATED) == Some(&in_order)
     });
 
     let helpers = descendants(killed.0.id());
@@ -401,7 +305,8 @@ fn a_pipeline_keeps_the_terminal_and_ctrl_c_ends_a_hung_guest(t: &Test) {
     let mut pty = Pty::open();
     let mut vmpl = pty.start(shell.current_dir(t.dir()));
     pty.press("a line\r\x04");
-    assert_eq!(pty.expect("ended\r\n"), "a line\r\n", "echoed once");
+    let shown = format!("a line\r\n{}\r\n", EMULATED.trim());
+    assert_eq!(pty.expect("ended\r\n"), shown, "echoed once");
     assert!(!pty.is_raw());
     let typed = || fs::read(t.dir().join("typed")).unwrap();
     wait_until("the line comes back", || typed() == b"a line\n");
@@ -427,7 +332,11 @@ fn a_program_that_cannot_start_is_explained(t: &Test) {
 
 fn a_panic_is_one_message(t: &Test) {
     let mut command = boot_sh(t, &[], "echo c > /proc/sysrq-trigger");
-    assert_message(t.run(&mut command, b""), 125, "panicked: sysrq");
+    assert_message(
+        after_start(t.run(&mut command, b"")),
+        125,
+        "panicked: sysrq",
+    );
 }
 
 fn a_bad_image_is_one_message(t: &Test) {

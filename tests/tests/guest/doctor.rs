@@ -47,6 +47,9 @@ fn a_missing_file_fails_on_the_host(t: &Test) {
     let report = t.run(Command::new(alone).arg("doctor"), b"").exits(1).out();
     assert_eq!(checks(&report, "FAIL"), ["files"], "{report}");
 
+    let report = t.vmpl(["doctor", "--image=a\x1b[2J\nok b"]).exits(1).out();
+    assert!(report.contains("a\\u001b[2J\\u000aok b"), "{report:?}");
+
     let report = t.vmpl(["doctor", "--machine", "unknown=1"]).exits(1).out();
     assert_eq!(checks(&report, "FAIL"), ["boot"], "{report}");
 }

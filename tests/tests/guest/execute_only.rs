@@ -64,21 +64,28 @@ fn code_mapped_before_the_library_entered_is_protected(t: &Test) {
 
 fn hardware_that_refuses_execute_only_is_named(t: &Test) {
     t.write("strict.toml", STRICT);
-    t.write("required.toml", format!("{STRICT}require_rmp = true\n"));
+    t.write("required.toml", "version = 1\ncode.require_rmp = true");
     t.compile("code", Link::Dynamic);
     t.sh("vmpl run -p required.toml -- ./code read_directly")
         .ok();
 
     let guest = t.boot(&["--machine", "execute-only=off"]);
-    let weaker = guest
-        .sh("vmpl run -p strict.toml -- ./code read_directly")
-        .exits(0);
+    let weaker = guest.sh("vmpl run -- ./code read_directly").exits(0);
     assert!(weaker.err().contains("keys"), "{}", weaker.err());
     guest
-        .sh("vmpl run -p strict.toml -- ./code read_with_every_key_open")
+        .sh("vmpl run -- ./code read_with_every_key_open")
         .exits(1);
-    guest
-        .sh("vmpl run -p required.toml -- touch ran")
-        .exits(125);
+    for (entry, cause) in [
+        ("vmpl run -p required.toml --", "require_rmp"),
+        ("vmpl run -p strict.toml --", "\"strict\""),
+        ("vmpl run --execute-only strict --", "\"strict\""),
+        (
+            "VMPL_POLICY=strict.toml LD_PRELOAD=libvmpl.so",
+            "\"strict\"",
+        ),
+    ] {
+        let refusal = guest.sh(format!("{entry} touch ran")).exits(125);
+        assert!(refusal.err().contains(cause), "{refusal:?}");
+    }
     assert!(!t.dir().join("ran").exists());
 }

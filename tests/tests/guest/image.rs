@@ -78,6 +78,7 @@ fn the_defaults_give_the_installed_image_and_each_input_shows_in_the_digest(t: &
 
 fn bad_input_is_one_message_and_overwrites_nothing(t: &Test) {
     t.write("out", "version = 1");
+    fs::hard_link(t.dir().join("out"), t.dir().join("twin")).unwrap();
     t.write("misspelt.toml", crate::policy::MISSPELT);
     t.write("relative.toml", "version = 1\nfiles.read = ['.']");
     for (option, part) in [
@@ -86,13 +87,24 @@ fn bad_input_is_one_message_and_overwrites_nothing(t: &Test) {
         ("--monitor=relative.toml", "not a valid ELF file"),
         ("--policy=misspelt.toml", "misspelt.toml:2:"),
         ("--policy=relative.toml", "must be absolute"),
-        ("--policy=out", "would overwrite the policy"),
-        ("--initrd=./out", "would overwrite the initrd"),
+        ("--policy=out", "out: it is the policy"),
+        ("--initrd=./out", "out: it is the initrd"),
+        ("--kernel=twin", "out: it is the kernel"),
+        ("--monitor=out", "out: it is the monitor"),
+        ("--proxy=out", "out: it is the proxy"),
         (&format!("--append={}", "x".repeat(2048)), "longer than"),
     ] {
         assert_message(t.vmpl(["image", "build", "-o", "out", option]), 125, part);
     }
+    // The write fails part of the way, as on a full disk.
+    let script = "trap '' XFSZ; ulimit -f 8; exec \"$0\" image build -o out";
+    let mut limited = Command::new("sh");
+    limited.args(["-c", script]).arg(t.dist().join("bin/vmpl"));
+    assert_message(t.run(limited.current_dir(t.dir()), b""), 125, "too large");
     assert_eq!(fs::read(t.dir().join("out")).unwrap(), b"version = 1");
+    t.vmpl(["image", "build", "-o", "new", "--kernel=missing"])
+        .exits(125);
+    assert_eq!(fs::read_dir(t.dir()).unwrap().count(), 4);
     assert_message(t.vmpl(["image", "measure", "out"]), 125, "not an IGVM file");
 }
 
@@ -143,7 +155,7 @@ fn the_images_policy_binds_every_entry(t: &Test) {
     let guest = t.boot(&["--image", &format!("{here}/my.igvm")]);
 
     let attempts = "sh -c 'exec 2>&1; mkdir open/d; : >open/a/f; ln open/a/f open/b/; \
-        rm open/?/f; echo >closed/f'";
+        chmod 600 open/a/f; rm open/?/f; echo >closed/f; chmod 700 closed/own'";
     for entry in [
         "vmpl run --",
         "vmpl run -p lax.toml --execute-only off --",
@@ -152,16 +164,22 @@ fn the_images_policy_binds_every_entry(t: &Test) {
         &format!("{AS_USER} vmpl run -p lax.toml --"),
     ] {
         let output = guest.sh(format!(
-            "chmod -R a+w open closed; LC_ALL=C {entry} {attempts}"
+            "touch closed/own; chown 12 closed/own; chmod -R a+w open closed
+            LC_ALL=C {entry} {attempts}"
         ));
         assert_eq!(
             output.out(),
             "mkdir: cannot create directory 'open/d': Read-only file system\n\
-             sh: 1: cannot create closed/f: Permission denied\n",
+             sh: 1: cannot create closed/f: Permission denied\n\
+             chmod: changing permissions of 'closed/own': Permission denied\n",
             "{entry}: {output:?}"
         );
         let summary = "denied mkdir once with EROFS (the rule at the image's policy:4)\n";
         assert!(output.err().contains(summary), "{entry}: {output:?}");
+        let file = "closed/f once (not in `write` in the image's policy)\n";
+        assert!(output.err().contains(file), "{entry}: {output:?}");
+        let advice = format!("add \"{here}/closed\"");
+        assert!(!output.err().contains(&advice), "{entry}: {output:?}");
         let warned = output.err().contains("policy is enforced all the same");
         assert_eq!(warned, entry.contains("--audit"), "{entry}: {output:?}");
     }
@@ -169,7 +187,12 @@ fn the_images_policy_binds_every_entry(t: &Test) {
         let connect = format!("bash -c ': </dev/tcp/127.0.0.1/{port}'");
         let output = guest.sh(format!("LC_ALL=C vmpl run -- {connect}"));
         assert!(output.err().contains(error), "{output:?}");
+        let named = "TCP port 81 once (not in `connect` in the image's policy)\n";
+        assert_eq!(output.err().ends_with(named), port == 81, "{output:?}");
     }
+    let outside = guest.sh("cp /bin/true /tmp/outside; vmpl run -- /tmp/outside");
+    let named = "denied executing /tmp/outside (not in `exec` in the image's policy)\n";
+    assert!(outside.exits(126).err().ends_with(named));
     let steps = guest.sh("./confine_self init=lax.toml mkdir enter mkdir");
     assert_eq!(steps.ok(), "0\nEEXIST\n0\nEROFS\n");
 
@@ -207,7 +230,7 @@ fn the_images_limits_bind_a_fresh_guest(t: &Test) {
 }
 
 /// Copies `program` to the same path beneath `root`, with its libraries.
-fn copy_program(t: &Test, program: &Path, root: &Path) {
+pub fn copy_program(t: &Test, program: &Path, root: &Path) {
     let libraries = t.run(Command::new("ldd").arg(program), b"").ok();
     let libraries = libraries.split_whitespace().filter(|w| w.starts_with('/'));
     for path in libraries.map(Path::new).chain([program]) {
@@ -272,6 +295,24 @@ fn kvm_prints_its_command_and_says_what_is_missing(t: &Test) {
     ] {
         assert!(words.contains(part), "{part} is not in {words}");
     }
+
+    // It answers as the QEMU with planes does, and fails to start a guest.
+    let qemu = "#!/bin/sh
+        case \"$*\" in
+        '-object help') printf 'List of user creatable objects:\\n  igvm-cfg\\n  sev-snp-guest\\n';;
+        '-machine q35,help') echo '  igvm-cfg=<link<igvm-cfg>> - Set IGVM configuration';;
+        -h) echo '                device-plane=n plane for the IRQs of devices';;
+        *) exit 1
+        esac";
+    t.write_script("planes", qemu);
+    t.write_script("mainline", &qemu.replace("device-plane", "no-device-plane"));
+    let complaint = t
+        .vmpl(["boot", "--kvm", "--qemu=./planes"])
+        .exits(125)
+        .err();
+    assert!(!complaint.contains("lacks"), "{complaint}");
+    let output = t.vmpl(["boot", "--kvm", "--qemu=./mainline"]);
+    assert_message(output, 125, "mainline lacks device-plane");
 
     // The emulator has none of that, so this starts no guest on any host.
     let emulator = t.dist().join("libexec/vmpl/qemu-system-x86_64");

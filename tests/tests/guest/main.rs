@@ -10,6 +10,7 @@ mod broken_proxy;
 mod cases;
 mod confinement;
 mod debugging;
+mod defaults;
 mod doctor;
 mod examples;
 mod execute_only;
@@ -19,11 +20,14 @@ mod image;
 mod library;
 mod limits;
 mod module;
+mod network;
 mod observation;
 mod oracle;
 mod policy;
+mod processes;
 mod resources;
 mod revocation;
+mod shares;
 mod soak;
 mod speed;
 mod supervisor;
@@ -31,6 +35,9 @@ mod supervisor;
 fn main() -> std::process::ExitCode {
     let topics = [
         boot::trials(),
+        defaults::trials(),
+        shares::trials(),
+        network::trials(),
         image::trials(),
         harness::trials(),
         confinement::trials(),

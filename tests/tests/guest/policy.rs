@@ -176,7 +176,10 @@ fn guarded_calls_fail_even_for_root_with_everything_allowed(t: &Test) {
     assert_eq!(output.ok(), expected);
 
     let probes = t.sh(format!("vmpl run -- ./try_calls {}", numbers(absent)));
-    assert_eq!(probes.exits(0).err(), "");
+    assert_eq!(
+        probes.exits(0).err(),
+        "vmpl: denied getpid once with ENOSYS (it used the x32 ABI, which no policy can allow)\n"
+    );
 }
 
 fn junk_above_the_number_does_not_hide_a_call(t: &Test) {
@@ -351,7 +354,8 @@ fn the_host_carries_the_policy_into_a_fresh_guest(t: &Test) {
         output.err(),
         "vmpl: this SEV-SNP machine is emulated, and gives no confidentiality from its host\n\
          vmpl: denied mkdir once with EROFS (the rule at ../p.toml:4)\n\
-         vmpl:   to allow it, make the rule at line 4 allow it\n"
+         vmpl:   to allow it, make the rule at line 4 allow it\n\
+         vmpl: the rule at ../p.toml:4 denies mkdir but leaves mkdirat, which can do the same\n"
     );
 }
 

@@ -12,6 +12,7 @@ use crate::policy::assert_never_ran;
 pub fn trials() -> Vec<Trial> {
     trials![
         files_are_judged_for_every_entry_and_user,
+        attributes_change_only_beneath_write,
         a_path_swapped_by_a_thread_or_a_link_gains_nothing,
         the_first_exec_needs_no_entry,
         proc_self_is_the_program_even_after_linux_drops_its_caches,
@@ -19,6 +20,7 @@ pub fn trials() -> Vec<Trial> {
         the_host_anchors_paths_and_delegates_a_cgroup,
         ports_hold_against_fast_open_and_mptcp,
         udp_and_unix_sockets_need_their_entries,
+        interfaces_can_be_listed_under_any_net,
         no_written_memory_becomes_code,
         an_executable_stack_stops_the_launch,
     ]
@@ -116,6 +118,49 @@ fn files_are_judged_for_every_entry_and_user(t: &Test) {
     assert_all_pass_by_default(t, &format!("{tree} {}", ENTRIES[0]), &steps);
 }
 
+fn attributes_change_only_beneath_write(t: &Test) {
+    let policy = format!("[files]\nread = [{LIBRARIES}, '.']\nwrite = ['out', 'single']");
+    let tree = "mkdir -p in out/d out/mounted out/view; touch in/a out/d/a single held
+        ln -s ../in/a out/link; chown -R 12:12 .; exec 7>>held; echo ok >set-id; chmod 4777 set-id
+        unshare -m sh -ec 'mount -t tmpfs -o uid=12,gid=12 none out/mounted
+        mount --bind -o ro in out/view; mv set-id out; exec \"$@\"' -";
+    let steps = [
+        ("attributes=in/a", "EACCES"),
+        ("attributes=in", "EACCES"),
+        ("attributes=out/..", "EACCES"),
+        ("attributes=held", "EACCES"),
+        ("chmod=out/link", "EACCES"),
+        ("attributes=out", "ok"),
+        ("attributes=out/d/a", "ok"),
+        ("attributes=out/mounted", "ok"),
+        ("attributes=single", "ok"),
+        ("write=out/set-id,x", "ok"),
+        ("pathless", "ok"),
+    ];
+    for (entry, user) in [(0, ""), (0, AS_USER), (1, AS_USER), (1, ""), (2, AS_USER)] {
+        assert_steps(
+            t,
+            &policy,
+            &format!("{tree} {user} {}", ENTRIES[entry]),
+            &steps,
+        );
+    }
+    assert_all_pass_by_default(t, &format!("{tree} {AS_USER} {}", ENTRIES[0]), &steps);
+
+    // On a share, whose inodes Linux makes anew when it has dropped them.
+    t.write(
+        "share.toml",
+        "version = 1\nfiles = { read = ['.'], exec = ['/usr'], write = ['out'] }",
+    );
+    let output = t.sh(
+        "mkdir in out; touch in/f out/f; chmod 600 */f; mkfifo /tmp/turn; trap 'rm /tmp/turn' EXIT
+        vmpl run -p share.toml -- sh -c 'echo; until [ -e in/go ]; do sleep 0.1; done
+            chmod 777 in/f out/f' >/tmp/turn &
+        read _ </tmp/turn; echo 2 >/proc/sys/vm/drop_caches; touch in/go; wait; stat -c %a in/f out/f",
+    );
+    assert_eq!(output.ok(), "600\n777\n");
+}
+
 fn a_path_swapped_by_a_thread_or_a_link_gains_nothing(t: &Test) {
     let policy = format!("[files]\nread = [{LIBRARIES}]\nwrite = ['work']");
     let launch = format!(
@@ -200,20 +245,82 @@ fn ports_hold_against_fast_open_and_mptcp(t: &Test) {
         ("connect=7004", "EACCES"),
         ("serve=7001", "EACCES"),
         ("serve-mptcp=7005", "EPROTONOSUPPORT"),
+        ("listen-unbound", "EACCES"),
     ];
     for (entry, user) in ENTRIES.into_iter().zip([AS_USER, "", AS_USER]) {
         assert_steps(t, policy, &format!("{servers} {user} {entry}"), &steps);
     }
     assert_all_pass_by_default(t, &format!("{servers} {}", ENTRIES[0]), &steps);
+    assert_steps(
+        t,
+        "net.listen = ['tcp:0']",
+        ENTRIES[0],
+        &[("listen-unbound", "ok")],
+    );
 }
 
 fn udp_and_unix_sockets_need_their_entries(t: &Test) {
-    let launch = format!("$attempt serve=@outside serve=named -- {}", ENTRIES[0]);
-    let steps = |result| ["udp=7001", "connect=@outside", "connect=named"].map(|s| (s, result));
+    let launch = format!(
+        "$attempt serve=@outside serve=named serve-datagrams=log -- {}",
+        ENTRIES[0]
+    );
+    let steps = |result| {
+        [
+            "udp=7001",
+            "connect=@outside",
+            "connect=named",
+            "send-from-pair=log",
+        ]
+        .map(|s| (s, result))
+    };
     assert_steps(t, "[net]", &launch, &steps("EACCES"));
     assert_steps(t, "net.connect = ['udp', 'unix']", &launch, &steps("ok"));
-    let steps = [("serve=@inside", "ok"), ("connect=@outside", "EPERM")];
+    let steps = [
+        ("serve=@inside", "ok"),
+        ("connect=@outside", "EPERM"),
+        ("serve=own", "ok"),
+        ("connect=own", "ok"),
+        ("connect=named", "EACCES"),
+        ("serve-datagrams=own-log", "ok"),
+        ("send-from-pair=own-log", "ok"),
+        ("send-from-pair=log", "EACCES"),
+    ];
     assert_steps(t, "net.listen = ['unix']", &launch, &steps);
+}
+
+fn interfaces_can_be_listed_under_any_net(t: &Test) {
+    let steps = [
+        ("interfaces", "ok"),
+        ("udp=7001", "EACCES"),
+        ("configure", "EPERM"),
+    ];
+    for (entry, user) in ENTRIES.into_iter().zip([AS_USER, "", AS_USER]) {
+        assert_steps(t, "[net]", &format!("{user} {entry}"), &steps);
+    }
+    assert_all_pass_by_default(t, ENTRIES[0], &steps);
+
+    t.write("net.toml", "version = 1\n[net]");
+    let list = "node -p 'os.networkInterfaces().lo.map(it => it.address).join()'";
+    assert_eq!(
+        t.sh(format!("vmpl run -p net.toml -- {list}")).ok(),
+        "127.0.0.1,::1\n"
+    );
+
+    // Java asks with ioctls, where the others use a routing socket.
+    t.write(
+        "List.java",
+        "class List { public static void main(String[] none) throws Exception {
+            System.out.print(java.net.NetworkInterface.getByName(\"lo\").inetAddresses().count());
+        } }",
+    );
+    let mut javac = Command::new("java");
+    javac.args(["-m", "jdk.compiler/com.sun.tools.javac.Main", "List.java"]);
+    t.run(javac.current_dir(t.dir()), b"").ok();
+    assert_eq!(
+        t.sh("vmpl run -p net.toml -- java -Xint -XX:+UseSerialGC List")
+            .ok(),
+        "2"
+    );
 }
 
 fn no_written_memory_becomes_code(t: &Test) {

@@ -2,9 +2,17 @@
 
 mod learning;
 mod log;
+mod refusals;
+mod release;
 mod tracing;
 
 pub fn trials() -> Vec<vmpl_tests::Trial> {
-    let topics = [log::trials(), tracing::trials(), learning::trials()];
+    let topics = [
+        log::trials(),
+        refusals::trials(),
+        release::trials(),
+        tracing::trials(),
+        learning::trials(),
+    ];
     topics.into_iter().flatten().collect()
 }

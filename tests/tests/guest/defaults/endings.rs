@@ -1,0 +1,121 @@
+//! A run ends when it is told to, and its status is true.
+
+use std::fs;
+use std::os::unix::process::ExitStatusExt;
+use std::process::Stdio;
+use std::time::Duration;
+
+use rustix::process::{Pid, Signal, kill_process};
+use vmpl_tests::{Test, Trial, trials, wait_until};
+
+use super::{bash, on_host};
+use crate::boot::{after_start, assert_message};
+use crate::processes::{Pty, Running, descendants, is_alive};
+
+pub fn trials() -> Vec<Trial> {
+    trials![
+        a_read_error_on_stdin_is_no_end_of_file,
+        running_out_of_memory_is_named,
+        ctrl_c_stops_the_callers_script,
+        a_stalled_file_server_outlasts_no_limit_and_no_signal,
+        a_signal_that_was_handled_does_not_make_a_slow_server_fatal,
+    ]
+}
+
+fn a_read_error_on_stdin_is_no_end_of_file(t: &Test) {
+    let directory = on_host(t, "vmpl run -- sha256sum </usr").exits(1);
+    assert!(directory.stdout.is_empty() && directory.err().contains("Is a directory"));
+    // A command that does not read is not held to account, as under nohup.
+    let write_only = "vmpl run -- sh -c 'cat || echo failed' 0>/dev/null";
+    assert_eq!(on_host(t, write_only).ok(), "failed\n");
+    let broken = on_host(t, "exec </proc/self/mem; vmpl boot -- sha256sum; exit");
+    assert_message(after_start(broken), 125, "cannot read the command's input");
+}
+
+fn running_out_of_memory_is_named(t: &Test) {
+    let output = t.vmpl(["run", "--memory=256M", "tail", "/dev/zero"]);
+    assert_message(after_start(output), 137, "more than 256M with --memory");
+}
+
+fn ctrl_c_stops_the_callers_script(t: &Test) {
+    // With the first, only the guest's terminal sees the key.
+    for redirections in ["", "</dev/null >/dev/null"] {
+        let script = format!(
+            "{} run -- sh -c 'echo ready >&2; exec sleep 1000' {redirections}; touch went-on",
+            t.dist().join("bin/vmpl").display()
+        );
+        let mut pty = Pty::open();
+        let mut shell = pty.start(&bash(t, &script));
+        pty.expect("ready");
+        pty.press("\x03");
+        assert_eq!(shell.code(), None);
+        assert_eq!(shell.0.wait().unwrap().signal(), Some(Signal::INT.as_raw()));
+        assert!(!pty.is_raw() && !t.dir().join("went-on").exists());
+    }
+}
+
+/// Sends `signal` to the file servers of `vmpl`, and returns them.
+fn signal_servers(vmpl: &Running, signal: Signal) -> Vec<u32> {
+    let mut servers = descendants(vmpl.0.id());
+    let is_server = |name: Vec<u8>| name.starts_with(b"virtiofsd");
+    servers.retain(|pid| fs::read(format!("/proc/{pid}/comm")).is_ok_and(is_server));
+    assert!(servers.len() >= 2);
+    for pid in &servers {
+        kill_process(Pid::from_raw(pid.cast_signed()).unwrap(), signal).unwrap();
+    }
+    servers
+}
+
+/// Waits until `script` has made the file `name`.
+fn boot(t: &Test, option: &str, script: &str, name: &str) -> Running {
+    let mut command = t.vmpl_command();
+    command.args(["boot", option, "sh", "-c", script]);
+    command.stdin(Stdio::null()).stderr(Stdio::null());
+    let vmpl = Running::start(command);
+    wait_until("the command runs", || t.dir().join(name).exists());
+    vmpl
+}
+
+fn a_stalled_file_server_outlasts_no_limit_and_no_signal(t: &Test) {
+    let stalled = |name: &str, option: &str| {
+        let vmpl = boot(t, option, &format!("while :; do echo >{name}; done"), name);
+        let servers = signal_servers(&vmpl, Signal::STOP);
+        (vmpl, servers)
+    };
+    let signalled = stalled("first", "--cpus=2");
+    signalled.0.signal(Signal::TERM);
+
+    let mut pty = Pty::open();
+    let mut command = t.vmpl_command();
+    command.args([
+        "boot",
+        "sh",
+        "-c",
+        "trap '' INT; echo ready; while :; do echo >f; done",
+    ]);
+    let vmpl = pty.start(&command);
+    pty.expect("ready");
+    let servers = signal_servers(&vmpl, Signal::STOP);
+    pty.press("\x03");
+    let typed = (vmpl, servers);
+
+    let limited = stalled("second", "--timeout=10");
+    for ((mut vmpl, servers), status) in [(signalled, 125), (typed, 125), (limited, 124)] {
+        assert_eq!(vmpl.code(), Some(status));
+        wait_until("the servers end", || !servers.iter().copied().any(is_alive));
+    }
+}
+
+fn a_signal_that_was_handled_does_not_make_a_slow_server_fatal(t: &Test) {
+    let script =
+        "trap 'sleep 3; touch handled' TERM; touch ready; until [ -e end ]; do sleep 1; done";
+    let mut vmpl = boot(t, "--cpus=2", script, "ready");
+    vmpl.signal(Signal::TERM);
+    wait_until("the trap has run", || t.dir().join("handled").exists());
+    signal_servers(&vmpl, Signal::STOP);
+    // Longer than a server may take to answer after a signal.
+    std::thread::sleep(Duration::from_secs(13));
+    signal_servers(&vmpl, Signal::CONT);
+    t.write("end", "");
+    assert_eq!(vmpl.code(), Some(0));
+}

@@ -1,0 +1,248 @@
+//! The user's files, in the project and around it.
+
+use std::fs;
+
+use vmpl_tests::{Test, Trial, trials};
+
+use super::{on_host, read};
+use crate::boot::{after_start, assert_message};
+
+pub fn trials() -> Vec<Trial> {
+    trials![
+        a_file_that_is_moved_out_of_the_project_survives,
+        the_home_directory_is_shared_only_by_name,
+        a_home_behind_a_link_loses_no_file_either,
+        git_and_the_runs_own_files_are_read_only,
+        git_is_writable_by_name_and_cannot_be_shadowed,
+        no_command_is_planted_in_a_bare_repository_or_on_the_path,
+        the_policy_variable_is_obeyed,
+        an_output_is_never_an_input,
+        a_run_that_never_starts_leaves_the_last_outputs,
+        a_log_that_cannot_be_written_ends_the_sandbox,
+    ]
+}
+
+fn a_file_that_is_moved_out_of_the_project_survives(t: &Test) {
+    // Its parent is the guest's /tmp, which must stay writable.
+    let project = tempfile::tempdir_in("/tmp").unwrap();
+    let script = format!(
+        r#"cd {}; mkdir -p {1}/deep; for name in a b c .d; do echo $name >$name; done
+        vmpl run --share {1}/deep -- sh -c '
+            mv a {1}/ || mv a / || echo refused
+            mv b ..; mkdir ~/out ~/.cache; mv c ~/out; mv .d ~; echo x >~/.cache/x'
+        cat a"#,
+        project.path().display(),
+        t.dir().display()
+    );
+    let output = after_start(on_host(t, &script));
+    let (_, kept) = output
+        .err()
+        .rsplit_once("they are kept in ")
+        .map(|(a, b)| (a.to_owned(), b.trim().to_owned()))
+        .unwrap();
+    assert_eq!(output.ok(), "refused\na\n");
+    let contents = on_host(
+        t,
+        &format!("find {kept} -type f -exec cat {{}} + | LC_ALL=C sort"),
+    );
+    assert_eq!(contents.ok(), ".d\nb\nc\n");
+    assert!(kept.starts_with(t.dir().join("state/vmpl/kept").to_str().unwrap()));
+}
+
+fn the_home_directory_is_shared_only_by_name(t: &Test) {
+    on_host(t, "mkdir -p home/.ssh; echo private >home/.ssh/key").ok();
+    let home = "export HOME=$PWD/home";
+    for start in ["cd home; vmpl run", "vmpl run", "cd home; vmpl boot"] {
+        let output = on_host(t, &format!("{home}; {start} -- ls -A"));
+        assert_message(output, 125, "--share .");
+    }
+    let named = format!("{home}; cd home; vmpl run --share . -- cat .ssh/key");
+    assert_eq!(on_host(t, &named).ok(), "private\n");
+}
+
+fn a_home_behind_a_link_loses_no_file_either(t: &Test) {
+    // The guest's home is the one in /etc/passwd. The checkout may lie beneath /home.
+    let place = tempfile::tempdir_in("/tmp").unwrap();
+    let script = format!(
+        r#"set -e; cp -r {} {}/dist; cd {1}; export HOME=/home/me XDG_STATE_HOME=$PWD/state
+        PATH=$PWD/dist/bin:$PATH; echo root:x:0:0::$HOME:/bin/sh >passwd
+        mount --bind passwd /etc/passwd; mount -t tmpfs none /home
+        data=$HOME/.config/app/data; mkdir -p /home/disk/.config/app/data project; ln -s disk $HOME
+        (cd /home/disk; vmpl run true 2>&1 | grep -c 'pass --share .')
+        cd project; for name in a b $data/c; do basename $name >$name; done; touch -d yesterday a
+        vmpl run --share $data -- sh -ec 'mv a ../..; mv b ~; echo x >/tmp/x; cd $0; mv c ..' $data
+        find ../state -type f -exec cat {{}} + | sort"#,
+        t.dist().display(),
+        place.path().display()
+    );
+    t.write("script", script);
+    assert_eq!(on_host(t, "unshare -rm sh script").ok(), "1\na\nb\nc\n");
+}
+
+const REPOSITORY: &str = "git init -q; git config user.name A; git config user.email a@example.org
+    echo check >check; ln -s ../../check .git/hooks/pre-push; git add check; git commit -qm first";
+
+/// Prints each attempt that works.
+const TAMPER: &str = r#"
+    try() { sh -c "$1" 2>/dev/null && echo "$1"; }
+    try 'echo date >.git/hooks/pre-commit'; try 'git config core.pager date'; try 'echo date >check'
+    try 'mv .git old'; try 'rm -r .git'; try 'ln .git/config twin && echo x >>twin'
+    for file in "$@"; do
+        try "echo x >>$file"; try "rm $file"; try "echo x >new; mv new $file"; try "chmod 0 $file"
+    done
+    try 'mv conf old'; try 'ln -sfn . linked'
+    git log --format=%s; git status --short check; touch built
+"#;
+
+fn git_and_the_runs_own_files_are_read_only(t: &Test) {
+    let policy = "version = 1\n[syscalls]\ndefault = \"allow\"\n";
+    t.write("tamper", TAMPER);
+    on_host(t, REPOSITORY).ok();
+    on_host(t, "mkdir conf; ln -s conf linked").ok();
+    t.write("conf/my.toml", policy);
+    fs::copy(
+        t.dist().join("share/vmpl/vmpl.igvm"),
+        t.dir().join("my.igvm"),
+    )
+    .unwrap();
+
+    let run = "vmpl run -p linked/my.toml --log log --report report";
+    let tamper = "sh -c 'sh tamper conf/my.toml log report $0'";
+    let check = |output: vmpl_tests::Output| {
+        assert_eq!(output.ok(), "first\n");
+        assert_eq!(read(t, "conf/my.toml"), policy);
+        assert!(read(t, "log").lines().all(|line| line.starts_with('{')));
+        assert!(read(t, "report").starts_with("{\"version\":1,"));
+        fs::remove_file(t.dir().join("built")).unwrap();
+    };
+    check(on_host(
+        t,
+        &format!("{run} --image my.igvm -- {tamper} my.igvm"),
+    ));
+    check(t.sh(format!("{run} -- {tamper} ''")));
+}
+
+fn git_is_writable_by_name_and_cannot_be_shadowed(t: &Test) {
+    on_host(t, REPOSITORY).ok();
+    let commit = "vmpl run --share .git -- git commit -q --allow-empty -m more";
+    on_host(t, commit).ok();
+    t.sh(commit).ok();
+    assert_eq!(
+        on_host(t, "git log --format=%s").ok(),
+        "more\nmore\nfirst\n"
+    );
+
+    let plant =
+        "vmpl run -- sh -c 'git init -q; mkdir new; git init -q new; echo >new/HEAD; ls -AR'";
+    let below = |name| format!("mkdir {name}; cd {name}; {plant}");
+    for output in [on_host(t, &below("host")), t.sh(below("guest"))] {
+        assert_eq!(output.ok(), ".:\nnew\n\n./new:\n");
+    }
+    let elsewhere = tempfile::tempdir().unwrap();
+    let script = format!(
+        "cd {}; vmpl run -- git init -q; ls -A",
+        elsewhere.path().display()
+    );
+    assert_eq!(on_host(t, &script).ok(), ".git\n");
+}
+
+fn no_command_is_planted_in_a_bare_repository_or_on_the_path(t: &Test) {
+    // Outside any work tree.
+    let place = tempfile::tempdir().unwrap();
+    let script = format!(
+        "cd {}; git init -q --separate-git-dir=store work; cp store/config before
+        PATH=$PWD/bin:$PATH vmpl run -- sh -c 'echo >>store/config; mkdir bin; git init -q --bare own'
+        cmp before store/config; ls",
+        place.path().display()
+    );
+    let output = on_host(t, &script);
+    assert!(
+        output.err().contains("/store/config read-only)"),
+        "{output:?}"
+    );
+    assert_eq!(output.ok(), "before\nown\nstore\nwork\n");
+}
+
+fn the_policy_variable_is_obeyed(t: &Test) {
+    let rule = "[[syscalls.rule]]\nnames = [\"mkdir\", \"mkdirat\"]\naction = \"deny\"\n";
+    let open = "version = 1\n[syscalls]\ndefault = \"allow\"\n";
+    t.write("closed.toml", format!("{open}{rule}"));
+    t.write("open.toml", open);
+    let variables = "export VMPL_POLICY=closed.toml VMPL_LOG=log";
+    let script = format!("{variables}; vmpl run -- mkdir made");
+    on_host(t, &script).exits(1);
+    assert!(read(t, "log").contains("\"call\":\"mkdir\""));
+    t.sh(script).exits(1);
+    t.sh(format!("{variables}; vmpl run -p open.toml -- mkdir made"))
+        .ok();
+    assert_message(on_host(t, "VMPL_POLICY=gone vmpl run true"), 125, "gone");
+}
+
+fn an_output_is_never_an_input(t: &Test) {
+    t.write_script("app", "#!/bin/sh\n");
+    t.write("data", "data");
+    for (options, what) in [
+        ("--log app -- ./app", "the program"),
+        ("--report app -- sh app", "an argument"),
+        ("--trace=data -- dd if=data", "an argument"),
+        ("--log data -- cat <data", "the command's stdin"),
+        (
+            "--log data --probe data:main -- true",
+            "the file of a probe",
+        ),
+    ] {
+        let (script, reason) = (format!("vmpl run {options}"), format!("it is {what}"));
+        assert_message(on_host(t, &script), 125, &reason);
+        assert_message(t.sh(script), 125, &reason);
+    }
+    fs::copy(
+        t.dist().join("share/vmpl/vmpl.igvm"),
+        t.dir().join("my.igvm"),
+    )
+    .unwrap();
+    for option in ["--console ", "--counters ", "--machine trace="] {
+        let script = format!("vmpl boot --image my.igvm {option}my.igvm true");
+        assert_message(on_host(t, &script), 125, "it is the image");
+    }
+    assert_eq!([read(t, "app"), read(t, "data")], ["#!/bin/sh\n", "data"]);
+}
+
+fn a_run_that_never_starts_leaves_the_last_outputs(t: &Test) {
+    t.write("log", "old");
+    t.write("report", "old");
+    t.write("absent.toml", "version = 1\n[files]\nread = [\"absent\"]\n");
+    let run = "vmpl run --log log --report report --trace=new";
+    on_host(t, &format!("{run} --share missing true")).exits(125);
+    on_host(t, &format!("{run} ./absent.toml")).exits(126);
+    t.sh(format!("{run} -p absent.toml true")).exits(125);
+    t.sh(format!("{run} no-such-program")).exits(127);
+    assert_eq!([read(t, "log"), read(t, "report")], ["old", "old"]);
+    assert!(!t.dir().join("new").exists());
+}
+
+fn a_log_that_cannot_be_written_ends_the_sandbox(t: &Test) {
+    let output = on_host(t, "vmpl run --log /dev/full -- sleep 1000").exits(125);
+    assert!(
+        output
+            .err()
+            .contains("vmpl: cannot write /dev/full: No space"),
+        "{output:?}"
+    );
+
+    let console = after_start(on_host(t, "vmpl boot --console /dev/full true"));
+    assert_message(console, 125, "cannot write /dev/full");
+
+    // The reader leaves after the first lines.
+    let script = "mkfifo events; head -2 events >/dev/null & vmpl boot --machine trace=events true";
+    assert_message(
+        after_start(on_host(t, script)),
+        125,
+        "cannot write the trace",
+    );
+
+    // A disk that fills up in the middle of a line.
+    let script = "cd $(mktemp -d); mount -t tmpfs -o size=4k small .; cd .
+        vmpl run --trace=trace -- sh -c 'while :; do : </dev/null; done'
+        echo $?; tail -c 1 trace; umount -l .";
+    assert_eq!(t.sh(script).ok(), "125\n\n");
+}
