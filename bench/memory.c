@@ -1,10 +1,12 @@
 /* Page faults, and calls that change mappings. */
 #include "work.h"
+#include <fcntl.h>
 #include <pthread.h>
 #include <stdatomic.h>
 #include <stdlib.h>
 #include <string.h>
 #include <sys/mman.h>
+#include <unistd.h>
 
 #define HUGE_PAGE (2L << 20)
 
@@ -100,7 +102,42 @@ static void protect_beside_a_thread(void)
 	check(!pthread_join(thread, NULL));
 }
 
+static int answer(void)
+{
+	return 42;
+}
+
+/* COUNT: how many mappings a sample makes and keeps. */
+static void describe_code(char **args)
+{
+	check(args[0]);
+	size = atol(args[0]);
+}
+
+static void map_code(void)
+{
+	extern char __executable_start;
+	long offset = (char *)answer - &__executable_start, elapsed;
+	char **mappings = calloc(size, sizeof(*mappings));
+	int fd = open("/proc/self/exe", O_RDONLY);
+
+	check(mappings && fd >= 0);
+	begin();
+	for (long i = 0; i < size; i++) {
+		mappings[i] = mmap(NULL, 2 * PAGE, PROT_READ | PROT_EXEC, MAP_PRIVATE, fd, offset & -PAGE);
+		check(mappings[i] != MAP_FAILED);
+		check(((int (*)(void))(mappings[i] + offset % PAGE))() == 42);
+	}
+	elapsed = end();
+	for (long i = 0; i < size; i++)
+		check(!munmap(mappings[i], 2 * PAGE));
+	free(mappings);
+	close(fd);
+	report(size, elapsed);
+}
+
 const struct workload memory[] = {
+	{ "code", describe_code, .sample = map_code },
 	{ "touch", describe_mapping, .sample = touch },
 	{ "mmap", .step = map_touch_unmap },
 	{ "mprotect", map_guarded, .sample = protect_beside_a_thread },

@@ -173,6 +173,12 @@ const fn pages(name: &'static str, command: &'static str) -> Workload {
     work(name, "a page", command).slow().only(&[Vmpl])
 }
 
+const fn mappings(name: &'static str, command: &'static str) -> Workload {
+    work(name, "a mapping of code", command)
+        .paced(11, 200)
+        .only(&[Vmpl])
+}
+
 const fn rules(name: &'static str, count: usize) -> Workload {
     work(name, "a getpid", "work getpid")
         .at(Place::UnderRules(count))
@@ -257,6 +263,8 @@ pub const WORKLOADS: &[Workload] = &[
     threads("scale::64-threads", "work threads 64"),
     pages("scale::100-mib", "work touch 100 small whole"),
     pages("scale::1-gib", "work touch 1024 small whole"),
+    mappings("scale::400-mappings", "work code 400"),
+    mappings("scale::4000-mappings", "work code 4000"),
     rules("scale::1-rule", 1),
     rules("scale::1000-rules", MANY_RULES),
     sliced(compute("slice::250-compute", "work numeric-sort"), 250),

@@ -48,6 +48,7 @@ impl Bench {
         .arg(&counters)
         .arg("--console")
         .arg(counters.with_file_name("console"))
+        .env("PATH", super::SYSTEM_PATH)
         .current_dir(inputs.work.dir());
         for dir in [&inputs.root].into_iter().chain(&inputs.runsc) {
             boot.arg(format!("--share={}:static", dir.display()));

@@ -33,6 +33,8 @@ use results::Results;
 const BOOT: &str = "boot";
 const POLICY: &str = "policy-check";
 const FOOTPRINT: &str = "footprint";
+/// The guest follows the caller's `PATH`, and a virtual environment there would change the figures.
+const SYSTEM_PATH: &str = "/usr/sbin:/usr/bin:/sbin:/bin";
 
 #[derive(clap::Args)]
 pub struct Options {

@@ -85,7 +85,8 @@ pub fn memory(project: &Project) -> Result<Vec<Footprint>> {
 fn vmpl_with_time_limit(project: &Project) -> Command {
     let mut vmpl = command::new("timeout");
     vmpl.args(["--foreground", "--kill-after=10", "300"])
-        .arg(project.vmpl().get_program());
+        .arg(project.vmpl().get_program())
+        .env("PATH", super::SYSTEM_PATH);
     vmpl
 }
 

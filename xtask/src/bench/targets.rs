@@ -219,6 +219,12 @@ pub fn all(results: &Results) -> Vec<Target> {
             AtMost(FLAT),
         ),
         target(
+            "The cost of mapping code is flat: at most 1.25 times that among 400 mappings",
+            each(&["scale::4000-mappings"], against("scale::400-mappings")),
+            2,
+            AtMost(FLAT),
+        ),
+        target(
             "The cost of a call is flat in rules about others: at most 1.25 times that with one rule",
             each(&["scale::1000-rules"], against("scale::1-rule")),
             2,
