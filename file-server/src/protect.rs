@@ -29,11 +29,20 @@ pub enum Restriction {
     Hidden,
 }
 
+/// Where git, if the user ran it, would look for a repository.
+#[derive(Clone, Copy, PartialEq)]
+pub enum WorkTree {
+    /// One that the launcher named, so the guest has started no repository anywhere in it.
+    Named,
+    /// One that seemed to hold a `.git`, by its top. The guest can make a directory seem so, after
+    /// it has put a repository there. So each is kept apart from all others, even those around it.
+    Found(Inode),
+}
+
 #[derive(Clone, Copy, Default)]
 pub struct Place {
     pub restriction: Restriction,
-    /// Whether git, if the user ran it here, would look for a repository.
-    pub in_work_tree: bool,
+    pub work_tree: Option<WorkTree>,
     /// The index of its [`Rule`].
     rule: Option<usize>,
 }
@@ -43,7 +52,7 @@ impl Place {
     pub fn and(self, other: Self) -> Self {
         Self {
             restriction: self.restriction.max(other.restriction),
-            in_work_tree: self.in_work_tree || other.in_work_tree,
+            work_tree: other.work_tree.or(self.work_tree),
             rule: self.rule.or(other.rule),
         }
     }
@@ -79,7 +88,7 @@ impl Rule {
     fn new(index: usize) -> Self {
         let place = Place {
             restriction: Restriction::Pinned,
-            in_work_tree: false,
+            work_tree: None,
             rule: Some(index),
         };
         let entries = Vec::new();
@@ -131,7 +140,7 @@ impl Protection {
         for path in paths.work_tree.iter().filter(|_| !is_git) {
             let path = if root.starts_with(path) { root } else { path };
             if let Ok(below) = path.strip_prefix(root) {
-                protection.add(below).in_work_tree = true;
+                protection.add(below).work_tree = Some(WorkTree::Named);
             }
         }
         protection
@@ -194,10 +203,10 @@ impl Protection {
             _ => Restriction::Free,
         };
         place.restriction = place.restriction.max(inherited);
-        place.in_work_tree |= around.in_work_tree;
+        place.work_tree = place.work_tree.or(around.work_tree);
         // A work tree may hold a `HEAD` already, and a configuration would make it a repository.
         if is_configuration(name)
-            && (place.in_work_tree && holds_head(directory)?
+            && (place.work_tree.is_some() && holds_head(directory)?
                 || self.holds(directory, &self.head)?)
         {
             place.restriction = place.restriction.max(Restriction::Protected);
@@ -230,9 +239,11 @@ impl Protection {
         Ok(())
     }
 
-    /// Notes that the guest has removed a file.
+    /// Notes that the guest has removed one name of a file, which was `stat` before.
     pub fn removed(&mut self, stat: &Statx) {
-        self.made.remove(&(Inode::of(stat), host::birth(stat)));
+        if stat.stx_nlink < 2 || host::kind(stat) == FileType::Directory {
+            self.made.remove(&(Inode::of(stat), host::birth(stat)));
+        }
     }
 
     fn holds(&self, directory: &File, mark: &Option<Name>) -> Result<bool> {
@@ -365,8 +376,9 @@ pub fn would_start_repository(directory: &File, name: &Name) -> Result<bool> {
     Ok(false)
 }
 
+/// Whether git would obey an entry `name` beside a `HEAD`. A `.git` there takes the repository's place.
 fn is_configuration(name: &Name) -> bool {
-    ["config", "config.worktree", "commondir", "hooks"].contains(&folded(name).as_str())
+    ["config", "config.worktree", "commondir", "hooks", ".git"].contains(&folded(name).as_str())
 }
 
 fn holds_head(directory: &File) -> Result<bool> {

@@ -500,6 +500,37 @@ fn a_work_tree_is_known_by_its_git_and_a_head_in_it_gets_no_configuration() {
 }
 
 #[test]
+fn a_directory_that_only_seems_a_work_tree_gains_nothing() {
+    let tree = Tree::with(&["team/group/project/.git/config", "other/.git/config"]);
+    let mut guest = tree.writable();
+    guest.mkdir("team/own").unwrap();
+    guest.mkdir("team/own/.git").unwrap();
+    // For a moment. A guest does the same by closing the directory to a server that is not root.
+    tree.add("team/.git");
+    guest.node("team").unwrap();
+    fs::remove_file(tree.path("team/.git")).unwrap();
+
+    fails(guest.mv("team/own", "other/tools"), Errno::XDEV);
+    fails(
+        guest.mv("team/own", "team/group/project/tools"),
+        Errno::XDEV,
+    );
+    fails(guest.mv("team/group", "team/old"), Errno::ROFS);
+    guest.mkdir("other/new").unwrap();
+    guest.mv("other/new", "other/newer").unwrap();
+}
+
+#[test]
+fn the_guests_own_git_stays_its_own_when_another_link_goes() {
+    let tree = Tree::with(&[]);
+    let mut guest = tree.writable();
+    guest.create(".git", 0o644).unwrap();
+    guest.link(".git", "twin").unwrap();
+    guest.unlink("twin").unwrap();
+    guest.unlink(".git").unwrap();
+}
+
+#[test]
 fn a_repository_deep_in_a_share_keeps_its_path_and_its_hooks() {
     let tree = Tree::with(&[
         "free",
@@ -532,6 +563,8 @@ fn a_bare_repository_keeps_its_configuration_and_takes_new_objects() {
         guest.cannot_move(path);
     }
     fails(guest.mkdir("all/store/hooks"), Errno::ROFS);
+    fails(guest.mkdir("all/store/.git"), Errno::ROFS);
+    fails(guest.mv("free", "all/store/.git"), Errno::ROFS);
     fails(guest.open("twin", OFlags::WRONLY), Errno::ROFS);
     fails(guest.mv("all/store", "old"), Errno::ROFS);
     fails(guest.mv("all", "old"), Errno::ROFS);

@@ -13,7 +13,7 @@ use super::files::passed_on;
 use super::{Entry, SET_ID, Share};
 use crate::host::{self, Found, Name};
 use crate::nodes::Id;
-use crate::protect::{self, Place, Restriction};
+use crate::protect::{self, Place, Restriction, WorkTree};
 
 /// The mode and owner that the guest wants for a new file.
 #[derive(Clone, Copy)]
@@ -37,7 +37,7 @@ impl Share {
         let stat = found.as_ref().map(|found| &found.stat);
         let place = self.protection.place((&directory, around), name, stat)?;
         if place.restriction != Restriction::Free
-            || around.in_work_tree
+            || around.work_tree.is_some()
                 && found.is_none()
                 && protect::would_start_repository(&directory, name)?
         {
@@ -197,8 +197,8 @@ impl Share {
         let (from, moved) = self.free_entry(old.0, &old.1)?;
         let (to, replaced) = self.free_entry(new.0, &new.1)?;
         let moved = moved.ok_or(Errno::NOENT)?;
-        let in_work_tree = self.nodes.node(old.0)?.place.in_work_tree;
-        let crosses = in_work_tree != self.nodes.node(new.0)?.place.in_work_tree;
+        let work_tree = self.nodes.node(old.0)?.place.work_tree;
+        let crosses = work_tree != self.nodes.node(new.0)?.place.work_tree;
         for found in replaced.iter().chain([&moved]) {
             let is_directory = host::kind(&found.stat) == FileType::Directory;
             if is_directory && self.protection.is_repository(&found.file)? {
@@ -208,8 +208,11 @@ impl Share {
             if is_directory && crosses {
                 return Err(Errno::XDEV.into());
             }
-            // In a work tree, no repository could take its place.
-            if is_directory && !in_work_tree && self.protection.encloses_git(&found.file)? {
+            // In a named work tree, no repository could take its place.
+            if is_directory
+                && work_tree != Some(WorkTree::Named)
+                && self.protection.encloses_git(&found.file)?
+            {
                 return Err(Errno::ROFS.into());
             }
         }

@@ -20,11 +20,11 @@ use rustix::io::Errno;
 use virtiofsd::fuse::ROOT_ID;
 
 pub use self::entries::New;
-use crate::host::{self, Found, Name};
+use crate::host::{self, Found, Inode, Name};
 use crate::locks::Locks;
 use crate::nodes::{Id, Key, Nodes};
 use crate::owners::Owners;
-use crate::protect::{Place, Protection, Restriction};
+use crate::protect::{Place, Protection, Restriction, WorkTree};
 
 /// Set-user-ID and set-group-ID.
 const SET_ID: u32 = 0o6000;
@@ -130,10 +130,13 @@ impl Share {
         if is_mount && host::is_kernel_interface(&found.file)? {
             place.restriction = Restriction::Closed;
         }
-        if host::kind(&stat) == FileType::Directory && place.restriction < Restriction::Protected {
+        if host::kind(&stat) == FileType::Directory
+            && place.restriction < Restriction::Protected
+            && place.work_tree != Some(WorkTree::Named)
             // If we cannot look inside, the guest may be hiding a repository.
-            let holds_git = || self.protection.holds_git(&found.file).unwrap_or(true);
-            place.in_work_tree = place.in_work_tree || holds_git();
+            && self.protection.holds_git(&found.file).unwrap_or(true)
+        {
+            place.work_tree = Some(WorkTree::Found(Inode::of(&stat)));
         }
         let node = self.nodes.add(found, Some((parent, name.clone())), place);
         Ok(Entry {
