@@ -5,11 +5,12 @@ use std::ffi::OsStr;
 use std::fs;
 use std::io::ErrorKind;
 use std::os::unix::ffi::OsStrExt;
+use std::os::unix::fs::MetadataExt;
 use std::os::unix::process::CommandExt;
 use std::path::{Path, PathBuf};
 use std::process::{Command, Stdio};
 
-use anyhow::{Context, Result, bail};
+use anyhow::{Context, Result, bail, ensure};
 
 use crate::boot::SYSTEM_PATH;
 use crate::route::Route;
@@ -22,6 +23,12 @@ const GITLINK: &[u8] = b"160000 ";
 pub const MARKS: [&str; 2] = [GIT, "HEAD"];
 /// Seconds. A FIFO in `.git` would hold git up for good.
 const GIT_LIMIT: u32 = 20;
+/// The names that git runs from a directory of hooks, as in githooks(5).
+const HOOKS: &str = "applypatch-msg commit-msg fsmonitor-watchman p4-changelist p4-post-changelist
+    p4-pre-submit p4-prepare-changelist post-applypatch post-checkout post-commit post-index-change
+    post-merge post-receive post-rewrite post-update pre-applypatch pre-auto-gc pre-commit
+    pre-merge-commit pre-push pre-rebase pre-receive prepare-commit-msg proc-receive
+    push-to-checkout reference-transaction sendemail-validate update";
 
 /// What must stay as it is of the repository that a directory belongs to.
 #[derive(Default)]
@@ -39,35 +46,41 @@ impl Repository {
     pub fn around(directory: &Path) -> Result<Self> {
         let has_git = |path: &&Path| path.join(GIT).symlink_metadata().is_ok();
         let mut found = Self::default();
+        check_not_closed(&directory.join(GIT))?;
         if let Some(top) = directory.ancestors().find(has_git) {
             found.work_tree = Some(top.into());
             let context = || format!("cannot examine the repository in {}", top.display());
             found.add_work_tree(top).with_context(context)?;
         }
-        // Hooks may be kept at the top of the tree, and the tree must stay writable all the same.
-        found
-            .protected
-            .retain(|path| !directory.starts_with(end(path)));
+        // Hooks may be kept at the top of the tree, and the rest of it must stay writable.
+        let is_around = |path: &PathBuf| directory.starts_with(end(path));
+        for path in Vec::from_iter(found.protected.extract_if(.., is_around)) {
+            found.protected.extend(hooks_in(&end(&path)));
+        }
         Ok(found)
     }
 
     /// Lifts the protection of the real path `named`. False if that has none of its own.
     pub fn release(&mut self, named: &Path) -> bool {
-        let is_among = self.protected.iter().any(|path| end(path) == named);
-        if is_among {
+        let before = self.protected.len();
+        for hook in hooks_in(named) {
+            self.protected.remove(&hook);
+        }
+        if self.protected.iter().any(|path| end(path) == named) {
             self.protected.retain(|path| !end(path).starts_with(named));
             self.work_tree.take_if(|_| named.ends_with(GIT));
         }
-        is_among
+        self.protected.len() < before
     }
 
-    fn add(&mut self, path: &Path) {
+    fn add(&mut self, path: &Path) -> Result<()> {
         self.protected.insert(path.into());
+        check_not_closed(path)
     }
 
     fn add_work_tree(&mut self, top: &Path) -> Result<()> {
         let name = top.join(GIT);
-        self.add(&name);
+        self.add(&name)?;
         if !name.exists() || !top.canonicalize().is_ok_and(|it| self.visited.insert(it)) {
             return Ok(());
         }
@@ -75,21 +88,21 @@ impl Repository {
         let common = named_in(&own.join("commondir"), "", &own).unwrap_or(own.clone());
         let mut hooks = vec![common.join("hooks")];
         for path in [&own, &common, &common.join("config")] {
-            self.add(path);
+            self.add(path)?;
         }
         for (origin, key, value) in settings(top)? {
             if key == b"core.hookspath" {
                 hooks.push(top.join(value));
             } else {
-                self.add(&top.join(origin).with_file_name(value));
+                self.add(&top.join(origin).with_file_name(value))?;
             }
         }
         // A hook is often a link into the work tree.
         for directory in hooks {
-            self.add(&directory);
+            self.add(&directory)?;
             for hook in fs::read_dir(directory).into_iter().flatten().flatten() {
                 if hook.file_type().is_ok_and(|kind| kind.is_symlink()) {
-                    self.add(&hook.path());
+                    self.add(&hook.path())?;
                 }
             }
         }
@@ -99,8 +112,39 @@ impl Repository {
                 self.add_work_tree(&top.join(OsStr::from_bytes(path)))?;
             }
         }
+        // A linked work tree has its own copy of the hooks that are tracked.
+        let records = fs::read_dir(common.join("worktrees")).into_iter().flatten();
+        for record in records.flatten().map(|entry| entry.path()) {
+            let name = named_in(&record.join("gitdir"), "", &record);
+            if let Some(linked) = name.as_deref().and_then(Path::parent)
+                && end(linked).starts_with(top)
+            {
+                self.add_work_tree(linked)?;
+            }
+        }
         Ok(())
     }
+}
+
+fn hooks_in(directory: &Path) -> impl Iterator<Item = PathBuf> {
+    HOOKS.split_whitespace().map(|name| directory.join(name))
+}
+
+/// Fails if `path` is, or lies behind, a directory of the caller's that is closed to the caller. One
+/// run could close it to hide what the next must protect, and that one could open it again.
+fn check_not_closed(path: &Path) -> Result<()> {
+    if fs::read_dir(path).is_err_and(|error| error.kind() == ErrorKind::PermissionDenied) {
+        let end = end(path);
+        let mut way = end.ancestors();
+        if let Some((closed, found)) = way.find_map(|it| Some((it, it.metadata().ok()?))) {
+            ensure!(
+                found.uid() != rustix::process::geteuid().as_raw(),
+                "cannot see what git would run from {}; open it with `chmod u+rx`",
+                closed.display()
+            );
+        }
+    }
+    Ok(())
 }
 
 pub fn is_mark(path: &Path) -> bool {
@@ -170,26 +214,40 @@ fn git(top: &Path, arguments: &[&str]) -> Result<Vec<u8>> {
             Ok(())
         })
     };
-    match git.stdin(Stdio::null()).stderr(Stdio::null()).output() {
-        Err(error) if error.kind() == ErrorKind::NotFound => Ok(Vec::new()),
-        Err(error) => Err(error).context("cannot run git"),
-        Ok(output) if output.status.code().is_none() => bail!("git did not finish"),
-        Ok(output) => Ok(output.stdout),
+    let output = match git.env("LC_ALL", "C").stdin(Stdio::null()).output() {
+        Err(error) if error.kind() == ErrorKind::NotFound => return Ok(Vec::new()),
+        output => output.context("cannot run git")?,
+    };
+    ensure!(output.status.code().is_some(), "git did not finish");
+    // An earlier run may have closed the way to an included file, and the next could open it again.
+    let complaints = String::from_utf8_lossy(&output.stderr);
+    let mut fatal = complaints.lines().flat_map(|it| it.strip_prefix("fatal: "));
+    if let Some(reason) = fatal.find(|it| it.ends_with("Permission denied")) {
+        bail!("git: {reason}");
     }
+    Ok(output.stdout)
 }
 
 #[cfg(test)]
 mod tests {
     use super::*;
 
-    /// What is protected for a program in `directory`, after `script` has run in an empty one.
     fn protected(script: &str, directory: &str) -> Vec<String> {
+        protected_but(&[], script, directory)
+    }
+
+    /// What is protected for a program in `directory`, after `script` has run in an empty one.
+    fn protected_but(named: &[&str], script: &str, directory: &str) -> Vec<String> {
         let guard = tempfile::tempdir().unwrap();
         let root = guard.path().canonicalize().unwrap();
         let mut shell = Command::new("sh");
         let shell = shell.args(["-ec", script]).current_dir(&root);
         assert!(shell.status().unwrap().success());
-        let paths = Repository::around(&root.join(directory)).unwrap().protected;
+        let mut repository = Repository::around(&root.join(directory)).unwrap();
+        for name in named {
+            assert!(repository.release(&root.join(name)));
+        }
+        let paths = repository.protected;
         let paths = paths.iter().flat_map(|it| Route::to(it).unwrap().stops());
         let paths = BTreeSet::from_iter(paths);
         let inside = paths.iter().filter_map(|it| it.strip_prefix(&root).ok());
@@ -221,8 +279,26 @@ mod tests {
     }
 
     #[test]
-    fn hooks_at_the_top_leave_the_tree_writable() {
+    fn hooks_at_the_top_leave_the_rest_of_the_tree_writable() {
         let script = "git init -q; git config core.hooksPath .";
-        assert_eq!(protected(script, ""), [".git"]);
+        let hooks = HOOKS.split_whitespace();
+        let expected = Vec::from_iter([".git"].into_iter().chain(hooks));
+        assert!(expected.contains(&"pre-commit"));
+        assert_eq!(protected(script, ""), expected);
+        assert_eq!(protected_but(&[""], script, ""), [".git"]);
+    }
+
+    #[test]
+    fn a_linked_work_tree_within_keeps_its_hooks() {
+        let script = "git init -q main; cd main; git config core.hooksPath hooks
+            git -c user.name=A -c user.email=a@example.org commit -q --allow-empty -m first
+            git worktree add -q trees/inside; git worktree add -q ../outside";
+        let expected = [
+            "main/.git",
+            "main/hooks",
+            "main/trees/inside/.git",
+            "main/trees/inside/hooks",
+        ];
+        assert_eq!(protected(script, "main"), expected);
     }
 }

@@ -3,7 +3,7 @@
 use std::ffi::{OsStr, OsString};
 use std::fs::File;
 use std::io::{self, ErrorKind, Write};
-use std::os::fd::{AsFd, BorrowedFd};
+use std::os::fd::{AsFd, AsRawFd, BorrowedFd};
 use std::os::unix::fs::{MetadataExt, fchown};
 use std::path::{Path, PathBuf};
 
@@ -81,9 +81,15 @@ impl Destination {
         })
     }
 
+    /// `None` unless it is a regular file with a name, and not the program's own stdout or stderr.
     pub(super) fn real_path(&self) -> Option<PathBuf> {
         match &self.target {
-            Target::Stream(_) => None,
+            Target::Stream(file) => {
+                let identity = self.identity.as_ref()?;
+                let path =
+                    std::fs::read_link(format!("/proc/self/fd/{}", file.as_raw_fd())).ok()?;
+                (Identity::of(&path.metadata().ok()?)? == *identity).then_some(path)
+            }
             Target::Entry(entry) => Some(entry.real_path.clone()),
         }
     }

@@ -197,6 +197,10 @@ mod tests {
         let name = format!("/dev/fd/{}", file.as_raw_fd());
         writeln!(Sink::lines(claim(name.as_ref())), "new").unwrap();
         assert_eq!(read(&log), "old\nnew\n");
+        let real_path = || claim(name.as_ref()).real_path();
+        assert_eq!(real_path(), Some(log.clone()));
+        fs::remove_file(&log).unwrap();
+        assert_eq!(real_path(), None);
     }
 
     #[test]

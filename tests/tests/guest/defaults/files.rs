@@ -14,6 +14,7 @@ pub fn trials() -> Vec<Trial> {
         a_home_behind_a_link_loses_no_file_either,
         git_and_the_runs_own_files_are_read_only,
         git_is_writable_by_name_and_cannot_be_shadowed,
+        a_closed_directory_hides_no_hook,
         no_command_is_planted_in_a_bare_repository_or_on_the_path,
         the_policy_variable_is_obeyed,
         an_output_is_never_an_input,
@@ -106,8 +107,8 @@ fn git_and_the_runs_own_files_are_read_only(t: &Test) {
     )
     .unwrap();
 
-    let run = "vmpl run -p linked/my.toml --log log --report report";
-    let tamper = "sh -c 'sh tamper conf/my.toml log report $0'";
+    let run = "vmpl run -p linked/my.toml --log log --report report --trace=/dev/fd/3 3>trace";
+    let tamper = "sh -c 'sh tamper conf/my.toml log report trace $0'";
     let check = |output: vmpl_tests::Output| {
         assert_eq!(output.ok(), "first\n");
         assert_eq!(read(t, "conf/my.toml"), policy);
@@ -144,6 +145,21 @@ fn git_is_writable_by_name_and_cannot_be_shadowed(t: &Test) {
         elsewhere.path().display()
     );
     assert_eq!(on_host(t, &script).ok(), ".git\n");
+}
+
+fn a_closed_directory_hides_no_hook(t: &Test) {
+    let script = "git init -q; git config include.path ../conf/local; mkdir -p conf tools/hooks
+        git config core.hooksPath tools/hooks; git init -q library
+        git update-index --add --cacheinfo 160000,$(printf %040d 1),library";
+    on_host(t, script).ok();
+    for closed in ["conf", "tools", "library"] {
+        // Nothing is closed to root.
+        let script = format!(
+            "trap 'chmod 755 {closed}' EXIT; chmod 0 {closed}
+            unshare --map-user=1000 --map-group=1000 vmpl run true"
+        );
+        assert_message(on_host(t, &script), 125, &format!("/{closed}"));
+    }
 }
 
 fn no_command_is_planted_in_a_bare_repository_or_on_the_path(t: &Test) {
