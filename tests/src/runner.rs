@@ -1,5 +1,6 @@
 //! Joins the tests to `libtest-mimic`.
 
+use std::env;
 use std::fs;
 use std::io;
 use std::panic::{self, AssertUnwindSafe};
@@ -37,7 +38,7 @@ impl Places {
             .tempdir_in(runs)?
             .keep();
         let places = Self {
-            dist: target.join("dist"),
+            dist: env::var_os("VMPL_TEST_DIST").map_or_else(|| target.join("dist"), PathBuf::from),
             scratch,
             shared_options,
         };

@@ -11,12 +11,12 @@ use std::thread;
 
 use anyhow::Result;
 
-use crate::cache::{Cache, Entry};
+use crate::cache::Cache;
 use crate::command::{self, Run};
 use crate::dist;
 use crate::files::{self, Key};
 use crate::project::Project;
-use crate::setup::{debian, packages};
+use crate::setup::{debian, kernel, packages};
 
 /// What the quick slice needs. Debian's packages do not name the essential ones that they use.
 const QUICK: &str = "bash coreutils dash diffutils grep libc-bin mount sed util-linux \
@@ -25,8 +25,9 @@ const QUICK: &str = "bash coreutils dash diffutils grep libc-bin mount sed util-
 const REST: &str = "gcc libc6-dev libcap-dev libnuma-dev liburing-dev make zlib1g-dev \
                     apache2-utils curl git golang-1.19-go nginx nodejs openjdk-17-jre-headless";
 
-const SOURCE: &str = "linux-source-6.12";
-const SOURCE_PARTS: &str = "Makefile arch/x86 include lib mm scripts tools usr";
+const SOURCE_PARTS: &[&str] = &[
+    "Makefile", "arch/x86", "include", "lib", "mm", "scripts", "tools", "usr",
+];
 const SELFTESTS: [&str; 5] = ["mm", "rseq", "seccomp", "sigaltstack", "x86"];
 
 #[derive(clap::Args)]
@@ -98,8 +99,8 @@ fn tree(cache: &Cache, packages: &str) -> Result<PathBuf> {
 
 /// The kernel's selftests, a directory for each collection, built against the libraries in `root`.
 fn selftests(cache: &Cache, root: &Path) -> Result<PathBuf> {
-    let dir = cache.once(&format!("selftests-of-{SOURCE}"), |entry| {
-        let source = kernel_source(entry)?;
+    let dir = cache.once(&format!("selftests-of-{}", kernel::SOURCE), |entry| {
+        let source = kernel::source(entry, SOURCE_PARTS)?;
         let jobs = format!("-j{}", thread::available_parallelism()?);
         let make = |dir: &Path| {
             let mut make = command::new("make");
@@ -125,22 +126,4 @@ fn selftests(cache: &Cache, root: &Path) -> Result<PathBuf> {
         files::remove(&source)
     })?;
     Ok(dir.join("built"))
-}
-
-fn kernel_source(entry: &Entry) -> Result<PathBuf> {
-    let package = entry.path("package");
-    debian::package(entry, debian::STABLE, SOURCE, &package)?;
-    entry.run(
-        "unpacking the selftests",
-        command::new("tar")
-            .args(["--extract", "--no-same-owner", "--file"])
-            .arg(package.join(format!("usr/src/{SOURCE}.tar.xz")))
-            .args(
-                SOURCE_PARTS
-                    .split(' ')
-                    .map(|part| format!("{SOURCE}/{part}")),
-            ),
-    )?;
-    files::remove(&package)?;
-    Ok(entry.path(SOURCE))
 }

@@ -49,7 +49,7 @@ const PKG_CONFIG: &str = concat!(
 /// Rebuilds `parts`, or the whole product if none is named, and any part that was never built.
 pub fn build(project: &Project, parts: &[Part]) -> Result<()> {
     packages::install(&project.cache, packages::BUILD)?;
-    let kernel = Kernel::get(&project.cache)?;
+    let kernel = project.kernel()?;
     let named = |part: &Part| parts.is_empty() || parts.contains(part);
     let is_missing = |part: &Part| !project.work.path(&part.name()).exists();
     let product = Part::PRODUCT

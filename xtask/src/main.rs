@@ -16,6 +16,7 @@ mod parts;
 mod project;
 mod release;
 mod setup;
+mod test_debug_kernel;
 mod test_install;
 
 use std::env;
@@ -50,6 +51,11 @@ enum Task {
     },
     /// Build, lint, and run every test
     Test {
+        /// Run only the tests whose names contain this
+        filter: Option<String>,
+    },
+    /// Build Linux with lockdep, KASAN and the atomic-sleep check, and run the guest tests on it
+    TestDebugKernel {
         /// Run only the tests whose names contain this
         filter: Option<String>,
     },
@@ -98,6 +104,7 @@ fn perform(task: Task) -> Result<()> {
             Err(project.vmpl().args(env::args_os().skip(1)).exec()).context("cannot run vmpl")
         }
         Task::Test { filter } => check::run(&project, filter.as_deref()),
+        Task::TestDebugKernel { filter } => test_debug_kernel::run(project, filter.as_deref()),
         Task::Dist => package::run(&project),
         Task::TestInstall { ways } => test_install::run(&project, &ways),
         Task::Embed => {

@@ -8,11 +8,10 @@ use crate::cache::Entry;
 use crate::command;
 use crate::files::{self, Key};
 use crate::project::Project;
-use crate::setup::kernel::Kernel;
 
 /// Builds `directory` of the project below `out`, and returns the path of `module`.
 pub fn build(project: &Project, directory: &str, module: &str, out: &Entry) -> Result<PathBuf> {
-    let kernel = Kernel::get(&project.cache)?;
+    let kernel = project.kernel()?;
     let source = project.root.join(directory);
     let key = Key::default()
         .bytes(&kernel.release)

@@ -8,6 +8,8 @@ use anyhow::{Context, Result};
 
 use crate::cache::Cache;
 use crate::command;
+use crate::setup::debug_kernel;
+use crate::setup::kernel::Kernel;
 
 pub struct Project {
     pub root: &'static Path,
@@ -16,6 +18,9 @@ pub struct Project {
     pub cache: Cache,
     /// What this checkout has built so far.
     pub work: Cache,
+    /// Holds `work` and the dist: `target`, or a directory in it for the debug kernel.
+    output: PathBuf,
+    find_kernel: fn(&Cache) -> Result<Kernel>,
 }
 
 impl Project {
@@ -38,12 +43,30 @@ impl Project {
             root,
             cache: Cache::open(cache)?,
             work: Cache::open(target.join("xtask"))?,
+            output: target.clone(),
+            find_kernel: Kernel::get,
             target,
         })
     }
 
+    /// The same checkout, with a dist of its own around the debug kernel.
+    pub fn with_debug_kernel(self) -> Result<Self> {
+        let output = self.target.join("debug-kernel");
+        Ok(Self {
+            work: Cache::open(output.join("xtask"))?,
+            output,
+            find_kernel: debug_kernel::get,
+            ..self
+        })
+    }
+
+    /// The guest's kernel, which is fetched or built on first use.
+    pub fn kernel(&self) -> Result<Kernel> {
+        (self.find_kernel)(&self.cache)
+    }
+
     pub fn dist(&self) -> PathBuf {
-        self.target.join("dist")
+        self.output.join("dist")
     }
 
     /// `cargo` in the workspace. `arguments` are split at spaces.

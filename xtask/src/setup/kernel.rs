@@ -6,11 +6,13 @@ use std::path::{Path, PathBuf};
 use anyhow::{Context, Result};
 
 use super::apt::Apt;
+use super::debian;
 use crate::cache::{Cache, Entry};
 use crate::command::{self, Run};
 use crate::files;
 
 const SERIES: &str = "6.12";
+pub const SOURCE: &str = "linux-source-6.12";
 const FLAVOUR: &str = "cloud-amd64";
 
 pub struct Kernel {
@@ -22,7 +24,11 @@ pub struct Kernel {
 
 impl Kernel {
     pub fn get(cache: &Cache) -> Result<Self> {
-        let dir = cache.once(&format!("linux-{SERIES}-{FLAVOUR}"), fetch)?;
+        Self::at(&cache.once(&format!("linux-{SERIES}-{FLAVOUR}"), fetch)?)
+    }
+
+    /// The kernel that has been put in `dir`.
+    pub fn at(dir: &Path) -> Result<Self> {
         Ok(Self {
             release: files::read_text(&dir.join("release"))?,
             root: dir.join("root"),
@@ -31,6 +37,10 @@ impl Kernel {
 
     pub fn image(&self) -> PathBuf {
         self.root.join(format!("boot/vmlinuz-{}", self.release))
+    }
+
+    pub fn config(&self) -> PathBuf {
+        self.root.join(format!("boot/config-{}", self.release))
     }
 
     pub fn headers(&self) -> PathBuf {
@@ -59,6 +69,21 @@ impl Kernel {
             .arg(path)
             .read_bytes()
     }
+}
+
+/// Unpacks `parts` of Debian's source in `entry`, or all of it if none is named.
+pub fn source(entry: &Entry, parts: &[&str]) -> Result<PathBuf> {
+    let package = entry.path("package");
+    debian::package(entry, debian::STABLE, SOURCE, &package)?;
+    entry.run(
+        "unpacking Linux's source",
+        command::new("tar")
+            .args(["--extract", "--no-same-owner", "--file"])
+            .arg(package.join(format!("usr/src/{SOURCE}.tar.xz")))
+            .args(parts.iter().map(|part| format!("{SOURCE}/{part}"))),
+    )?;
+    files::remove(&package)?;
+    Ok(entry.path(SOURCE))
 }
 
 fn fetch(entry: &Entry) -> Result<()> {

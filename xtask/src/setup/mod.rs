@@ -3,6 +3,7 @@
 pub mod apt;
 pub mod bare_metal;
 pub mod debian;
+pub mod debug_kernel;
 pub mod kernel;
 pub mod packages;
 pub mod qemu;

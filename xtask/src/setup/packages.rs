@@ -52,6 +52,9 @@ pub const TEST: &[&str] = &[
     "zstd",
 ];
 
+/// For building Linux itself.
+pub const KERNEL: &[&str] = &["bc", "bison", "flex", "libelf-dev", "libssl-dev"];
+
 /// Installs those of `wanted` that are missing.
 pub fn install(cache: &Cache, wanted: &[&str]) -> Result<()> {
     let _lock = cache.lock("packages")?;
