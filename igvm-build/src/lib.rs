@@ -14,15 +14,17 @@ mod program;
 mod scope;
 mod seal;
 
+pub use svsm_monitor::launch::{Fingerprint, INITRD_FILE, KERNEL_FILE};
+pub use vmpl_evidence::LaunchDigest;
+
 pub use file::PageKind;
 pub use image::{Contents, Inputs, VmsaPlace, build, inspect};
 pub use initrd::Init;
 pub use kernel::KernelError;
-pub use measure::{LaunchDigest, Measurement, Region, measure};
+pub use measure::{Measurement, Region, measure};
 pub use program::ProgramError;
 pub use scope::Opening;
 pub use seal::ImageError;
-pub use svsm_monitor::launch::{Fingerprint, INITRD_FILE, KERNEL_FILE};
 
 /// The GHCB reason set of the monitor's termination codes.
 pub const REASON_SET: u8 = vmpl_snp::msr_protocol::ReasonSet::Monitor as u8;

@@ -1,25 +1,14 @@
 //! The launch digest that the security processor computes for an image.
 
-use std::fmt::{self, Display, Formatter};
-
 use sha2::{Digest, Sha384};
 use svsm_monitor::launch::Parameters;
 use svsm_monitor::layout;
+use vmpl_evidence::LaunchDigest;
 use vmpl_snp::{Gpa, GpaRange, PAGE_SIZE};
 use zerocopy::{Immutable, IntoBytes};
 
 use crate::file::{Page, PageKind};
 use crate::{ImageError, Init, image};
-
-/// The MEASUREMENT field of an attestation report.
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub struct LaunchDigest(pub [u8; 48]);
-
-impl Display for LaunchDigest {
-    fn fmt(&self, f: &mut Formatter<'_>) -> fmt::Result {
-        self.0.iter().try_for_each(|byte| write!(f, "{byte:02x}"))
-    }
-}
 
 #[derive(Clone, Debug, PartialEq, Eq)]
 pub struct Measurement {

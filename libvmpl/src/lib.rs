@@ -13,11 +13,14 @@ use std::ffi::{CStr, OsStr, OsString, c_char, c_int, c_uint};
 use std::os::unix::ffi::OsStrExt;
 use std::sync::{Mutex, PoisonError};
 use std::time::Duration;
-use std::{env, fs, io, mem, thread};
+use std::{env, fs, mem, thread};
 
+use nix::errno::Errno;
+use nix::sched::{CloneFlags, unshare};
 use vmpl_abi::device::ENTER_SHARED_MEMORY;
-use vmpl_device::handover::Handover;
-use vmpl_device::{Device, Error};
+use vmpl_device::Device;
+use vmpl_error::Error;
+use vmpl_handoff::library::{Handover, Supervise};
 
 const VMPL_ENTER_SHARED_MEMORY: c_uint = 1;
 
@@ -72,11 +75,11 @@ fn init(policy: Option<OsString>) -> Result<(), Failure> {
     // A confined caller learns so here, before it makes calls that its policy may punish.
     Device::open()?;
     let output = |name| variable(name).filter(|path| !path.is_empty());
-    let answer = spawn::supervisor(&[
-        ("policy", policy.or_else(|| variable("VMPL_POLICY"))),
-        ("log", output("VMPL_LOG")),
-        ("report", output("VMPL_REPORT")),
-    ])?;
+    let answer = spawn::supervisor(Supervise {
+        policy: policy.or_else(|| variable("VMPL_POLICY")),
+        log: output("VMPL_LOG"),
+        report: output("VMPL_REPORT"),
+    })?;
     let handover = answer.map_err(|errno| Failure::Reported { errno })?;
     prepare(Some(handover));
     Ok(())
@@ -108,7 +111,8 @@ fn enter(flags: u32) -> Result<(), Error> {
     if let Some(supervisor) = handover.timekeeper {
         time_limit::obey(supervisor);
     }
-    if let Err(error) = device.enter(handover.ticket, flags, &handover.restrictions) {
+    if let Err(error) = vmpl_confine::enter(&device, handover.ticket, flags, &handover.restrictions)
+    {
         time_limit::ignore();
         return Err(error);
     }
@@ -125,10 +129,9 @@ fn check_alone() -> Result<(), Error> {
     // `pthread_join` returns a moment before Linux has let go of the thread.
     for wait_ms in [0, 1, 4, 15, 30, 50] {
         thread::sleep(Duration::from_millis(wait_ms));
-        // SAFETY: this changes nothing. Linux only tests whether anyone shares the address space.
-        let result = unsafe { libc::unshare(libc::CLONE_VM) };
-        // If something else refuses the call, the module decides alone.
-        if result == 0 || io::Error::last_os_error().raw_os_error() != Some(libc::EINVAL) {
+        // This changes nothing: Linux only tests whether anyone shares the address space. If
+        // something else refuses the call, the module decides alone.
+        if unshare(CloneFlags::CLONE_VM) != Err(Errno::EINVAL) {
             return Ok(());
         }
     }

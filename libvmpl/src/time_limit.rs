@@ -6,7 +6,7 @@ use std::ffi::{c_int, c_void};
 use std::sync::atomic::{AtomicI32, Ordering};
 use std::{mem, ptr};
 
-use vmpl_device::handover::TIME_IS_UP;
+use vmpl_handoff::library::TIME_IS_UP;
 
 const TIMED_OUT: c_int = 124;
 const NOBODY: libc::pid_t = -1;

@@ -36,7 +36,7 @@ fn build(target: &Path) -> io::Result<PathBuf> {
     let mut cargo = Command::new(env::var_os("CARGO").expect("cargo sets CARGO"));
     cargo
         .args(["run", "--locked", "--package", "xtask", "--", "embed"])
-        .current_dir("..")
+        .current_dir("../..")
         .env("CARGO_TARGET_DIR", target)
         .envs(env::var_os("NUM_JOBS").map(|jobs| ("CARGO_BUILD_JOBS", jobs)));
     // What cargo has told this script would mislead the builds that it starts.

@@ -14,3 +14,23 @@ pub const RECORD_MASKS: u32 = 0x564d_0002;
 pub type MaskResults = [u32; 16];
 
 pub const MAX_POLICY_SIZE: u64 = 1 << 20;
+
+/// The last value of `key` in a kernel command line. A word without `=` has an empty one.
+pub fn parameter<'a>(command_line: &'a str, key: &str) -> Option<&'a str> {
+    let words = command_line.split_whitespace();
+    let pairs = (words.take_while(|&word| word != "--"))
+        .map(|word| word.split_once('=').unwrap_or((word, "")));
+    Some(pairs.filter(|pair| pair.0 == key).last()?.1)
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn a_parameter_is_a_whole_word_before_those_of_init() {
+        let line = "root=a rdinit=/init rw root=b=c -- init=x";
+        let values = ["root", "rw", "init"].map(|key| parameter(line, key));
+        assert_eq!(values, [Some("b=c"), Some(""), None]);
+    }
+}

@@ -16,6 +16,8 @@
 //! A confined task cannot open or use the device: it gets EPERM.
 
 pub const PATH: &str = "/dev/vmpl";
+/// Where our guest's init leaves the reason if the module did not load.
+pub const MODULE_ERROR: &str = "/run/vmpl/module-error";
 
 pub(crate) const fn ioctl<T>(direction: u32, number: u32) -> u32 {
     direction << 30 | (size_of::<T>() as u32) << 16 | 0xb9 << 8 | number

@@ -7,7 +7,7 @@ pub type Example = (&'static str, &'static str);
 
 /// A command that only groups others shows the first example of each.
 #[rustfmt::skip]
-const EXAMPLES: &[(&str, &[Example])] = &[
+pub const EXAMPLES: &[(&str, &[Example])] = &[
     ("vmpl run", &[
         ("Confine a program under the built-in policy", "vmpl run -- /bin/echo hi"),
         ("Build under a policy of yours, for five minutes at most", "vmpl run -p my.toml --timeout 5m -- make"),
@@ -64,13 +64,18 @@ const EXAMPLES: &[(&str, &[Example])] = &[
     ]),
 ];
 
-/// The examples of the command that `path`, such as `vmpl policy`, names.
-pub fn of(path: &str) -> Vec<Example> {
+/// The examples of `command`, which `path`, such as `vmpl policy`, names.
+pub fn of(command: &Command, path: &str) -> Vec<Example> {
     let mut found = Vec::new();
     for (name, examples) in EXAMPLES {
+        let has = |rest: &str| {
+            rest.split(' ')
+                .try_fold(command, Command::find_subcommand)
+                .is_some()
+        };
         match name.strip_prefix(path) {
             Some("") => found.extend(*examples),
-            Some(rest) if rest.starts_with(' ') => found.extend(examples.first()),
+            Some(rest) if rest.strip_prefix(' ').is_some_and(has) => found.extend(examples.first()),
             _ => {}
         }
     }
@@ -79,7 +84,7 @@ pub fn of(path: &str) -> Vec<Example> {
 
 /// Adds the examples to the help of `command`, which `path` names, and of all below it.
 pub(super) fn attach(command: Command, path: &str) -> Command {
-    let examples = of(path).into_iter();
+    let examples = of(&command, path).into_iter();
     let examples = examples.map(|(purpose, line)| format!("  # {purpose}\n  {line}"));
     let heading = *command.get_styles().get_header();
     let examples = Vec::from_iter(examples).join("\n\n");
@@ -89,33 +94,4 @@ pub(super) fn attach(command: Command, path: &str) -> Command {
             let path = format!("{path} {}", sub.get_name());
             attach(sub, &path)
         })
-}
-
-#[cfg(test)]
-mod tests {
-    use super::*;
-    use crate::command::{definition, parse};
-
-    #[test]
-    fn the_help_of_every_command_has_an_example_of_it() {
-        let mut commands = vec![("vmpl".to_owned(), definition())];
-        while let Some((path, mut command)) = commands.pop() {
-            for sub in command.get_subcommands().filter(|sub| !sub.is_hide_set()) {
-                commands.push((format!("{path} {}", sub.get_name()), sub.clone()));
-            }
-            let help = command.render_long_help().to_string();
-            let (_, examples) = help.split_once("\nExamples:\n").unwrap_or_default();
-            assert!(examples.contains(&format!("\n  {path}")), "{path} has none");
-        }
-    }
-
-    #[test]
-    fn every_example_parses() {
-        for (_, line) in EXAMPLES.iter().flat_map(|(_, examples)| *examples) {
-            let words = line.split(' ').take_while(|&word| word != ">");
-            if let Err(error) = parse(words.map(Into::into)) {
-                panic!("{line}: {error}");
-            }
-        }
-    }
 }

@@ -1,16 +1,37 @@
-//! The file that `vmpl attest` writes.
+//! What a guest gives a verifier: the file that `vmpl attest` writes and `vmpl verify` reads.
+//!
+//! Nothing here judges it. That is for `host/verify`, on a machine that the verifier trusts.
 
+#![forbid(unsafe_code)]
+
+use std::fmt::{self, Display, Formatter};
 use std::str::FromStr;
 
 use serde::{Deserialize, Serialize};
-use sha2::{Digest, Sha512};
-
-use crate::report::Report;
 
 const VERSION: u32 = 1;
-const REPORT_SIZE: usize = size_of::<Report>();
+pub const REPORT_SIZE: usize = 0x4a0;
 /// An SVSM's manifest starts with this, and then has its own length.
 const MANIFEST_GUID: &[u8] = b"\xbb\x9e\x84\x63\x92\x3d\x70\x46\xa1\xff\x58\xf9\xc9\x4b\x87\xbb";
+
+/// The MEASUREMENT field of an attestation report.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub struct LaunchDigest(pub [u8; 48]);
+
+impl Display for LaunchDigest {
+    fn fmt(&self, f: &mut Formatter<'_>) -> fmt::Result {
+        f.write_str(&hex::encode(self.0))
+    }
+}
+
+impl FromStr for LaunchDigest {
+    type Err = &'static str;
+
+    fn from_str(text: &str) -> Result<Self, Self::Err> {
+        let bytes = hex::FromHex::from_hex(text);
+        bytes.map(Self).map_err(|_| "expected 96 hex digits")
+    }
+}
 
 /// What the verifier chose, padded with zeros to the size that Linux takes.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -54,7 +75,7 @@ impl Evidence {
         #[derive(Deserialize)]
         struct Anything {}
 
-        let text = crate::text(file);
+        let text = encoding_rs::UTF_8.decode(file).0;
         if !text.trim_start().starts_with('{') {
             return match file.len() {
                 REPORT_SIZE => Ok(Self {
@@ -90,14 +111,5 @@ impl Evidence {
             rest: self,
         };
         serde_json::to_string_pretty(&file).expect("it is plain data") + "\n"
-    }
-
-    /// What the report holds if it was made for `nonce`.
-    pub(crate) fn report_data(&self, nonce: &Nonce) -> [u8; 64] {
-        if self.manifest.is_empty() {
-            return nonce.0;
-        }
-        let hash = Sha512::new_with_prefix(nonce.0).chain_update(&self.manifest);
-        hash.finalize().into()
     }
 }

@@ -6,7 +6,7 @@ use std::path::PathBuf;
 use std::{fs, io};
 
 #[derive(Debug, PartialEq, Eq)]
-pub(super) struct Mount<'a> {
+pub struct Mount<'a> {
     pub id: u64,
     /// It shows its file system from the top, and not one file or directory of it.
     pub whole: bool,
@@ -23,12 +23,12 @@ pub fn mount_points(kind: &str) -> io::Result<Vec<PathBuf>> {
 }
 
 /// This thread's table.
-pub(super) fn read() -> io::Result<Vec<u8>> {
+pub fn read() -> io::Result<Vec<u8>> {
     fs::read("/proc/thread-self/mountinfo")
 }
 
 /// `None` if any line is malformed.
-pub(super) fn parse(table: &[u8]) -> Option<Vec<Mount<'_>>> {
+pub fn parse(table: &[u8]) -> Option<Vec<Mount<'_>>> {
     let lines = table.split(|&byte| byte == b'\n');
     lines.filter(|line| !line.is_empty()).map(mount).collect()
 }

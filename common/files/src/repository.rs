@@ -12,7 +12,7 @@ use std::process::{Command, Stdio};
 
 use anyhow::{Context, Result, bail, ensure};
 
-use crate::boot::SYSTEM_PATH;
+use crate::SYSTEM_PATH;
 use crate::route::Route;
 
 pub const GIT: &str = ".git";
@@ -210,7 +210,7 @@ fn git(top: &Path, arguments: &[&str]) -> Result<Vec<u8>> {
     // SAFETY: it only makes a system call.
     unsafe {
         git.pre_exec(|| {
-            libc::alarm(GIT_LIMIT);
+            nix::unistd::alarm::set(GIT_LIMIT);
             Ok(())
         })
     };

@@ -7,6 +7,13 @@ use crate::{Code, Error, ExecuteOnly, Policy, Readable, Source};
 /// Marks the `rule` of a verdict as one of the image's. The evaluator's own have the bit above too.
 const IMAGE_RULE: u32 = 1 << 30;
 
+impl Policy {
+    /// Reads the policy that an image holds.
+    pub fn of_image(text: Vec<u8>) -> Result<Self, Error> {
+        Source::decode(text, "the image's policy".into())?.parse_for_image()
+    }
+}
+
 impl Source {
     /// Checks a policy for an image, where no directory gives a relative path its meaning.
     pub fn parse_for_image(&self) -> Result<Policy, Error> {

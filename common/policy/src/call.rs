@@ -49,6 +49,25 @@ impl fmt::Display for Call {
     }
 }
 
+/// The table that a call's number is from.
+#[derive(Clone, Copy, PartialEq, Eq, PartialOrd, Ord)]
+pub enum Abi {
+    Native,
+    /// With the call, if it has the same number in both.
+    X32(Option<Call>),
+}
+
+impl Abi {
+    pub fn of(number: u32) -> Self {
+        const X32_SYSCALL_BIT: u32 = 1 << 30;
+        const X32_CALLS: u32 = 548;
+        match number ^ X32_SYSCALL_BIT {
+            number @ ..X32_CALLS => Self::X32(Call::from_number(number as usize)),
+            _ => Self::Native,
+        }
+    }
+}
+
 /// A bit for each call.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
 pub(crate) struct CallSet([u64; TABLE_SIZE.div_ceil(64)]);

@@ -3,6 +3,8 @@
 use std::fmt::{self, Display, Formatter, Write};
 use std::ops::Range;
 
+use serde::{Deserialize, Serialize};
+
 use crate::value::{Result, Value};
 
 const MAX_EXCEPTIONS: usize = 1000;
@@ -28,7 +30,7 @@ impl Default for Code {
     }
 }
 
-#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
 pub enum ExecuteOnly {
     /// Protect the pages that hold nothing but code.
     #[default]

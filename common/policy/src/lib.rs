@@ -31,10 +31,11 @@ mod signature;
 mod source;
 mod syscalls_section;
 mod undecided;
+mod units;
 mod value;
 
 pub use args::unknown as unknown_argument;
-pub use call::Call;
+pub use call::{Abi, Call};
 pub use code::{Code, Escaped, ExecuteOnly, Readable};
 pub use condition::{Check, Condition, Op, write_args};
 pub use errno::Errno;
@@ -42,15 +43,15 @@ pub use error::{Error, nearest, quote};
 pub use expand::{List, action_name};
 pub use files::{Files, PathEntry};
 pub use groups::groups;
-pub use limits::{Limits, Size, Speed, parse_duration};
+pub use limits::{Limits, Speed};
 pub use net::{Endpoints, Net};
 pub use rules::Origin;
+use rules::Syscalls;
 pub use signature::{Constants, Kind, Param, Width, parse_number};
 pub use source::Source;
 pub use syscalls_section::unknown_name;
 pub use undecided::Undecided;
-
-use rules::Syscalls;
+pub use units::{Size, SizeError, parse_duration};
 
 const BUILT_IN_TEXT: &str = include_str!("../../../policies/default.toml");
 const BUILT_IN_NAME: &str = "the built-in policy";

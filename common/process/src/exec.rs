@@ -3,17 +3,20 @@
 //! `execvp` hands `sh` every file that Linux cannot run, even a binary for another processor, whose
 //! bytes are then taken for commands. A shell does that only with text.
 
-use std::ffi::{CString, OsStr, OsString, c_char};
+use std::ffi::{CString, OsStr, OsString};
 use std::fs::File;
 use std::io::{self, Read};
 use std::os::unix::ffi::OsStrExt;
 use std::os::unix::process::CommandExt;
-use std::path::Path;
+use std::path::{Path, PathBuf};
 use std::process::Command;
-use std::ptr;
 
-use crate::supervisor::executable::{Executable, MAX_CHAIN};
-use crate::supervisor::resources::find_program;
+use rustix::fs::Access;
+
+use crate::executable::{Executable, MAX_CHAIN};
+
+/// What `execvp` searches without a `PATH`.
+const DEFAULT_PATH: &str = "/bin:/usr/bin";
 
 /// Gives `command` exactly this `environment`, and keeps `sh` from all but text. Call it after any
 /// other `pre_exec`.
@@ -38,6 +41,20 @@ pub unsafe fn as_a_shell_does(command: &mut Command, environment: Vec<(OsString,
     unsafe { command.pre_exec(start) };
 }
 
+/// The file that `execvp` would run.
+pub fn find_program(name: &OsStr, search_path: Option<&OsStr>) -> Option<PathBuf> {
+    if name.as_bytes().contains(&b'/') {
+        return Some(PathBuf::from(name)).filter(|path| can_run(path));
+    }
+    let directories = std::env::split_paths(search_path.unwrap_or(DEFAULT_PATH.as_ref()));
+    let mut candidates = directories.map(|directory| directory.join(name));
+    candidates.find(|path| can_run(path))
+}
+
+pub fn can_run(path: &Path) -> bool {
+    path.is_file() && rustix::fs::access(path, Access::EXEC_OK).is_ok()
+}
+
 /// Text without a `#!` line.
 fn is_plain_script(path: &Path) -> bool {
     let mut head = Vec::new();
@@ -47,7 +64,6 @@ fn is_plain_script(path: &Path) -> bool {
     read.is_ok() && !is_marked && first_line.all(|&byte| byte != 0)
 }
 
-#[expect(unsafe_code, reason = "rustix has no execve")]
 fn execve(path: &Path, argv: &[OsString], environment: &[(OsString, OsString)]) -> io::Result<()> {
     let variables = environment.iter();
     let variables = variables.map(|(name, value)| [name.as_bytes(), value.as_bytes()].join(&b'='));
@@ -55,17 +71,7 @@ fn execve(path: &Path, argv: &[OsString], environment: &[(OsString, OsString)]) 
     let argv = argv.iter().map(|word| CString::new(word.as_bytes()));
     let argv: Vec<_> = argv.collect::<Result<_, _>>()?;
     let path = CString::new(path.as_os_str().as_bytes())?;
-    let list = |strings: &[CString]| -> Vec<*const c_char> {
-        strings
-            .iter()
-            .map(|it| it.as_ptr())
-            .chain([ptr::null()])
-            .collect()
-    };
-    let (argv_list, variable_list) = (list(&argv), list(&variables));
-    // SAFETY: both lists end with a null pointer, and their strings outlive the call.
-    unsafe { libc::execve(path.as_ptr(), argv_list.as_ptr(), variable_list.as_ptr()) };
-    Err(io::Error::last_os_error())
+    match nix::unistd::execve(&path, &argv, &variables)? {}
 }
 
 /// Why Linux gave ENOEXEC for `program`.
@@ -117,5 +123,15 @@ mod tests {
             assert!(!is_plain_script(&path));
             assert!(why_unfit(&path).contains(reason), "{}", why_unfit(&path));
         }
+    }
+
+    #[test]
+    fn the_search_skips_what_cannot_be_run() {
+        let directory = tempfile::tempdir().unwrap();
+        fs::write(directory.path().join("sh"), "").unwrap();
+        let search_path = format!("{}:/bin", directory.path().display());
+        let found = find_program("sh".as_ref(), Some(search_path.as_ref()));
+        assert_eq!(found, Some("/bin/sh".into()));
+        assert_eq!(find_program("/usr".as_ref(), None), None);
     }
 }

@@ -52,7 +52,7 @@ impl Exit {
             let _ = kill_current_process_group(Signal::INT);
         }
         if !matches!(self, Self::Status(_)) {
-            crate::boot::signals::suffer(libc::SIGINT);
+            crate::signals::suffer(libc::SIGINT);
         }
         self.status()
     }

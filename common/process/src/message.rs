@@ -1,18 +1,24 @@
-//! Our own lines on stderr.
+//! What we ourselves say to the user.
 
 use std::fmt::Display;
 use std::io::{self, Write};
 
+use vmpl_files::blocking::Blocking;
 use vmpl_policy::Escaped;
-
-use crate::blocking::Blocking;
-
-pub const EMULATED: &str =
-    "this SEV-SNP machine is emulated, and gives no confidentiality from its host";
 
 /// Writes one line in one piece. Nobody may be reading, and that is no failure.
 pub fn say(message: impl Display) {
     let _ = Blocking(io::stderr()).write_all(format!("vmpl: {}\n", inert(message)).as_bytes());
+}
+
+/// Writes a command's result. A reader that has had enough is no failure.
+pub fn print(text: impl AsRef<[u8]>) -> io::Result<()> {
+    match io::stdout().write_all(text.as_ref()) {
+        Err(error) if error.kind() != io::ErrorKind::BrokenPipe => {
+            Err(io::Error::other(format!("cannot write to stdout: {error}")))
+        }
+        _ => Ok(()),
+    }
 }
 
 /// Messages quote paths and command names, which must forge no line and drive no terminal.

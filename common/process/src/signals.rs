@@ -1,10 +1,16 @@
 //! Receives this process's signals on a thread, and masks them for others.
 
-#![expect(unsafe_code, reason = "rustix leaves signal masks to the C library")]
+#![expect(
+    unsafe_code,
+    reason = "neither nix nor rustix can name the real-time signals"
+)]
 
 use std::ffi::c_int;
 use std::mem::MaybeUninit;
 use std::{ptr, thread};
+
+use nix::sys::signal::SigSet;
+use nix::sys::time::TimeSpec;
 
 /// Signals that would end or stop us before we have cleaned up, and the one about the window.
 const CAUGHT: [c_int; 14] = [
@@ -67,13 +73,26 @@ pub fn suffer(signal: c_int) {
     mask(libc::SIG_BLOCK, &set);
 }
 
+/// Takes the blocked `signal`, if it is pending.
+pub fn take_pending(signal: c_int) -> bool {
+    let now = TimeSpec::new(0, 0);
+    // SAFETY: the set and the time are valid, and the information is optional.
+    unsafe { libc::sigtimedwait(&set_of([signal]), ptr::null_mut(), now.as_ref()) == signal }
+}
+
+/// `target` is as for kill(2). A process that is gone needs no signal.
+pub fn send(target: libc::pid_t, signal: c_int) {
+    // SAFETY: kill touches no memory.
+    unsafe { libc::kill(target, signal) };
+}
+
 pub fn block(signals: impl IntoIterator<Item = c_int>) {
     mask(libc::SIG_BLOCK, &set_of(signals));
 }
 
 /// Safe between fork and exec.
 pub fn unblock_all() {
-    mask(libc::SIG_SETMASK, &set_of([]));
+    let _ = SigSet::empty().thread_set_mask();
 }
 
 fn mask(how: c_int, set: &libc::sigset_t) {
@@ -91,7 +110,7 @@ fn set_of(signals: impl IntoIterator<Item = c_int>) -> libc::sigset_t {
     set
 }
 
-fn is_ignored(signal: c_int) -> bool {
+pub(crate) fn is_ignored(signal: c_int) -> bool {
     // SAFETY: all zeros is a valid `sigaction`, and without a new action the call only fills it.
     unsafe {
         let mut action: libc::sigaction = std::mem::zeroed();

@@ -9,7 +9,8 @@ use std::io::{self, Read, Write};
 use std::sync::{Arc, Condvar, Mutex, MutexGuard};
 use std::thread;
 
-use super::wire::{CHUNK, Packet, violation};
+use crate::frame::violation;
+use crate::{CHUNK, Packet};
 
 const WINDOW: usize = 8 * CHUNK;
 

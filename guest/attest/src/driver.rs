@@ -8,8 +8,7 @@ use std::path::{Path, PathBuf};
 use anyhow::{Context, Result, ensure};
 use rustix::io::Errno;
 use rustix::mount::{MountFlags, mount};
-
-use crate::boot::PREFIX;
+use vmpl_wire::PREFIX;
 
 const DEVICE: &str = "/dev/sev-guest";
 const CONFIGFS: &str = "/sys/kernel/config";

@@ -7,9 +7,8 @@ use std::io;
 use std::path::{Path, PathBuf};
 
 use anyhow::{Context, Result, bail, ensure};
-use vmpl_attest::{Evidence, Nonce};
-
-use crate::destinations::Destinations;
+use vmpl_evidence::{Evidence, Nonce};
+use vmpl_files::destinations::Destinations;
 
 #[derive(clap::Args)]
 pub struct Args {

@@ -17,10 +17,9 @@ mod pages;
 mod scan;
 mod unwind;
 
+use image::Image;
 pub use input::Input;
 pub use pages::{PAGE_SIZE, Pages};
-
-use image::Image;
 
 /// Pages are numbered by their offset in the file, since a program can map one at many addresses.
 #[derive(Clone, Debug, PartialEq, Eq)]

@@ -7,9 +7,9 @@ use std::{env, fs, io};
 
 use rustix::fs::{Dir, FileType, Mode, OFlags, SeekFrom, fcntl_getfl, fstat, seek};
 use rustix::io::{FdFlags, fcntl_getfd};
+use vmpl_error::Error;
 
-use super::cannot;
-use crate::Error;
+use crate::cannot;
 
 const DESCRIPTORS: &str = "/proc/thread-self/fd";
 

@@ -10,11 +10,12 @@ use landlock::{
     RulesetCreatedAttr, Scope,
 };
 use vmpl_abi::rules::{RULE_IMAGE_WRITABLE, RULE_WRITABLE};
+use vmpl_error::Error;
+use vmpl_files::mount_table;
 
-use super::files::{self, Rules};
-use super::mount_table;
-use super::rules::ModuleRules;
-use crate::{Error, Restrictions};
+use crate::Restrictions;
+use crate::files::{self, Rules};
+use crate::rules::ModuleRules;
 
 /// No domain may trace a process outside it or read its memory, and this one may not signal it
 /// either. The other direction stays open, for the supervisor and for debuggers.
@@ -92,7 +93,7 @@ fn ruleset(
             .transpose()?;
         if mounts.is_some() {
             // The flag for a layer has the same bit as its rules.
-            module.restrict(writable)?;
+            module.device.restrict(module.ticket, writable)?;
         }
         files.add_to(&mut ruleset, |object| match &mounts {
             Some(mounts) => module.add_across_mounts(object, mounts, None, writable),

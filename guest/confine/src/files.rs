@@ -12,9 +12,11 @@ use std::path::PathBuf;
 use landlock::{ABI, Access, AccessFs, BitFlags, PathBeneath, RulesetCreated, RulesetCreatedAttr};
 use rustix::fs::{self, Dir, FileType, FsWord, Mode, OFlags};
 use rustix::io::{self, Errno};
+use vmpl_error::Error;
+use vmpl_files::mount_table;
 
-use super::{HANDLE, cannot, mount_table};
-use crate::{Error, FileAccess, Restrictions};
+use crate::{FileAccess, Restrictions};
+use crate::{HANDLE, cannot};
 
 type Rights = BitFlags<AccessFs>;
 /// A device and an inode. Landlock's rules hang on inodes, by whatever path they are reached.
@@ -165,7 +167,7 @@ impl Seals {
 
 /// `/dev/stdout` may lead to one.
 fn is_memfd(object: &OwnedFd) -> bool {
-    let name = super::path_of(object);
+    let name = crate::path_of(object);
     name.is_ok_and(|it| it.as_os_str().as_encoded_bytes().starts_with(b"/memfd:"))
 }
 
@@ -202,7 +204,7 @@ mod tests {
     fn spread(seals: &Seals, path: &Path) -> BTreeSet<(PathBuf, bool)> {
         let mut rules = BTreeSet::new();
         let mut add = |object: &OwnedFd, rights: Rights| {
-            let path = super::super::path_of(object)?;
+            let path = crate::path_of(object)?;
             rules.insert((path, rights.contains(AccessFs::WriteFile)));
             Ok(())
         };

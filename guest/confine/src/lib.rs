@@ -8,36 +8,53 @@ mod capabilities;
 mod directories;
 mod domain;
 mod files;
-pub(crate) mod mount_table;
 mod mounts;
 mod protected;
+mod restrictions;
 mod rules;
 
 use std::os::fd::{AsRawFd, OwnedFd};
 use std::path::{Path, PathBuf};
 use std::{fmt, fs, io};
 
+use nix::unistd::{Uid, getresuid, setfsuid};
 use rustix::fs::{Mode, OFlags, StatVfsMountFlags};
 use vmpl_abi::device::Ticket;
 use vmpl_abi::rules::{
     RESTRICT_NAMED_SOCKETS, RESTRICT_ROUTING, RESTRICT_UDP, RESTRICT_UNBOUND_LISTEN, RULE_READ_ONLY,
 };
+use vmpl_device::Device;
+use vmpl_error::Error;
 
-use crate::{Device, Error, Restrictions};
+pub use protected::{protect, protect_names};
+pub use restrictions::{FileAccess, Grant, Ports, Restrictions};
 use rules::ModuleRules;
 
 /// Opens an object only in order to name it.
 const HANDLE: OFlags = OFlags::PATH.union(OFlags::CLOEXEC);
 
+/// Confines the calling thread; `flags` are `ENTER_*` bits. After success this makes no syscall, as
+/// the policy may already apply. After a failure the thread may keep its guards.
+pub fn enter(
+    device: &Device,
+    ticket: Ticket,
+    flags: u32,
+    restrictions: &Restrictions,
+) -> Result<(), Error> {
+    // First, because the policy may deny their calls.
+    restrict_self(restrictions, device, ticket)?;
+    device.enter(ticket, flags)
+}
+
 /// Restricts the calling thread and all that it starts, for good.
-pub(crate) fn restrict_self(
+fn restrict_self(
     restrictions: &Restrictions,
     device: &Device,
     ticket: Ticket,
 ) -> Result<(), Error> {
     let module = ModuleRules { device, ticket };
     let sockets = restrictions.layers().map(socket_flags);
-    let restricted = module.restrict(sockets.fold(0, |all, flags| all | flags));
+    let restricted = device.restrict(ticket, sockets.fold(0, |all, flags| all | flags));
     restricted.map_err(|error| match error.raw_os_error() {
         Some(libc::ESRCH) => ended(),
         _ => cannot("restrict the sockets")(error),
@@ -47,7 +64,7 @@ pub(crate) fn restrict_self(
         join(cgroup.as_ref())?;
     }
     let has_limits = restrictions.cgroup.is_some();
-    let root = can_act_as_root();
+    let root = can_act_as_root().map_err(cannot("read the user ids"))?;
     let held = capabilities::held().map_err(cannot("read the capabilities"))?;
     if root {
         capabilities::raise(held).map_err(cannot("raise the capabilities"))?;
@@ -67,7 +84,7 @@ pub(crate) fn restrict_self(
 }
 
 fn socket_flags(layer: &Restrictions) -> u32 {
-    let has_picked_ports = |ports: &crate::Ports| ports.iter().any(|range| range.contains(&0));
+    let has_picked_ports = |ports: &Ports| ports.iter().any(|range| range.contains(&0));
     let flags = [
         (layer.refuse_udp, RESTRICT_UDP),
         (layer.refuse_routing, RESTRICT_ROUTING),
@@ -118,15 +135,13 @@ fn refuse_jit() -> io::Result<()> {
     }
 }
 
-#[expect(unsafe_code, reason = "rustix has no getresuid or setfsuid")]
-fn can_act_as_root() -> bool {
-    let (mut real, mut effective, mut saved) = (0, 0, 0);
-    // SAFETY: the pointers are to three ids. Given no valid id, setfsuid only returns the current one.
-    let for_files = unsafe {
-        libc::getresuid(&raw mut real, &raw mut effective, &raw mut saved);
-        libc::setfsuid(libc::uid_t::MAX)
-    };
-    [real, effective, saved].contains(&0) || for_files == 0
+fn can_act_as_root() -> nix::Result<bool> {
+    let ids = getresuid()?;
+    // Given no valid id, setfsuid only returns the current one.
+    let for_files = setfsuid(Uid::from_raw(libc::uid_t::MAX));
+    Ok([ids.real, ids.effective, ids.saved, for_files]
+        .into_iter()
+        .any(Uid::is_root))
 }
 
 /// One errno for every step, since EPERM tells a C caller that it is confined already.

@@ -14,10 +14,10 @@ use rustix::mount::{
     OpenTreeFlags,
 };
 use rustix::thread::{UnshareFlags, unshare_unsafe};
+use vmpl_error::Error;
+use vmpl_files::mount_table::{self, Mount};
 
-use super::mount_table::{self, Mount};
-use super::{cannot, directories};
-use crate::Error;
+use crate::{cannot, directories};
 
 /// File systems whose files are the kernel's controls, wherever they are mounted.
 const CONTROLS: [&[u8]; 16] = [

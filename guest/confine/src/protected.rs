@@ -9,44 +9,43 @@ use std::path::Path;
 use rustix::fs::{self, FileType, Mode, OFlags};
 use rustix::io::Errno;
 use vmpl_abi::rules::{RULE_ANY_DEPTH, RULE_ENCLOSED, RULE_PINNED, RULE_READ_ONLY};
+use vmpl_device::Sandbox;
+use vmpl_files::mount_table;
 
-use super::rules::ModuleRules;
-use super::{HANDLE, mount_table};
-use crate::Sandbox;
+use crate::HANDLE;
+use crate::rules::ModuleRules;
 
 /// Linux follows no more for one path.
 const MAX_LINKS: u32 = 40;
 
-impl Sandbox {
-    /// Makes the file or tree at `path` read-only to the sandbox, which then cannot create it either,
-    /// nor move a directory or link on the way. A pipe or a device stays writable, and so does
-    /// whatever a descriptor's link in `/proc` leads to.
-    pub fn protect(&self, path: &Path) -> io::Result<()> {
-        let rules = self.rules();
-        walk(path, &mut |object, name, kinds| {
-            rules.add(object, name, kinds)
-        })
-    }
+/// Makes the file or tree at `path` read-only to the sandbox, which then cannot create it either,
+/// nor move a directory or link on the way. A pipe or a device stays writable, and so does
+/// whatever a descriptor's link in `/proc` leads to.
+pub fn protect(sandbox: &Sandbox, path: &Path) -> io::Result<()> {
+    let rules = rules(sandbox);
+    walk(path, &mut |object, name, kinds| {
+        rules.add(object, name, kinds)
+    })
+}
 
-    /// Does the same for whatever has one of `names`, at any depth beneath `directory`.
-    pub fn protect_names(&self, directory: &Path, names: &[&str]) -> io::Result<()> {
-        let (rules, table) = (self.rules(), mount_table::read()?);
-        let mounts = mount_table::parse(&table).ok_or(io::ErrorKind::InvalidData)?;
-        let top = fs::open(directory, HANDLE | OFlags::DIRECTORY, Mode::empty())?;
-        pin_upwards(&top, &mut |object, name, kinds| {
-            rules.add(object, name, kinds)
-        })?;
-        for &name in names {
-            let kinds = RULE_READ_ONLY | RULE_ANY_DEPTH;
-            rules.add_across_mounts(&top, &mounts, Some(&CString::new(name)?), kinds)?;
-        }
-        rules.add_across_mounts(&top, &mounts, None, RULE_ENCLOSED)
+/// Does the same for whatever has one of `names`, at any depth beneath `directory`.
+pub fn protect_names(sandbox: &Sandbox, directory: &Path, names: &[&str]) -> io::Result<()> {
+    let (rules, table) = (rules(sandbox), mount_table::read()?);
+    let mounts = mount_table::parse(&table).ok_or(io::ErrorKind::InvalidData)?;
+    let top = fs::open(directory, HANDLE | OFlags::DIRECTORY, Mode::empty())?;
+    pin_upwards(&top, &mut |object, name, kinds| {
+        rules.add(object, name, kinds)
+    })?;
+    for &name in names {
+        let kinds = RULE_READ_ONLY | RULE_ANY_DEPTH;
+        rules.add_across_mounts(&top, &mounts, Some(&CString::new(name)?), kinds)?;
     }
+    rules.add_across_mounts(&top, &mounts, None, RULE_ENCLOSED)
+}
 
-    fn rules(&self) -> ModuleRules<'_> {
-        let (device, ticket) = (&self.device, self.ticket);
-        ModuleRules { device, ticket }
-    }
+fn rules(sandbox: &Sandbox) -> ModuleRules<'_> {
+    let (device, ticket) = (&sandbox.device, sandbox.ticket);
+    ModuleRules { device, ticket }
 }
 
 type Add<'a> = dyn FnMut(&OwnedFd, Option<&CStr>, u32) -> io::Result<()> + 'a;
@@ -131,7 +130,7 @@ mod tests {
         let rules = |path: &str| {
             let mut found = Vec::new();
             walk(&top.join(path), &mut |object, name, kinds| {
-                let path = super::super::path_of(object)?;
+                let path = crate::path_of(object)?;
                 let name = name.map_or(String::new(), |it| format!("+{}", it.to_str().unwrap()));
                 let mark = if kinds == RULE_READ_ONLY { "!" } else { "" };
                 match path.strip_prefix(&top) {

@@ -2,14 +2,14 @@
 
 use std::ffi::CStr;
 use std::io;
-use std::os::fd::{AsFd, AsRawFd, OwnedFd};
+use std::os::fd::{AsFd, OwnedFd};
 
 use rustix::fs::{self, CWD, Mode, ResolveFlags, StatVfsMountFlags};
 use vmpl_abi::device::Ticket;
-use vmpl_abi::rules::{IOC_ADD_RULE, IOC_RESTRICT, Restrict, Rule};
+use vmpl_device::Device;
+use vmpl_files::mount_table;
 
-use super::{HANDLE, mount_table, path_of};
-use crate::Device;
+use crate::{HANDLE, path_of};
 
 /// The module's rules for one sandbox.
 #[derive(Clone, Copy)]
@@ -19,25 +19,9 @@ pub(super) struct ModuleRules<'a> {
 }
 
 impl ModuleRules<'_> {
-    /// `flags` are `RESTRICT_*` bits.
-    pub(super) fn restrict(self, flags: u32) -> io::Result<()> {
-        let mut request = Restrict {
-            ticket: self.ticket,
-            flags,
-            reserved: 0,
-        };
-        self.device.ioctl(IOC_RESTRICT, &mut request)
-    }
-
     /// For `object` or, with `name`, for that entry of it. `kinds` are `RULE_*` bits.
     pub(super) fn add(self, object: impl AsFd, name: Option<&CStr>, kinds: u32) -> io::Result<()> {
-        let mut rule = Rule {
-            ticket: self.ticket,
-            name: name.map_or(0, |name| name.as_ptr().expose_provenance() as u64),
-            fd: object.as_fd().as_raw_fd().cast_unsigned(),
-            kinds,
-        };
-        self.device.ioctl(IOC_ADD_RULE, &mut rule)
+        (self.device).add_rule(self.ticket, object.as_fd(), name, kinds)
     }
 
     /// For `object` and the writable mounts beneath it, since a rule ends with its file system.

@@ -10,19 +10,25 @@
 use std::ffi::{c_int, c_void};
 use std::fs::File;
 use std::hint::spin_loop;
-use std::io::Write;
+use std::io::{self, Write};
+use std::process::{Command, Output, Stdio};
 use std::sync::atomic::AtomicBool;
 use std::sync::atomic::Ordering::SeqCst;
 use std::time::{Duration, Instant};
 use std::{mem, ptr, thread};
 
 use anyhow::{Context, Result, ensure};
+use nix::sys::signal::{SaFlags, SigAction, SigHandler, SigSet, Signal, sigaction};
 use rustix::fs::{MemfdFlags, memfd_create};
 use rustix::mm::{MapFlags, MprotectFlags, ProtFlags, mmap, mprotect};
 use rustix::thread::{CpuSet, MembarrierCommand, membarrier, sched_getaffinity, sched_setaffinity};
+use serde::{Deserialize, Serialize};
+use vmpl_handoff::{Handoff, Request};
 
-#[derive(Clone, Copy, clap::ValueEnum)]
+#[derive(Clone, Copy, Serialize, Deserialize)]
 pub enum Experiment {
+    /// Tries what the policy of [`super::self_test`] forbids.
+    SelfTest,
     /// Unconfined. Prints the signal that TLBSYNC raises.
     Tlbsync,
     /// Prints how many reads of execute-only code were tried, and how many never ended by themselves.
@@ -57,16 +63,46 @@ const SPIN: &[u8] = &[
     0x31, 0xc0, 0xc3, // return 0
 ];
 
-pub fn run(experiment: Experiment) -> Result<u8> {
-    return_from_faults()?;
-    let [first, second] = match experiment {
-        Experiment::Tlbsync => [Snippet::map(TLBSYNC)?.call(&Flags::default()), 0],
-        Experiment::FaultTick => fault_tick()?,
-        Experiment::Flush => flush()?,
-        Experiment::Pending => pending()?,
-    };
-    println!("{first} {second}");
-    Ok(0)
+impl Request for Experiment {
+    const SUBCOMMAND: &str = "experiment";
+}
+
+impl Experiment {
+    /// Does it in a new process. With `options`, that is under `vmpl run`.
+    pub(super) fn start(self, options: &[&str], stdin: Stdio) -> io::Result<Output> {
+        let (vmpl, handoff) = (std::env::current_exe()?, Handoff::new(self)?.inheritable()?);
+        let mut command = Command::new(&vmpl);
+        if !options.is_empty() {
+            let keep = format!("--keep-fd={}", handoff.descriptor());
+            command
+                .arg("run")
+                .args(options)
+                .args([&keep, "--"])
+                .arg(vmpl);
+        }
+        command.args(handoff.arguments()).stdin(stdin);
+        let child = command
+            .stdout(Stdio::piped())
+            .stderr(Stdio::piped())
+            .spawn()?;
+        handoff.send();
+        child.wait_with_output()
+    }
+
+    /// Does it in this process, and returns the exit status.
+    pub fn run(self) -> Result<u8> {
+        let experiment: fn() -> Result<[u64; 2]> = match self {
+            Self::SelfTest => return Ok(super::self_test::probe()),
+            Self::Tlbsync => || Ok([Snippet::map(TLBSYNC)?.call(&Flags::default()), 0]),
+            Self::FaultTick => fault_tick,
+            Self::Flush => flush,
+            Self::Pending => pending,
+        };
+        return_from_faults()?;
+        let [first, second] = experiment()?;
+        println!("{first} {second}");
+        Ok(0)
+    }
 }
 
 /// The host retries a read that the RMP refuses. Only a tick, or the loss of the page, ends that.
@@ -95,7 +131,7 @@ fn fault_tick() -> Result<[u64; 2]> {
 fn flush() -> Result<[u64; 2]> {
     const PATIENCE: Duration = Duration::from_secs(10);
     let (code, cpus) = (Snippet::map(SPIN)?, two_cpus()?);
-    let slice = super::read(SLICE_US).and_then(|text| text.parse().ok());
+    let slice = vmpl_command::doctor::read(SLICE_US).and_then(|text| text.parse().ok());
     let slice = Duration::from_micros(slice.context("cannot read the slice's length")?);
     let slice = slice.min(LONGEST_SLICE);
     let (began, mut rounds, mut stale) = (Instant::now(), 0, 0);
@@ -248,15 +284,14 @@ fn return_from_faults() -> Result<()> {
             registers[libc::REG_RAX as usize] = signal.into();
         }
     }
-    for signal in [libc::SIGSEGV, libc::SIGILL] {
-        // SAFETY: all zeros is an action with an empty mask, and the handler has the flag's signature.
-        let result = unsafe {
-            let mut action: libc::sigaction = mem::zeroed();
-            action.sa_sigaction = handler as *const () as usize;
-            action.sa_flags = libc::SA_SIGINFO;
-            libc::sigaction(signal, &raw const action, ptr::null_mut())
-        };
-        ensure!(result == 0, std::io::Error::last_os_error());
+    let action = SigAction::new(
+        SigHandler::SigAction(handler),
+        SaFlags::empty(),
+        SigSet::empty(),
+    );
+    for signal in [Signal::SIGSEGV, Signal::SIGILL] {
+        // SAFETY: the handler touches nothing but the context and the stack of the faulting thread.
+        unsafe { sigaction(signal, &action) }?;
     }
     Ok(())
 }

@@ -1,11 +1,13 @@
 //! The checks inside a guest.
 
 use vmpl_abi::device::{PATH, PROTECTION_KEYS, PROTECTION_RMP};
+use vmpl_command::doctor::{Check, Finding, Report, read, system};
 use vmpl_device::{Device, Settings};
+use vmpl_error::Error;
 use vmpl_policy::{Limits, Policy};
+use vmpl_supervisor::resources::Cgroup;
 
-use super::{Check, Finding, Report, read, self_test, system};
-use crate::supervisor::resources::Cgroup;
+use super::self_test;
 
 const LANDLOCK_ABI: i64 = 6;
 
@@ -71,14 +73,14 @@ fn landlock() -> Finding {
 }
 
 fn image_policy() -> Finding {
-    match crate::records::image_policy() {
+    match vmpl_supervisor::records::image_policy() {
         Ok(Some(_)) => Finding::Ok("the image has one, which binds every sandbox".into()),
         Ok(None) => Finding::Ok("the image has none".into()),
         Err(error) => Finding::Failure(error.to_string()),
     }
 }
 
-pub(super) fn reached_protection() -> Result<u32, vmpl_device::Error> {
+pub(super) fn reached_protection() -> Result<u32, Error> {
     let filter = Policy::built_in().compile();
     let settings = Settings {
         execute_only: true,

@@ -1,17 +1,17 @@
 //! What differs between SNP machines, or is unknown until it has been tried on one.
 
-use std::process::{Command, Output};
+use std::process::{Output, Stdio};
 
 use anyhow::Context;
-use igvm_build::LaunchDigest;
 use vmpl_abi::boot::{MaskResults, RECORD_MASKS};
-use vmpl_attest::Nonce;
+use vmpl_abi::device::MODULE_ERROR;
+use vmpl_command::doctor::{Check, Finding, Report, last_words, read};
+use vmpl_evidence::{LaunchDigest, Nonce};
+use vmpl_supervisor::records;
 use zerocopy::FromBytes;
 
-use super::experiments::{FLUSH_ROUNDS, SLICE_US};
-use super::{Check, Finding, Report, last_words, read, self_test};
-use crate::boot::MODULE_ERROR;
-use crate::{attest, records};
+use super::experiments::{Experiment, FLUSH_ROUNDS, SLICE_US};
+use super::self_test;
 
 const POLICY: &str = "version = 1\nsyscalls.default = 'allow'\ncode.execute_only = 'strict'";
 const EXECUTE_ONLY: usize = 4;
@@ -67,7 +67,7 @@ fn digest(expected: Option<LaunchDigest>) -> Finding {
     if !rustix::process::geteuid().is_root() {
         return Finding::Skipped("only root gets a report; try `vmpl boot -- vmpl doctor`".into());
     }
-    let reported = attest::gather(&Nonce([0; 64])).and_then(|evidence| {
+    let reported = vmpl_attest::gather(&Nonce([0; 64])).and_then(|evidence| {
         let field = evidence
             .report
             .get(MEASUREMENT..)
@@ -97,18 +97,14 @@ fn numbers(output: std::io::Result<Output>) -> Result<[u64; 2], String> {
     pair.map(Into::into).ok_or_else(|| last_words(&output))
 }
 
-fn confined(experiment: &str, judge: impl FnOnce([u64; 2]) -> Finding) -> Finding {
-    let output = self_test::confine(2, POLICY, &format!("--experiment={experiment}"));
+fn confined(experiment: Experiment, judge: impl FnOnce([u64; 2]) -> Finding) -> Finding {
+    let output = self_test::confine(2, POLICY, experiment);
     numbers(output).map_or_else(Finding::Skipped, judge)
 }
 
 /// User mode gets #GP for an instruction that the kernel could use, and #UD for one that it could not.
 fn invlpgb() -> Finding {
-    let output = std::env::current_exe().and_then(|vmpl| {
-        Command::new(vmpl)
-            .args(["doctor", "--experiment=tlbsync"])
-            .output()
-    });
+    let output = Experiment::Tlbsync.start(&[], Stdio::null());
     numbers(output).map_or_else(Finding::Skipped, |[signal, _]| {
         Finding::Ok(match i32::try_from(signal) {
             Ok(libc::SIGSEGV) => "enabled at VMPL1 too: TLBSYNC raises #GP in user mode".into(),
@@ -121,7 +117,7 @@ fn invlpgb() -> Finding {
 }
 
 fn pending() -> Finding {
-    confined("pending", |[timer, ipi]| {
+    confined(Experiment::Pending, |[timer, ipi]| {
         let slice = read(SLICE_US).unwrap_or("?".into());
         Finding::Ok(format!(
             "while VMPL2 runs, Linux's timer waits {timer} us and its IPIs {ipi} us (medians), and \
@@ -131,7 +127,7 @@ fn pending() -> Finding {
 }
 
 fn flush() -> Finding {
-    confined("flush", |numbers| match numbers {
+    confined(Experiment::Flush, |numbers| match numbers {
         [rounds, 0] if rounds < FLUSH_ROUNDS => Finding::Skipped(format!(
             "the host ran two vCPUs at once in only {rounds} of the {FLUSH_ROUNDS} rounds needed; try \
              again when it has two idle cores"
@@ -151,12 +147,14 @@ fn fault_tick() -> Finding {
         return Finding::Skipped("without mask 4, no program can cause a VMPL fault".into());
     }
     // A tick just before the read, or a host that pauses the vCPU, can spoil a round.
-    confined("fault-tick", |[rounds, stuck]| match 2 * stuck < rounds {
+    confined(Experiment::FaultTick, |[rounds, stuck]| {
+        match 2 * stuck < rounds {
         true => Finding::Ok("the timer reaches a level that spins on a VMPL fault".into()),
         false => Finding::Warning(
             "the timer does not reach a level that spins on a VMPL fault, so a program that reads \
              its code can hang a vCPU; set `execute_only = \"off\"`, and please report this"
                 .into(),
         ),
+    }
     })
 }

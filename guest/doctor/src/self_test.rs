@@ -4,13 +4,15 @@ use std::fs::File;
 use std::hint::black_box;
 use std::io::{self, Write};
 use std::net::{Ipv4Addr, TcpListener};
-use std::process::{Command, Output};
+use std::process::Output;
 
 use rustix::process::{Resource, Rlimit, setrlimit};
 use vmpl_abi::device::PROTECTION_KEYS;
+use vmpl_command::doctor::{Finding, last_words};
+use vmpl_process::exit;
+use vmpl_supervisor::records;
 
-use super::{Finding, last_words};
-use crate::{exit, records};
+use super::Experiment;
 
 const POLICY: &str = r#"version = 1
 [syscalls]
@@ -27,7 +29,7 @@ execute_only = "strict"
 const REFUSED: &str = "refused";
 
 pub(super) fn run(level: u8) -> Finding {
-    match confine(level, POLICY, "--role=probe")
+    match confine(level, POLICY, Experiment::SelfTest)
         .map_err(|error| error.to_string())
         .and_then(|output| judge(&output))
     {
@@ -42,20 +44,18 @@ pub(super) fn run(level: u8) -> Finding {
     }
 }
 
-/// Runs `vmpl doctor OPTION` under the policy `text`.
-pub(super) fn confine(level: u8, text: &str, option: &str) -> io::Result<Output> {
+/// Runs `experiment` under the policy `text`, with the `vmpl run` that users have.
+pub(super) fn confine(level: u8, text: &str, experiment: Experiment) -> io::Result<Output> {
     let (policy, mut writer) = io::pipe()?;
     writer.write_all(text.as_bytes())?;
     drop(writer);
-    let vmpl = std::env::current_exe()?;
-    let mut command = Command::new(&vmpl);
-    command.args(["run", "--policy=/dev/stdin", "--timeout=60s"]);
+    let level = format!("--level={level}");
+    let mut options = vec!["--policy=/dev/stdin", "--timeout=60s", &level];
     // "strict" refuses to run on protection keys alone, where the checks still have things to say.
     if super::guest::reached_protection().is_ok_and(|it| it == PROTECTION_KEYS) {
-        command.arg("--execute-only=auto");
+        options.push("--execute-only=auto");
     }
-    command.arg(format!("--level={level}")).arg("--").arg(&vmpl);
-    command.args(["doctor", option]).stdin(policy).output()
+    experiment.start(&options, policy.into())
 }
 
 fn judge(output: &Output) -> Result<(), String> {

@@ -1,16 +1,25 @@
 //! How `libvmpl.so` gets a sandbox.
 //!
-//! It starts `vmpl supervise [--policy FILE] [--log FILE] [--report FILE]` with a pidfd of its own
-//! process as standard input, and reads one [`Answer`] from the standard output.
+//! It starts the supervisor with a pidfd of its own process as standard input, sends [`Supervise`],
+//! and reads one [`Answer`] from the standard output.
 
-use std::io::{self, Read, Write};
+use std::ffi::OsString;
 
 use serde::{Deserialize, Serialize};
 use vmpl_abi::device::Ticket;
+use vmpl_confine::Restrictions;
 
-use crate::Restrictions;
+/// The paths are as the program gave them.
+#[derive(Serialize, Deserialize)]
+pub struct Supervise {
+    pub policy: Option<OsString>,
+    pub log: Option<OsString>,
+    pub report: Option<OsString>,
+}
 
-pub const SUBCOMMAND: &str = "supervise";
+impl crate::Request for Supervise {
+    const SUBCOMMAND: &str = "supervise";
+}
 
 /// Tells the library's process that its time is up. It is ignored unless there is a handler, so it
 /// harms no process that has not entered, or that has become another program.
@@ -36,21 +45,4 @@ pub struct Handover {
 struct TicketFields {
     sandbox: u64,
     secret: u64,
-}
-
-/// The size comes first, since the supervisor keeps its standard output open.
-pub fn send(mut to: impl Write, answer: &Answer) -> io::Result<()> {
-    let bytes = postcard::to_stdvec(answer).map_err(io::Error::other)?;
-    to.write_all(&bytes.len().to_ne_bytes())?;
-    to.write_all(&bytes)?;
-    to.flush()
-}
-
-pub fn receive(mut from: impl Read) -> io::Result<Answer> {
-    let mut size = [0; size_of::<usize>()];
-    from.read_exact(&mut size)?;
-    let mut bytes = Vec::new();
-    from.take(u64::from_ne_bytes(size))
-        .read_to_end(&mut bytes)?;
-    postcard::from_bytes(&bytes).map_err(io::Error::other)
 }

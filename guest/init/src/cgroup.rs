@@ -5,16 +5,14 @@ use std::io;
 use std::os::unix::fs::chown;
 use std::path::Path;
 
-use vmpl_cli::boot::FILES_DIR;
-use vmpl_cli::boot::wire::Launch;
-use vmpl_cli::run::WANTS_CGROUP;
+use vmpl_wire::plan::Plan;
 
 const TOP: &str = "/sys/fs/cgroup";
 
 /// The user may make cgroups beside the command's own, and move its processes there. Init moves
 /// too, so that the command starts there.
-pub fn delegate(launch: &Launch) -> io::Result<()> {
-    if launch.user.uid == 0 || !Path::new(FILES_DIR).join(WANTS_CGROUP).exists() {
+pub fn delegate(plan: &Plan) -> io::Result<()> {
+    if plan.user.uid == 0 || !plan.needs_cgroup {
         return Ok(());
     }
     let delegated = Path::new(TOP).join("user");
@@ -24,7 +22,7 @@ pub fn delegate(launch: &Launch) -> io::Result<()> {
         fs::write(cgroup.join("cgroup.subtree_control"), "+memory +pids")?;
     }
     for path in [&delegated, &delegated.join("cgroup.procs")] {
-        chown(path, Some(launch.user.uid), Some(launch.user.gid))?;
+        chown(path, Some(plan.user.uid), Some(plan.user.gid))?;
     }
     fs::write(command.join("cgroup.procs"), "0")
 }

@@ -3,9 +3,9 @@
 //! A process between init and the command leads the session. Without it the command's process
 //! group would be an orphan, which Ctrl-Z cannot stop.
 
-use std::ffi::OsStr;
+use std::ffi::{OsStr, OsString};
 use std::io::{self, Read, Write};
-use std::os::fd::OwnedFd;
+use std::os::fd::{AsRawFd, OwnedFd};
 use std::os::unix::process::{CommandExt, ExitStatusExt};
 use std::path::Path;
 use std::process::{Command, ExitStatus};
@@ -15,8 +15,10 @@ use rustix::fs::Mode;
 use rustix::io::Errno;
 use rustix::process::{self, Gid, Pid, Signal, Uid, WaitId, WaitIdOptions, WaitOptions};
 use rustix::thread::{set_thread_gid, set_thread_groups, set_thread_uid};
-use vmpl_cli::boot::signals;
-use vmpl_cli::boot::wire::Launch;
+use vmpl_handoff::{Handoff, RunPlan};
+use vmpl_process::signals;
+use vmpl_wire::GUEST_VMPL;
+use vmpl_wire::plan::Plan;
 
 use crate::stdio::Theirs;
 
@@ -27,23 +29,25 @@ pub struct Running {
 }
 
 /// The inner error is the errno of a program that cannot be run. Init must have one thread.
-#[expect(unsafe_code, reason = "fork")]
-pub fn start(launch: &Launch, theirs: Theirs) -> Result<Result<Running, i32>> {
-    std::env::set_current_dir(&launch.directory)
-        .with_context(|| format!("cannot enter {}", launch.directory.display()))?;
-    if let Some(program) = &launch.inner_program
-        && !exists(program, launch)
-    {
+#[expect(unsafe_code, reason = "closes descriptors that it does not own")]
+pub fn start(plan: &Plan, theirs: Theirs) -> Result<Result<Running, i32>> {
+    std::env::set_current_dir(&plan.directory)
+        .with_context(|| format!("cannot enter {}", plan.directory.display()))?;
+    // Of a missing program, the host can say more than the supervisor could.
+    if plan.confinement.is_some() && !plan.command.first().is_some_and(|it| exists(it, plan)) {
         return Ok(Err(libc::ENOENT));
     }
-    process::umask(Mode::from_raw_mode(launch.umask));
+    process::umask(Mode::from_raw_mode(plan.umask));
 
     let (mut outcome, mut report) = io::pipe()?;
-    // SAFETY: this process has one thread, so the child may do anything.
-    let leader = match unsafe { libc::fork() } {
-        ..0 => return Err(io::Error::last_os_error().into()),
-        0 => {
-            let command = spawn(launch, theirs);
+    let handoff = for_supervisor(plan, &theirs)?;
+    let argv = match &handoff {
+        Some(handoff) => [&[GUEST_VMPL.into()][..], &handoff.arguments()].concat(),
+        None => plan.command.clone(),
+    };
+    let leader = match vmpl_process::fork()? {
+        None => {
+            let command = spawn(&argv, plan, theirs);
             let word = match &command {
                 Ok(pid) => pid.as_raw_pid(),
                 Err(error) => -error.raw_os_error().unwrap_or(libc::EINVAL),
@@ -54,30 +58,44 @@ pub fn start(launch: &Launch, theirs: Theirs) -> Result<Result<Running, i32>> {
             let _ = command.map(lead);
             std::process::exit(0)
         }
-        pid => Pid::from_raw(pid).expect("it is positive"),
+        Some(pid) => pid,
     };
     drop((theirs, report));
     std::env::set_current_dir("/")?;
     let mut word = [0; 4];
     outcome.read_exact(&mut word)?;
+    handoff.into_iter().for_each(Handoff::send);
     let word = i32::from_ne_bytes(word);
     let command = Pid::from_raw(word.max(0)).ok_or(-word);
     Ok(command.map(|command| Running { leader, command }))
 }
 
-fn exists(program: &OsStr, launch: &Launch) -> bool {
+/// `None` for a command that is not confined.
+fn for_supervisor(plan: &Plan, theirs: &Theirs) -> io::Result<Option<Handoff<RunPlan>>> {
+    let (Some(confinement), Some(outputs)) = (&plan.confinement, &theirs.outputs) else {
+        return Ok(None);
+    };
+    let request = RunPlan {
+        command: plan.command.clone(),
+        confinement: confinement.clone(),
+        outputs: outputs.try_map(|pipe| io::Result::Ok(pipe.as_raw_fd()))?,
+    };
+    Handoff::new(request)?.inheritable().map(Some)
+}
+
+fn exists(program: &OsStr, plan: &Plan) -> bool {
     // An error other than absence is for whoever runs the program to report.
     let is_there = |path: &Path| path.try_exists().unwrap_or(true);
     if program.as_encoded_bytes().contains(&b'/') {
         return is_there(program.as_ref());
     }
-    let search_path = launch.environment.iter().filter(|(name, _)| name == "PATH");
+    let search_path = plan.environment.iter().filter(|(name, _)| name == "PATH");
     let mut directories = search_path.flat_map(|(_, value)| std::env::split_paths(value));
     directories.any(|directory| is_there(&directory.join(program)))
 }
 
 #[expect(unsafe_code, reason = "set-up between fork and exec")]
-fn spawn(launch: &Launch, theirs: Theirs) -> io::Result<Pid> {
+fn spawn(argv: &[OsString], plan: &Plan, theirs: Theirs) -> io::Result<Pid> {
     signals::block(1..=libc::SIGRTMAX());
     process::setsid()?;
     let terminal: Option<OwnedFd> = theirs.terminal;
@@ -85,12 +103,12 @@ fn spawn(launch: &Launch, theirs: Theirs) -> io::Result<Pid> {
         process::ioctl_tiocsctty(terminal)?;
     }
 
-    let (program, arguments) = launch.argv.split_first().ok_or(Errno::INVAL)?;
+    let (program, arguments) = argv.split_first().ok_or(Errno::INVAL)?;
     let [stdin, stdout, stderr] = theirs.stdio;
     let mut command = Command::new(program);
     command.args(arguments).process_group(0);
     command.stdin(stdin).stdout(stdout).stderr(stderr);
-    let user = launch.user.clone();
+    let user = plan.user.clone();
     let groups: Vec<_> = user.groups.iter().copied().map(Gid::from_raw).collect();
     let prepare = move || {
         if let Some(terminal) = &terminal {
@@ -104,7 +122,7 @@ fn spawn(launch: &Launch, theirs: Theirs) -> io::Result<Pid> {
     };
     // SAFETY: this process has one thread, and `prepare` only makes system calls.
     unsafe {
-        vmpl_cli::exec::as_a_shell_does(command.pre_exec(prepare), launch.environment.clone())
+        vmpl_process::exec::as_a_shell_does(command.pre_exec(prepare), plan.environment.clone())
     };
     Ok(Pid::from_child(&command.spawn()?))
 }
@@ -142,11 +160,9 @@ impl Running {
         }
     }
 
-    #[expect(unsafe_code, reason = "rustix cannot name real-time signals")]
     pub fn signal(self, number: i32, whole_group: bool) {
         let pid = self.command.as_raw_pid();
-        // SAFETY: `kill` touches no memory. It fails only if the command has just ended.
-        unsafe { libc::kill(if whole_group { -pid } else { pid }, number) };
+        signals::send(if whole_group { -pid } else { pid }, number);
     }
 }
 

@@ -11,8 +11,8 @@ use std::process::Command;
 
 use anyhow::{Context, Result, ensure};
 use rustix::mount::MountFlags;
-use vmpl_cli::boot::MODULE_ERROR;
-use vmpl_cli::boot::payload::parameter;
+use vmpl_abi::boot::parameter;
+use vmpl_abi::device::MODULE_ERROR;
 
 use crate::root::{self, NEW_ROOT};
 use crate::{kernel, wait_for};

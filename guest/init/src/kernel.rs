@@ -6,16 +6,17 @@ use std::io;
 use anyhow::{Context, Result, anyhow};
 use rustix::process::{Resource, Rlimit, setrlimit};
 use rustix::time::{ClockId, clock_settime};
-use vmpl_cli::boot::wire::{self, Launch, Sender, ToHost};
+use vmpl_wire::plan::Plan;
+use vmpl_wire::{self as wire, Sender, ToHost};
 
 // Actions of syslog(2).
 const READ_ALL: i32 = 3;
 const CONSOLE_LEVEL: i32 = 8;
 const ALL_BUT_DEBUG: i32 = 7;
 
-pub fn configure(launch: &Launch, host: &Sender) -> Result<()> {
+pub fn configure(plan: &Plan, host: &Sender) -> Result<()> {
     // The RTC has only whole seconds, and make compares our time with that of the host's files.
-    clock_settime(ClockId::Realtime, launch.now.try_into()?).context("cannot set the clock")?;
+    clock_settime(ClockId::Realtime, plan.now.try_into()?).context("cannot set the clock")?;
     rustix::system::sethostname(wire::HOSTNAME.as_bytes())?;
     // What systemd gives; the kernel's own hard limit is 4096.
     let open_files = Rlimit {
@@ -23,7 +24,7 @@ pub fn configure(launch: &Launch, host: &Sender) -> Result<()> {
         maximum: Some(512 * 1024),
     };
     setrlimit(Resource::Nofile, open_files)?;
-    if launch.kernel_log {
+    if plan.kernel_log {
         // The serial port takes an exit to the host for each byte, so the boot log goes this way.
         for chunk in log()?.as_bytes().chunks(wire::CHUNK) {
             host.send(&ToHost::KernelLog(chunk.into()))?;

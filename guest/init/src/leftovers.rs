@@ -7,7 +7,8 @@ use std::os::unix::fs::MetadataExt;
 use std::path::{Path, PathBuf};
 use std::time::SystemTime;
 
-use vmpl_cli::boot::wire::{self, Launch, Sender, ToHost};
+use vmpl_wire::plan::Plan;
+use vmpl_wire::{self as wire, Sender, ToHost};
 use walkdir::WalkDir;
 
 use crate::root;
@@ -30,22 +31,22 @@ pub struct Leftovers {
 
 impl Leftovers {
     /// Call it before the command starts.
-    pub fn watch(launch: &Launch) -> Self {
+    pub fn watch(plan: &Plan) -> Self {
         // `mv result ..` must not lose the file, even where `..` is /tmp.
-        let shares = launch.mounts.iter().filter(|share| share.writable);
+        let shares = plan.mounts.iter().filter(|share| share.writable);
         let shares = Vec::from_iter(shares.map(|share| Path::new(&share.path)));
         let mut places = BTreeMap::new();
         for share in &shares {
             places.extend(share.ancestors().map(|it| (it.into(), Keep::Moved)));
         }
         let parents = shares.iter().filter_map(|it| Some(it.parent()?.into()));
-        let near = parents.chain([root::home(launch)]);
+        let near = parents.chain([root::home(plan)]);
         places.extend(near.map(|it| (it, Keep::MovedOrVisible)));
-        places.retain(|it: &PathBuf, _| !launch.mounts.iter().any(|m| it.starts_with(&m.path)));
+        places.retain(|it: &PathBuf, _| !plan.mounts.iter().any(|m| it.starts_with(&m.path)));
         let mut leftovers = Self {
             places,
             ours: HashSet::new(),
-            start: SystemTime::UNIX_EPOCH + launch.now,
+            start: SystemTime::UNIX_EPOCH + plan.now,
         };
         leftovers.ours = leftovers.entries().map(|(_, it)| identity(&it)).collect();
         leftovers

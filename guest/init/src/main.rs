@@ -1,5 +1,8 @@
-//! `/init` of the guest: builds the file system that the host describes, runs one command in it,
+//! `/init` of the guest: builds the file system that the host's plan describes, runs one command in it,
 //! and relays its streams, signals and exit status. The host then stops the machine.
+//!
+//! It runs as root and obeys the host, so with it the guest keeps no secret from the host. Sandboxes do
+//! rest on it: it loads the module, and seals what root would run later, before any command starts.
 //!
 //! With `root=` in the command line, it starts the system on that [`disk`] instead.
 
@@ -22,11 +25,12 @@ use std::thread;
 use std::time::{Duration, Instant};
 
 use anyhow::{Context, Result, bail, ensure};
-use vmpl_cli::boot::MODULE_ERROR;
-use vmpl_cli::boot::payload::parameter;
-use vmpl_cli::boot::streams::Streams;
-use vmpl_cli::boot::wire::{self, Launch, Sender, ToGuest, ToHost, Unreadable};
-use vmpl_cli::exit;
+use vmpl_abi::boot::parameter;
+use vmpl_abi::device::MODULE_ERROR;
+use vmpl_process::exit;
+use vmpl_wire::plan::Plan;
+use vmpl_wire::streams::Streams;
+use vmpl_wire::{self as wire, Sender, ToGuest, ToHost};
 
 use crate::command::Running;
 use crate::leftovers::Leftovers;
@@ -49,15 +53,10 @@ fn main() -> Result<()> {
     let host = Sender::new(port.try_clone()?);
     host.send(&ToHost::Hello(wire::VERSION))?;
     let mut port = BufReader::with_capacity(wire::CHUNK, port);
-    let mut unreadable = None;
-    let launch = loop {
-        match wire::receive(&mut port)? {
-            ToGuest::UnreadableInput(kind) => unreadable = Some(kind),
-            ToGuest::Launch(launch) => break launch,
-            _ => bail!("the host sent no command"),
-        }
+    let ToGuest::Plan(plan) = wire::receive(&mut port)? else {
+        bail!("the host sent no command");
     };
-    if let Err(error) = serve(&launch, unreadable, port, &host) {
+    if let Err(error) = serve(&plan, port, &host) {
         report(&host, &error);
     }
     // Returning would panic the kernel while the last output is still on its way.
@@ -92,14 +91,9 @@ fn open_port() -> Result<File> {
     Ok(File::options().read(true).write(true).open(path)?)
 }
 
-fn serve(
-    launch: &Launch,
-    unreadable: Option<Unreadable>,
-    port: BufReader<File>,
-    host: &Sender,
-) -> Result<()> {
-    kernel::configure(launch, host)?;
-    if launch.network {
+fn serve(plan: &Plan, port: BufReader<File>, host: &Sender) -> Result<()> {
+    kernel::configure(plan, host)?;
+    if plan.network {
         kernel::load_network_driver()?;
     }
     let module = kernel::load_module("vmpl");
@@ -107,19 +101,19 @@ fn serve(
     if module.is_ok() {
         kernel::load_module("vmpl-shares")?;
     }
-    root::build(launch)?;
-    network::configure(launch.network).context("cannot set up the network")?;
+    root::build(plan)?;
+    network::configure(plan.network).context("cannot set up the network")?;
     kernel::forbid_modprobe()?;
-    cgroup::delegate(launch).context("cannot delegate a cgroup")?;
+    cgroup::delegate(plan).context("cannot delegate a cgroup")?;
     if let Err(error) = module {
         fs::write(MODULE_ERROR, format!("{error:#}\n"))?;
     }
-    let (ours, theirs) =
-        stdio::create(launch, unreadable).context("cannot create the standard streams")?;
-    root::seal(launch)?;
-    let leftovers = Leftovers::watch(launch);
+    let (ours, theirs) = stdio::create(plan).context("cannot create the standard streams")?;
+    vmpl_handoff::toolchains::publish(&plan.toolchains)?;
+    root::seal(plan)?;
+    let leftovers = Leftovers::watch(plan);
 
-    let running = match command::start(launch, theirs)? {
+    let running = match command::start(plan, theirs)? {
         Ok(running) => running,
         Err(errno) => return Ok(host.send(&ToHost::CannotRun(errno))?),
     };
@@ -131,7 +125,7 @@ fn serve(
     let (terminal, held_open) = ours.connect(&mut streams);
     thread::spawn({
         let host = host.clone();
-        let shares = launch
+        let shares = plan
             .mounts
             .iter()
             .map(|it| PathBuf::from(&it.path))
@@ -186,7 +180,7 @@ fn listen(
                     }
                 });
             }
-            ToGuest::Launch(_) | ToGuest::UnreadableInput(_) => {
+            ToGuest::Plan(_) => {
                 bail!("the host sent a second command")
             }
         }

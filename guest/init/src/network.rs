@@ -7,8 +7,9 @@ use std::io;
 use std::net::Ipv4Addr;
 use std::os::fd::{AsRawFd, OwnedFd};
 
+use nix::errno::Errno;
 use rustix::net::{AddressFamily, SocketType};
-use vmpl_cli::boot::wire::slirp;
+use vmpl_wire::slirp;
 
 type Value = libc::__c_anonymous_ifr_ifru;
 
@@ -50,7 +51,8 @@ fn set(socket: &OwnedFd, name: &str, request: libc::Ioctl, value: Value) -> io::
         ifr_ifru: value,
     };
     // SAFETY: each request that this file passes only reads an `ifreq` without pointers.
-    check(unsafe { libc::ioctl(socket.as_raw_fd(), request, &raw const argument) })
+    Errno::result(unsafe { libc::ioctl(socket.as_raw_fd(), request, &raw const argument) })?;
+    Ok(())
 }
 
 fn add_default_route(socket: &OwnedFd) -> io::Result<()> {
@@ -61,12 +63,6 @@ fn add_default_route(socket: &OwnedFd) -> io::Result<()> {
     route.rt_gateway = address(slirp::GATEWAY);
     route.rt_flags = libc::RTF_UP | libc::RTF_GATEWAY;
     // SAFETY: the request only reads an `rtentry`.
-    check(unsafe { libc::ioctl(socket.as_raw_fd(), libc::SIOCADDRT, &raw const route) })
-}
-
-fn check(result: i32) -> io::Result<()> {
-    match result {
-        0 => Ok(()),
-        _ => Err(io::Error::last_os_error()),
-    }
+    Errno::result(unsafe { libc::ioctl(socket.as_raw_fd(), libc::SIOCADDRT, &raw const route) })?;
+    Ok(())
 }

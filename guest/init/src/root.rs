@@ -9,8 +9,8 @@ use std::path::{Path, PathBuf};
 
 use anyhow::{Context, Result};
 use rustix::mount::{self, MountFlags};
-use vmpl_cli::boot::wire::{self, Launch, Node};
-use vmpl_cli::boot::{PREFIX, User};
+use vmpl_wire::PREFIX;
+use vmpl_wire::plan::{Node, Plan, User};
 
 /// Where the root is mounted before it becomes the root.
 pub const NEW_ROOT: &str = "/new";
@@ -69,7 +69,7 @@ pub fn command_line() -> Result<String> {
     Ok(text)
 }
 
-pub fn build(launch: &Launch) -> Result<()> {
+pub fn build(plan: &Plan) -> Result<()> {
     mount("tmpfs", "tmpfs", NEW_ROOT.as_ref(), PLAIN, c"mode=755")?;
     leave_initrd().context("cannot leave the initrd")?;
     for (kind, path, flags, data) in OWN_MOUNTS {
@@ -79,30 +79,30 @@ pub fn build(launch: &Launch) -> Result<()> {
         symlink(target, path)?;
     }
     // The home directory may be, or lie beneath, a link on the way to a share.
-    for (path, node) in &launch.nodes {
+    for (path, node) in &plan.nodes {
         if let Node::Link(target) = node
-            && Path::new(&launch.home).starts_with(path)
+            && Path::new(&plan.home).starts_with(path)
         {
             fs::create_dir_all(target)?;
             create(path.as_ref(), node)?;
         }
     }
-    let User { uid, gid, .. } = launch.user;
+    let User { uid, gid, .. } = plan.user;
     let owned = CString::new(format!("mode=755,uid={uid},gid={gid}"))?;
-    mount("tmpfs", "tmpfs", launch.home.as_ref(), PLAIN, &owned)?;
+    mount("tmpfs", "tmpfs", plan.home.as_ref(), PLAIN, &owned)?;
     // First, so that the links among the nodes lead somewhere.
-    for share in &launch.mounts {
+    for share in &plan.mounts {
         fs::create_dir_all(&share.path)?;
     }
-    for (path, node) in &launch.nodes {
+    for (path, node) in &plan.nodes {
         create(path.as_ref(), node).with_context(|| format!("cannot create {}", path.display()))?;
     }
-    seal_stand_ins(launch).context("cannot make the way to a share read-only")?;
-    for (index, share) in launch.mounts.iter().enumerate() {
+    seal_stand_ins(plan).context("cannot make the way to a share read-only")?;
+    for (index, share) in plan.mounts.iter().enumerate() {
         let mut flags = PLAIN;
         flags.set(MountFlags::RDONLY, !share.writable);
         mount(
-            &wire::tag(index),
+            &vmpl_wire::plan::tag(index),
             "virtiofs",
             share.path.as_ref(),
             flags,
@@ -113,26 +113,26 @@ pub fn build(launch: &Launch) -> Result<()> {
 }
 
 /// The real path of the home directory.
-pub fn home(launch: &Launch) -> PathBuf {
-    fs::canonicalize(&launch.home).unwrap_or_else(|_| launch.home.clone().into())
+pub fn home(plan: &Plan) -> PathBuf {
+    fs::canonicalize(&plan.home).unwrap_or_else(|_| plan.home.clone().into())
 }
 
-pub fn scratch(launch: &Launch) -> Vec<PathBuf> {
+pub fn scratch(plan: &Plan) -> Vec<PathBuf> {
     SCRATCH
         .iter()
         .map(PathBuf::from)
-        .chain([home(launch)])
+        .chain([home(plan)])
         .collect()
 }
 
 /// The directories on the way to a share have the names of the host's, but what is moved there would
 /// be lost. So they are read-only, even where they lie in a writable place.
-fn seal_stand_ins(launch: &Launch) -> io::Result<()> {
-    let shares = launch.mounts.iter().map(|share| &share.path);
-    let paths = shares.chain(launch.nodes.iter().map(|(path, _)| path));
-    let (home, scratch) = (home(launch), scratch(launch));
+fn seal_stand_ins(plan: &Plan) -> io::Result<()> {
+    let shares = plan.mounts.iter().map(|share| &share.path);
+    let paths = shares.chain(plan.nodes.iter().map(|(path, _)| path));
+    let (home, scratch) = (home(plan), scratch(plan));
     let mut tops = BTreeSet::<PathBuf>::new();
-    for path in paths.map(Path::new).filter(|it| !it.starts_with(PREFIX)) {
+    for path in paths.map(Path::new) {
         let is_top = |it: &&Path| scratch.iter().any(|place| it.parent() == Some(place));
         let Some(top) = path.ancestors().skip(1).find(is_top) else {
             continue;
@@ -141,12 +141,12 @@ fn seal_stand_ins(launch: &Launch) -> io::Result<()> {
         let is_hidden = top
             .file_name()
             .is_some_and(|it| it.as_encoded_bytes().starts_with(b"."));
-        if is_hidden && top.starts_with(&home) && !Path::new(&launch.directory).starts_with(top) {
+        if is_hidden && top.starts_with(&home) && !Path::new(&plan.directory).starts_with(top) {
             let mut way = path
                 .ancestors()
                 .skip(1)
                 .take_while(|it| it.starts_with(top));
-            way.try_for_each(|it| chown(it, Some(launch.user.uid), Some(launch.user.gid)))?;
+            way.try_for_each(|it| chown(it, Some(plan.user.uid), Some(plan.user.gid)))?;
         } else {
             tops.insert(top.into());
         }
@@ -202,9 +202,9 @@ fn create(path: &Path, node: &Node) -> io::Result<()> {
 }
 
 /// Makes our copies of the host's files and directories read-only.
-pub fn seal(launch: &Launch) -> Result<()> {
+pub fn seal(plan: &Plan) -> Result<()> {
     for path in ["/", "/etc", PREFIX] {
-        if launch.mounts.iter().all(|share| share.path != path) {
+        if plan.mounts.iter().all(|share| share.path != path) {
             make_read_only(path.as_ref())
                 .with_context(|| format!("cannot make {path} read-only"))?;
         }

@@ -1,22 +1,23 @@
 //! The pipes and the pseudo-terminal between the command and the streams to the host.
 
-use std::fs::{self, File};
+use std::fs::File;
 use std::io::{self, Write};
-use std::os::fd::{AsFd, AsRawFd, OwnedFd};
-use std::os::unix::fs::{fchown, symlink};
-use std::path::Path;
+use std::os::fd::{AsFd, OwnedFd};
+use std::os::unix::fs::fchown;
 
 use rustix::io::{FdFlags, fcntl_setfd};
 use rustix::pty::{self, OpenptFlags};
 use rustix::termios::{self, InputModes, LocalModes, OutputModes, SpecialCodeIndex};
-use vmpl_cli::boot::streams::Streams;
-use vmpl_cli::boot::wire::{self, Launch, TerminalSettings, Unreadable, WindowSize};
-use vmpl_cli::boot::{User, output_path};
+use vmpl_wire as wire;
+use vmpl_wire::plan::{Outputs, Plan, TerminalSettings, Unreadable, User, WindowSize};
+use vmpl_wire::streams::Streams;
 
 /// The command's ends.
 pub struct Theirs {
     pub stdio: [OwnedFd; 3],
     pub terminal: Option<OwnedFd>,
+    /// For the supervisor, which inherits them.
+    pub outputs: Option<Outputs<OwnedFd>>,
 }
 
 /// Init's ends.
@@ -24,23 +25,23 @@ pub struct Ours {
     input: File,
     sources: Vec<(u8, File)>,
     master: Option<File>,
-    held_open: Vec<OwnedFd>,
+    held_open: Option<OwnedFd>,
 }
 
-pub fn create(launch: &Launch, unreadable: Option<Unreadable>) -> io::Result<(Ours, Theirs)> {
-    let (plan, user) = (&launch.stdio, &launch.user);
-    let terminal = plan.terminal.as_ref().map(|it| open_terminal(it, user));
+pub fn create(plan: &Plan) -> io::Result<(Ours, Theirs)> {
+    let (wanted, user) = (&plan.stdio, &plan.user);
+    let terminal = wanted.terminal.as_ref().map(|it| open_terminal(it, user));
     let (master, slave) = terminal.transpose()?.unzip();
     let terminal_at = |fd: u8| {
         let ends = master.as_ref().zip(slave.as_ref());
-        ends.filter(|_| plan.on_terminal[usize::from(fd)])
+        ends.filter(|_| wanted.on_terminal[usize::from(fd)])
     };
 
     let (stdin, input) = match terminal_at(wire::STDIN) {
         Some((master, slave)) => (slave.try_clone()?, master.try_clone()?),
         None => pipe(user).map(|(reader, writer)| (reader, writer.into()))?,
     };
-    let stdin = match unreadable {
+    let stdin = match plan.unreadable_stdin {
         Some(Unreadable::Directory) => File::open("/")?.into(),
         Some(Unreadable::WriteOnly) => File::options().write(true).open("/dev/null")?.into(),
         None => stdin,
@@ -54,21 +55,26 @@ pub fn create(launch: &Launch, unreadable: Option<Unreadable>) -> io::Result<(Ou
         }),
     };
     let stdout = output(wire::STDOUT)?;
-    let stderr = match plan.merged {
+    let stderr = match wanted.merged {
         true => stdout.try_clone()?,
         false => output(wire::STDERR)?,
     };
 
-    let mut held_open = Vec::new();
-    if let Some((master, slave)) = master.as_ref().zip(slave.as_ref()) {
+    if let Some(master) = &master {
         sources.push((wire::SCREEN, master.try_clone()?));
-        held_open.push(slave.try_clone()?);
     }
-    for index in 0..launch.outputs {
-        let (reader, writer) = inherited_pipe(output_path(index.into()).as_ref(), user)?;
-        sources.push((wire::FIRST_OUTPUT + index, reader));
-        held_open.push(writer);
-    }
+    let held_open = slave.as_ref().map(OwnedFd::try_clone).transpose()?;
+    let output = |&id: &u8| {
+        let (reader, writer) = pipe(user)?;
+        fcntl_setfd(&writer, FdFlags::empty())?;
+        sources.push((id, reader.into()));
+        io::Result::Ok(writer)
+    };
+    let outputs = plan
+        .confinement
+        .as_ref()
+        .map(|it| it.outputs.try_map(output))
+        .transpose()?;
     let ours = Ours {
         input,
         sources,
@@ -78,14 +84,15 @@ pub fn create(launch: &Launch, unreadable: Option<Unreadable>) -> io::Result<(Ou
     let theirs = Theirs {
         stdio: [stdin, stdout, stderr],
         terminal: slave,
+        outputs,
     };
     Ok((ours, theirs))
 }
 
 impl Ours {
-    /// Returns the terminal, and the descriptors that keep the streams from ending which the
-    /// command can open again by name.
-    pub fn connect(self, streams: &mut Streams) -> (Option<File>, Vec<OwnedFd>) {
+    /// Returns the terminal's two ends. The second keeps the screen's stream from ending, since the
+    /// command can open the terminal again by name.
+    pub fn connect(self, streams: &mut Streams) -> (Option<File>, Option<OwnedFd>) {
         streams.add_sink(wire::STDIN, self.input, |input| {
             // Closing does not end a terminal's input. The first key may only finish a line.
             if let Ok(mut input) = input
@@ -112,16 +119,6 @@ fn pipe(user: &User) -> io::Result<(OwnedFd, OwnedFd)> {
     Ok((reader.into(), writer.into()))
 }
 
-/// The command inherits the writing end, and `path` leads to it. Unlike a FIFO, it is out of reach
-/// of a sandbox that the command starts.
-fn inherited_pipe(path: &Path, user: &User) -> io::Result<(File, OwnedFd)> {
-    let (reader, writer) = pipe(user)?;
-    fcntl_setfd(&writer, FdFlags::empty())?;
-    path.parent().map(fs::create_dir_all).transpose()?;
-    symlink(format!("/proc/self/fd/{}", writer.as_raw_fd()), path)?;
-    Ok((reader.into(), writer))
-}
-
 fn open_terminal(wanted: &TerminalSettings, user: &User) -> io::Result<(File, OwnedFd)> {
     let flags = OpenptFlags::RDWR | OpenptFlags::NOCTTY | OpenptFlags::CLOEXEC;
     let master = File::from(pty::openpt(flags)?);
@@ -133,7 +130,10 @@ fn open_terminal(wanted: &TerminalSettings, user: &User) -> io::Result<(File, Ow
     settings.input_modes = InputModes::from_bits_retain(wanted.input_modes);
     settings.output_modes = OutputModes::from_bits_retain(wanted.output_modes);
     settings.local_modes = LocalModes::from_bits_retain(wanted.local_modes);
-    for (index, code) in wire::SPECIAL_CODES.into_iter().zip(wanted.special_codes) {
+    for (index, code) in wire::plan::SPECIAL_CODES
+        .into_iter()
+        .zip(wanted.special_codes)
+    {
         settings.special_codes[index] = code;
     }
     termios::tcsetattr(&slave, termios::OptionalActions::Now, &settings)?;

@@ -8,7 +8,7 @@ use std::sync::mpsc;
 use std::thread;
 
 use anyhow::{Result, anyhow};
-use vmpl_cli::boot::wire::ANSWER_LIMIT;
+use vmpl_wire::ANSWER_LIMIT;
 
 /// Asks the server of each share once. A server takes one request at a time, so to go on asking
 /// would take a later large `fsync` for a stall.

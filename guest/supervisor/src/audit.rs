@@ -1,180 +1,26 @@
 //! Holds what a program uses against `[files]` and `[net]`, since Linux refuses without a word.
 
 use std::collections::BTreeSet;
-use std::fmt::{self, Display, Formatter};
 use std::fs;
 use std::io::ErrorKind;
 use std::os::unix::fs::MetadataExt;
 use std::path::{Path, PathBuf};
 
-use serde::{Deserialize, Serialize};
-use vmpl_device::FileAccess;
-use vmpl_policy::{Escaped, Policy};
+use vmpl_confine::FileAccess;
+use vmpl_files::repository;
+use vmpl_files::route::Route;
+use vmpl_policy::Policy;
+use vmpl_wire::learned::{Entry, Key, Widened};
 
-use super::Coverage;
+use super::refusal::{Cause, Refusal};
+use super::resources::Coverage;
 use super::task::Task;
-use super::text::show_path;
 use super::trace::is_restart;
-use super::uses::{Deed, Use};
-use crate::repository;
-use crate::route::Route;
+use super::uses::{FileOp, Use};
 
 /// Later files count as having been there before.
 const MAX_CREATED: usize = 1 << 14;
 const PORT_RANGE: &str = "/proc/sys/net/ipv4/ip_local_port_range";
-
-/// A list in a policy.
-#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Serialize, Deserialize)]
-pub enum Key {
-    Allow,
-    Read,
-    Write,
-    Exec,
-    Connect,
-    Listen,
-}
-
-impl Key {
-    pub const ALL: [Self; 6] = {
-        use Key::*;
-        [Allow, Read, Write, Exec, Connect, Listen]
-    };
-
-    pub fn section(self) -> &'static str {
-        match self {
-            Self::Allow => "syscalls",
-            Self::Read | Self::Write | Self::Exec => "files",
-            Self::Connect | Self::Listen => "net",
-        }
-    }
-
-    pub fn name(self) -> &'static str {
-        ["allow", "read", "write", "exec", "connect", "listen"][self as usize]
-    }
-}
-
-/// Why an entry allows more than the program used.
-#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Serialize, Deserialize)]
-pub enum Widened {
-    Listed,
-    EntriesChanged,
-    MadeByTheRun,
-    NameVaries,
-    NotUnicode,
-    Timing,
-    Fallback,
-}
-
-/// What a policy lacks.
-#[derive(Clone, Debug, PartialEq, Eq, PartialOrd, Ord, Serialize, Deserialize)]
-pub struct Entry {
-    pub key: Key,
-    pub text: String,
-    pub widened: Option<Widened>,
-}
-
-impl Entry {
-    pub fn exact(key: Key, text: impl Into<String>) -> Self {
-        Self {
-            key,
-            text: text.into(),
-            widened: None,
-        }
-    }
-}
-
-/// As a remedy.
-impl Display for Entry {
-    fn fmt(&self, f: &mut Formatter<'_>) -> fmt::Result {
-        let (text, name) = (Escaped(&self.text), self.key.name());
-        write!(f, "add \"{text}\" to `{name}` in [{}]", self.key.section())
-    }
-}
-
-/// What refuses a use.
-#[derive(Clone, Debug, PartialEq, Eq, PartialOrd, Ord)]
-pub enum Cause {
-    Lacks(Entry),
-    /// `jit = false` keeps `/proc` and the entries of `/` from being written.
-    Jit,
-    /// No policy opens this path, which is the run's own or a repository's.
-    Protected(PathBuf),
-    /// It would start a repository within a work tree.
-    NewRepository,
-}
-
-/// A use that a policy does not allow.
-#[derive(Clone)]
-pub struct Refusal {
-    pub used: Use,
-    pub cause: Cause,
-    /// Then no change to the sandbox's own policy can help.
-    pub by_image: bool,
-    pub is_enforced: bool,
-    pub is_harmless: bool,
-}
-
-impl Refusal {
-    /// Completes "to allow it, ".
-    pub fn remedy(&self) -> Option<String> {
-        match &self.cause {
-            _ if self.by_image => None,
-            Cause::Lacks(entry) => Some(entry.to_string()),
-            Cause::Jit => Some("set `jit = true` in [code]".to_owned()),
-            Cause::Protected(_) | Cause::NewRepository => None,
-        }
-    }
-
-    /// Where there is no remedy to show it.
-    pub fn reason(&self) -> Option<String> {
-        match &self.cause {
-            Cause::Protected(path) if path.ends_with(".git") => Some(format!(
-                "{} is read-only unless --share names it",
-                show_path(path)
-            )),
-            Cause::Protected(path) => Some(format!("vmpl keeps {} read-only", show_path(path))),
-            Cause::NewRepository => Some("a repository in a work tree needs --share .git".into()),
-            _ if !self.by_image => None,
-            Cause::Lacks(it) => Some(format!("not in `{}` in the image's policy", it.key.name())),
-            Cause::Jit => Some("`jit = false` in the image's policy".to_owned()),
-        }
-    }
-
-    pub fn decided_by(&self) -> &'static str {
-        match &self.cause {
-            _ if self.by_image => "image",
-            Cause::Lacks(entry) => entry.key.section(),
-            Cause::Jit => "jit",
-            Cause::Protected(_) | Cause::NewRepository => "guard",
-        }
-    }
-}
-
-/// Completes "denied …".
-impl Display for Use {
-    fn fmt(&self, f: &mut Formatter<'_>) -> fmt::Result {
-        let (deed, path) = match self {
-            Self::Connect(port) => return write!(f, "connecting to TCP port {port}"),
-            Self::Bind(port) => return write!(f, "binding TCP port {port}"),
-            Self::Udp(0) => return write!(f, "using UDP"),
-            Self::Udp(port) => return write!(f, "using UDP port {port}"),
-            Self::Unix(path) => return write!(f, "connecting to the socket {}", show_path(path)),
-            Self::File(deed, path) => (deed, show_path(path)),
-        };
-        let doing = match deed {
-            Deed::Read => "reading",
-            Deed::List => "listing",
-            Deed::Write => "writing",
-            Deed::Create => "creating",
-            Deed::Scratch => "making an unnamed file in",
-            Deed::Remove => "removing",
-            Deed::Link => "linking to",
-            Deed::Execute => "executing",
-            Deed::Attributes => "changing the attributes of",
-        };
-        write!(f, "{doing} {path}")
-    }
-}
 
 /// The image's policy, or the sandbox's own.
 struct Layer {
@@ -294,7 +140,7 @@ impl Auditor {
             }));
             match (used, result) {
                 (Use::Bind(0), Ok(_)) => self.has_picked_port = true,
-                (Use::File(Deed::Create, path), Ok(_))
+                (Use::File(FileOp::Create, path), Ok(_))
                     if self.created.len() < MAX_CREATED && self.made(path).is_none() =>
                 {
                     self.created.insert(path.clone());
@@ -306,7 +152,7 @@ impl Auditor {
     }
 
     fn protection(&self, used: &Use, result: Result<u64, u16>) -> Option<Refusal> {
-        let Use::File(deed, path) = used else {
+        let Use::File(op, path) = used else {
             return None;
         };
         let find = |is_it: &dyn Fn(&Path) -> bool| {
@@ -317,7 +163,7 @@ impl Auditor {
         let cause = match result.err()?.into() {
             libc::EROFS => find(&|it| path.starts_with(it))
                 .or_else(|| self.repository(path))
-                .or_else(|| on_the_way().filter(|_| [Deed::Create, Deed::Remove].contains(deed))),
+                .or_else(|| on_the_way().filter(|_| [FileOp::Create, FileOp::Remove].contains(op))),
             libc::EBUSY => on_the_way(),
             _ => None,
         };
@@ -350,10 +196,10 @@ impl Auditor {
             Use::Unix(ref path) if !coverage.outside_sockets() && self.made(path).is_none() => {
                 Entry::exact(Key::Connect, "unix")
             }
-            Use::File(deed, ref path) => {
-                let lacks = self.file(layer, deed, path);
+            Use::File(op, ref path) => {
+                let lacks = self.file(layer, op, path);
                 let lacks = lacks.or_else(|| self.gained_right(layer, used, all));
-                let is_sealed = !layer.jit && is_sealed_without_jit(deed, path);
+                let is_sealed = !layer.jit && is_sealed_without_jit(op, path);
                 return lacks.map(Cause::Lacks).or(is_sealed.then_some(Cause::Jit));
             }
             _ => return None,
@@ -365,7 +211,7 @@ impl Auditor {
         let (old, new) = moved(all).filter(|_| *used == all[0])?;
         let can_run = |path| layer.coverage.file(path, FileAccess::Exec);
         (can_run(new.parent()?) && !can_run(old)).then_some(())?;
-        self.file(layer, Deed::Execute, old.parent()?)
+        self.file(layer, FileOp::Execute, old.parent()?)
     }
 
     fn port(&self, key: Key, port: u16) -> Entry {
@@ -379,18 +225,18 @@ impl Auditor {
         }
     }
 
-    fn file(&self, layer: &Layer, deed: Deed, path: &Path) -> Option<Entry> {
-        let (key, access) = match deed {
-            Deed::Read | Deed::List => (Key::Read, FileAccess::Read),
-            Deed::Execute => (Key::Exec, FileAccess::Exec),
+    fn file(&self, layer: &Layer, op: FileOp, path: &Path) -> Option<Entry> {
+        let (key, access) = match op {
+            FileOp::Read | FileOp::List => (Key::Read, FileAccess::Read),
+            FileOp::Execute => (Key::Exec, FileAccess::Exec),
             _ => (Key::Write, FileAccess::Write),
         };
-        let (mut path, mut widened) = match deed {
-            Deed::Create | Deed::Remove | Deed::Link => {
+        let (mut path, mut widened) = match op {
+            FileOp::Create | FileOp::Remove | FileOp::Link => {
                 (path.parent()?, Some(Widened::EntriesChanged))
             }
-            Deed::Scratch => (path, Some(Widened::EntriesChanged)),
-            Deed::List => (path, Some(Widened::Listed)),
+            FileOp::Scratch => (path, Some(Widened::EntriesChanged)),
+            FileOp::List => (path, Some(Widened::Listed)),
             _ => (path, None),
         };
         // `/proc/self` in a policy is only the first process, and Linux has refused this one.
@@ -450,15 +296,18 @@ fn is_abstract(used: &Use) -> bool {
 /// The old and the new name, if these are the uses of a rename or a link.
 fn moved(uses: &[Use]) -> Option<(&Path, &Path)> {
     match uses {
-        [Use::File(Deed::Remove | Deed::Link, old), Use::File(_, new)] => Some((old, new)),
+        [
+            Use::File(FileOp::Remove | FileOp::Link, old),
+            Use::File(_, new),
+        ] => Some((old, new)),
         _ => None,
     }
 }
 
-fn is_sealed_without_jit(deed: Deed, path: &Path) -> bool {
-    match deed {
-        Deed::Write => path.starts_with("/proc"),
-        Deed::Create | Deed::Remove => path.parent() == Some("/".as_ref()),
+fn is_sealed_without_jit(op: FileOp, path: &Path) -> bool {
+    match op {
+        FileOp::Write => path.starts_with("/proc"),
+        FileOp::Create | FileOp::Remove => path.parent() == Some("/".as_ref()),
         _ => false,
     }
 }
@@ -495,8 +344,8 @@ mod tests {
         Auditor::new(&Policy::parse(text, "p").unwrap(), None, is_enforced)
     }
 
-    fn file(deed: Deed, path: &[u8]) -> Use {
-        Use::File(deed, OsStr::from_bytes(path).into())
+    fn file(op: FileOp, path: &[u8]) -> Use {
+        Use::File(op, OsStr::from_bytes(path).into())
     }
 
     fn lacks(auditor: &mut Auditor, used: Use, errno: i32) -> String {
@@ -526,9 +375,9 @@ mod tests {
         own.bind(policy("files.read = ['/etc']\n[net]"));
         let full = &mut Auditor::new(&own, None, true);
         for (used, cause) in [
-            (file(Deed::Read, b"/usr/a"), "image: read /usr/a"),
-            (file(Deed::Read, b"/srv/a"), "image: read /srv/a"),
-            (file(Deed::Read, b"/etc/a"), "read /etc/a"),
+            (file(FileOp::Read, b"/usr/a"), "image: read /usr/a"),
+            (file(FileOp::Read, b"/srv/a"), "image: read /srv/a"),
+            (file(FileOp::Read, b"/etc/a"), "read /etc/a"),
             (Use::Connect(1), "image: connect tcp:1"),
         ] {
             assert_eq!(lacks(full, used, libc::EACCES), cause);
@@ -548,7 +397,7 @@ mod tests {
             ("/srv/a", libc::EBUSY, true),
             ("/srv/a/b", libc::EROFS, false),
         ] {
-            let found = lacks(auditor, file(Deed::Remove, path.as_bytes()), errno);
+            let found = lacks(auditor, file(FileOp::Remove, path.as_bytes()), errno);
             assert_eq!(found == "Protected(\"/srv/a/.git\")", is_cause, "{path}");
         }
     }
@@ -558,20 +407,20 @@ mod tests {
         let lists = "write = ['/usr', '/proc/self'], exec = ['/usr/bin']";
         let own = policy(&format!("files = {{ {lists} }}"));
         let full = &mut Auditor::new(&own, None, true);
-        let mut moving = |deed, old: &[u8], new: &[u8]| {
-            let uses = [file(deed, old), file(Deed::Create, new)];
+        let mut moving = |op, old: &[u8], new: &[u8]| {
+            let uses = [file(op, old), file(FileOp::Create, new)];
             String::from_iter(full.judge(&uses, Err(libc::EXDEV as u16)).iter().map(show))
         };
         assert_eq!(
-            moving(Deed::Remove, b"/usr/lib/a", b"/usr/bin/a"),
+            moving(FileOp::Remove, b"/usr/lib/a", b"/usr/bin/a"),
             "exec /usr/lib"
         );
         assert_eq!(
-            moving(Deed::Link, b"/etc/a", b"/etc/b"),
+            moving(FileOp::Link, b"/etc/a", b"/etc/b"),
             "write /etcwrite /etc"
         );
-        assert_eq!(moving(Deed::Link, b"/proc/a", b"/usr/b"), "");
-        let child = || file(Deed::Write, b"/proc/7/comm");
+        assert_eq!(moving(FileOp::Link, b"/proc/a", b"/usr/b"), "");
+        let child = || file(FileOp::Write, b"/proc/7/comm");
         assert_eq!(lacks(full, child(), libc::EACCES), "write /proc");
         let no_jit = &mut Auditor::new(&policy("code.jit = false"), None, true);
         assert_eq!(lacks(no_jit, child(), libc::EACCES), "Jit");
@@ -581,18 +430,18 @@ mod tests {
     fn a_remedy_names_what_will_be_there_next_time() {
         let auditor = &mut auditor(false);
         for (used, remedy) in [
-            (file(Deed::Read, b"/usr/a"), ""),
-            (file(Deed::Execute, b"/usr/a"), "exec /usr/a"),
-            (file(Deed::Create, b"/tmp/x1"), "write /tmp"),
-            (file(Deed::Create, b"/tmp/x1/y"), "write /tmp"),
-            (file(Deed::Execute, b"/tmp/x1/y"), "exec /tmp"),
-            (file(Deed::Read, b"/tmp/x"), "read /tmp/x"),
-            (file(Deed::Remove, b"/srv/a/b"), "write /srv/a"),
-            (file(Deed::Read, b"/proc/12/maps"), "read /proc"),
-            (file(Deed::Read, b"/proc/cpuinfo"), "read /proc/cpuinfo"),
-            (file(Deed::Read, b"/srv/\xff/a"), "read /srv"),
-            (file(Deed::Read, b"/SYSV00 (deleted)"), ""),
-            (file(Deed::Attributes, b"/usr/a"), "write /usr/a"),
+            (file(FileOp::Read, b"/usr/a"), ""),
+            (file(FileOp::Execute, b"/usr/a"), "exec /usr/a"),
+            (file(FileOp::Create, b"/tmp/x1"), "write /tmp"),
+            (file(FileOp::Create, b"/tmp/x1/y"), "write /tmp"),
+            (file(FileOp::Execute, b"/tmp/x1/y"), "exec /tmp"),
+            (file(FileOp::Read, b"/tmp/x"), "read /tmp/x"),
+            (file(FileOp::Remove, b"/srv/a/b"), "write /srv/a"),
+            (file(FileOp::Read, b"/proc/12/maps"), "read /proc"),
+            (file(FileOp::Read, b"/proc/cpuinfo"), "read /proc/cpuinfo"),
+            (file(FileOp::Read, b"/srv/\xff/a"), "read /srv"),
+            (file(FileOp::Read, b"/SYSV00 (deleted)"), ""),
+            (file(FileOp::Attributes, b"/usr/a"), "write /usr/a"),
             (Use::Connect(80), ""),
             (Use::Udp(53), "connect udp"),
             (Use::Unix("/run/a".into()), "connect unix"),
@@ -614,7 +463,7 @@ mod tests {
 
     #[test]
     fn only_what_landlock_decides_is_reported() {
-        let secret = || file(Deed::Read, b"/secret");
+        let secret = || file(FileOp::Read, b"/secret");
         let audit = &mut auditor(false);
         assert_eq!(lacks(audit, secret(), libc::ENOENT), "");
         let refused = lacks(audit, Use::Connect(81), libc::ECONNREFUSED);
@@ -622,6 +471,6 @@ mod tests {
         let full = &mut auditor(true);
         assert_eq!(lacks(full, secret(), 0), "");
         assert_eq!(lacks(full, secret(), libc::EACCES), "read /secret");
-        assert_eq!(lacks(full, file(Deed::Read, b"/usr/a"), libc::EACCES), "");
+        assert_eq!(lacks(full, file(FileOp::Read, b"/usr/a"), libc::EACCES), "");
     }
 }

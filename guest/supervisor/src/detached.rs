@@ -1,24 +1,26 @@
-//! `vmpl supervise`: the supervisor of a program that confines itself with `libvmpl.so`.
+//! The supervisor of a program that confines itself with `libvmpl.so`.
 //!
-//! [`vmpl_device::handover`] describes how the library calls it.
+//! [`vmpl_handoff::library`] describes how the library starts it.
 
+use std::ffi::OsString;
 use std::io;
 use std::os::fd::AsFd;
 use std::path::PathBuf;
 use std::time::{Duration, Instant};
 
 use anyhow::Context;
-use clap::builder::{OsStringValueParser, TypedValueParser};
 use rustix::process::{Pid, Signal, getpid, pidfd_send_signal};
 use vmpl_abi::device::STATUS_KILLED;
-use vmpl_device::Error;
-use vmpl_device::handover::{self, Answer, Handover, TIME_IS_UP};
+use vmpl_error::Error;
+use vmpl_files::destinations::{Destinations, Sink};
+use vmpl_handoff::library::{Answer, Handover, Supervise, TIME_IS_UP};
 use vmpl_policy::{Call, ExecuteOnly, Policy, Source};
+use vmpl_process::exit;
+use vmpl_process::message::say;
+use vmpl_wire::plan::{self, Outputs};
 
 use super::foreground::{TIME_LIMIT_REACHED, time_left};
-use super::{OutputPaths, Supervisor, Watch, say, sys};
-use crate::destinations::{Destinations, Sink};
-use crate::exit;
+use super::{Supervisor, descriptors};
 
 /// The device does not say when its last task has gone. Whoever reads the program's stderr waits
 /// for us too, so we ask often at first, and seldom once the sandbox has outlived its client.
@@ -27,18 +29,8 @@ const LAST_INTERVAL: Duration = Duration::from_millis(500);
 /// How long the client may take to exit by itself when its time is up.
 const GRACE: Duration = Duration::from_secs(1);
 
-#[derive(clap::Args)]
-pub struct Args {
-    // Any text, so that the library gets an answer whatever its caller passed.
-    #[arg(long, allow_hyphen_values = true, value_parser = OsStringValueParser::new().map(PathBuf::from))]
-    policy: Option<PathBuf>,
-
-    #[command(flatten)]
-    outputs: OutputPaths,
-}
-
-pub fn main(args: Args) -> anyhow::Result<u8> {
-    let mut supervisor = match start(&args) {
+pub fn main(request: Supervise) -> anyhow::Result<u8> {
+    let mut supervisor = match start(request) {
         Ok(supervisor) => supervisor,
         Err(error) => {
             // Before the answer, on which the program may exit.
@@ -52,7 +44,7 @@ pub fn main(args: Args) -> anyhow::Result<u8> {
     }
     let time_limit = supervisor.policy.limits.wall_time;
     let deadline = time_limit.and_then(|limit| Instant::now().checked_add(limit));
-    let _backstop = supervisor.backstop(deadline)?;
+    let _watchdog = supervisor.watchdog(deadline)?;
     answer(&Ok(supervisor.handover()))?;
     supervisor.outlast_client(deadline)?;
     supervisor.finish()?;
@@ -60,15 +52,16 @@ pub fn main(args: Args) -> anyhow::Result<u8> {
 }
 
 #[expect(unsafe_code, reason = "closes descriptors that it does not own")]
-fn start(args: &Args) -> Result<Supervisor, Error> {
+fn start(request: Supervise) -> Result<Supervisor, Error> {
     // First, since the paths may be relative, or name one of the descriptors.
-    let policy = args.policy.as_deref();
-    let policy = policy.map_or(Ok(Policy::built_in()), |path| Source::read(path)?.parse());
-    let mut policy =
+    let path = request.policy.map(PathBuf::from);
+    let policy = path
+        .as_deref()
+        .map_or(Ok(Policy::built_in()), |path| Source::read(path)?.parse());
+    let policy =
         policy.map_err(|e| Error::new(e.raw_os_error().unwrap_or(libc::EINVAL), e.to_string()))?;
-    crate::boot::toolchain::admit(&mut policy);
     let (mut destinations, mut protected) = (Destinations::default(), Vec::new());
-    if let Some(path) = &args.policy {
+    if let Some(path) = &path {
         destinations.spare("the policy", path)?;
         protected.extend(std::path::absolute(path));
     }
@@ -76,28 +69,34 @@ fn start(args: &Args) -> Result<Supervisor, Error> {
         let program = format!("/proc/{}/exe", client.as_raw_pid());
         destinations.spare("the program", program.as_ref())?;
     }
-    let outputs = args.outputs.claim(&mut destinations)?;
+    let mut claim =
+        |path: Option<OsString>| path.map(|it| destinations.claim(it.as_ref())).transpose();
+    let outputs = Outputs {
+        log: claim(request.log)?.map(Sink::lines),
+        report: claim(request.report)?.map(Sink::one_line),
+        trace: None,
+        learned: None,
+    };
     protected.extend_from_slice(destinations.paths());
-    let held = Vec::from_iter(outputs.iter().cloned());
-    held.iter().try_for_each(Sink::hold)?;
-    if held.iter().any(Sink::is_stdout) {
+    if outputs.iter().any(Sink::is_stdout) {
         let message =
             "the supervisor does not have the program's stdout; use a file or /dev/stderr";
         return Err(Error::new(libc::EINVAL, message));
     }
     // SAFETY: this process has nothing else of its own open; they are all the program's.
-    let closed = unsafe { sys::close_others(held.iter().flat_map(Sink::descriptors).collect()) };
+    let closed =
+        unsafe { descriptors::close_others(outputs.iter().flat_map(Sink::descriptors).collect()) };
     closed
         .and_then(|()| std::env::set_current_dir("/"))
         .map_err(|error| Error::os("detach the supervisor", error))?;
-    let mut supervisor = Supervisor::new(policy, None, outputs, Watch::default())?;
+    let mut supervisor = Supervisor::new(policy, &plan::Sandbox::default(), outputs, None)?;
     supervisor.protect(&protected)?;
-    held.iter().try_for_each(Sink::release)?;
+    supervisor.outputs.iter().try_for_each(Sink::release)?;
     Ok(supervisor)
 }
 
 fn answer(answer: &Answer) -> anyhow::Result<()> {
-    handover::send(io::stdout(), answer).context("cannot answer libvmpl.so")
+    vmpl_handoff::write(io::stdout(), answer).context("cannot answer libvmpl.so")
 }
 
 fn client_pid() -> Option<Pid> {

@@ -10,14 +10,18 @@ use std::process::ExitStatus;
 use std::time::{Duration, Instant};
 
 use anyhow::Context;
+use nix::sys::signal::{SigHandler, SigSet, Signal};
+use nix::sys::signalfd::{SfdFlags, SignalFd, siginfo};
 use rustix::event::{PollFd, PollFlags, Timespec, poll};
 use rustix::process::{Pid, WaitOptions, getpgid, getpgrp, getpid, waitpid};
+use vmpl_files::destinations::Sink;
+use vmpl_process::exit::{self, Exit};
+use vmpl_process::message::say;
+use vmpl_process::signals;
 
-use super::sys::{self, Received, Signals};
-use super::witness::Witness;
-use super::{Program, Supervisor, say};
-use crate::destinations::Sink;
-use crate::exit::{self, Exit};
+use super::Supervisor;
+use super::program::Program;
+use super::signal_witness::Witness;
 
 pub(super) const TIME_LIMIT_REACHED: &str = "the program reached the time limit";
 
@@ -25,35 +29,48 @@ pub(super) fn time_left(deadline: Option<Instant>) -> Option<Duration> {
     deadline.map(|deadline| deadline.saturating_duration_since(Instant::now()))
 }
 
+/// Turns every signal that can be blocked into something to read.
+#[expect(unsafe_code, reason = "sets a signal's action")]
+fn take_over_signals() -> nix::Result<SignalFd> {
+    SigSet::all().thread_block()?;
+    // If it were ignored, Linux would throw the program's exit status away.
+    // SAFETY: the default action runs none of our code.
+    unsafe { nix::sys::signal::signal(Signal::SIGCHLD, SigHandler::SigDfl) }?;
+    SignalFd::with_flags(
+        &SigSet::all(),
+        SfdFlags::SFD_CLOEXEC | SfdFlags::SFD_NONBLOCK,
+    )
+}
+
 impl Supervisor {
     /// Runs `program` in the sandbox, ends the sandbox with it, and returns how to exit.
-    /// The `held` outputs are released once the program has started.
-    pub fn run(
+    pub(crate) fn run(
         mut self,
         program: &Program,
         time_limit: Option<Duration>,
-        held: &[Sink],
     ) -> anyhow::Result<Exit> {
         let time_limit = time_limit
             .into_iter()
             .chain(self.policy.limits.wall_time)
             .min();
         let deadline = time_limit.and_then(|limit| Instant::now().checked_add(limit));
-        let signals = Signals::block_all().context("cannot take over signals")?;
+        // The children drop `self`. Were it the last holder, that would remove a new output file.
+        let outputs = self.outputs.clone();
+        let signals = take_over_signals().context("cannot take over signals")?;
         let (failure, mut report) = io::pipe().context("cannot start the program")?;
-        let Some(pid) = sys::fork().context("cannot start the program")? else {
+        let Some(pid) = vmpl_process::fork().context("cannot start the program")? else {
             let (ticket, restrictions) = (self.sandbox.ticket, self.resources.restrictions());
             // If the supervisor dies now, the sandbox must be gone before we enter it.
             drop(self);
             let status = program.exec(ticket, restrictions);
             let _ = report.write_all(&[status]);
-            sys::exit_child(status);
+            vmpl_process::exit_child(status);
         };
         drop(report);
         self.resources.pin(pid);
         let (witness, mut supervisor) =
             Witness::start(pid, self).context("cannot start the supervisor's helper")?;
-        let _backstop = supervisor.backstop(deadline)?;
+        let _watchdog = supervisor.watchdog(deadline)?;
         if let Some(status) = supervisor.await_exec(failure, &signals, deadline)? {
             waitpid(Some(pid), WaitOptions::empty()).context("cannot wait for the program")?;
             if status == exit::CANNOT_RUN {
@@ -61,7 +78,7 @@ impl Supervisor {
             }
             return Ok(Exit::Status(status));
         }
-        held.iter().try_for_each(Sink::release)?;
+        outputs.iter().try_for_each(Sink::release)?;
         let mut child = Child {
             pid,
             witness,
@@ -73,8 +90,8 @@ impl Supervisor {
                 break None;
             }
             if signalled {
-                while let Some(received) = signals.take().context("cannot read a signal")? {
-                    child.forward(received);
+                while let Some(received) = signals.read_signal().context("cannot read a signal")? {
+                    child.forward(&received);
                 }
                 if let Some(status) = child.follow()? {
                     break Some(status);
@@ -102,7 +119,7 @@ impl Supervisor {
     fn await_exec(
         &self,
         mut failure: PipeReader,
-        signals: &Signals,
+        signals: &SignalFd,
         deadline: Option<Instant>,
     ) -> anyhow::Result<Option<u8>> {
         let fds = [failure.as_fd(), signals.as_fd(), self.sandbox.as_fd()];
@@ -123,14 +140,17 @@ struct Child {
 }
 
 impl Child {
-    fn forward(&mut self, Received { signal, sender }: Received) {
+    fn forward(&mut self, received: &siginfo) {
+        let signal = received.ssi_signo.cast_signed();
+        // `None` for the kernel, and so for the terminal.
+        let sender = Pid::from_raw(received.ssi_pid.cast_signed().max(0));
         if signal == libc::SIGCHLD || [Some(getpid()), Some(self.witness.pid)].contains(&sender) {
             return;
         }
         self.interrupted |= signal == libc::SIGINT;
         let has_it = self.witness.saw(signal) && getpgid(Some(self.pid)) == Ok(getpgrp());
         if !has_it {
-            sys::kill(self.pid, signal);
+            signals::send(self.pid.as_raw_pid(), signal);
         }
     }
 

@@ -11,7 +11,7 @@ use memchr::memmem;
 use vmpl_abi::device::Event;
 
 use super::task::Task;
-use super::uses::{Deed, Use, open_regular};
+use super::uses::{FileOp, Use, open_regular};
 
 /// Files and directories that are read for settings which have defaults. `*` is any process.
 #[rustfmt::skip]
@@ -45,8 +45,8 @@ const MAX_SEARCHED: u64 = 64 << 20;
 pub fn is_harmless(task: &Task, event: &Event, used: &Use) -> bool {
     let is_open = i64::from(event.number) == libc::SYS_open;
     let [name, flags] = [1, 2].map(|at| event.args[at - usize::from(is_open)]);
-    let (deed, path) = match used {
-        Use::File(deed, path) => (deed, path),
+    let (op, path) = match used {
+        Use::File(op, path) => (op, path),
         Use::Udp(_) if i64::from(event.number) == libc::SYS_connect => {
             return is_sorting_addresses(task, event.args[1]);
         }
@@ -54,13 +54,13 @@ pub fn is_harmless(task: &Task, event: &Event, used: &Use) -> bool {
         _ => return false,
     };
     let is = |names: &[&str]| names.iter().any(|it| path == Path::new(it));
-    let is_tried = match deed {
-        Deed::Read if is(&ACCOUNTS) => task.mapped_at(name).is_some_and(|it| is_libc(&it.0)),
-        Deed::Read | Deed::List => OPTIONAL.iter().any(|it| is_beneath(path, it)),
+    let is_tried = match op {
+        FileOp::Read if is(&ACCOUNTS) => task.mapped_at(name).is_some_and(|it| is_libc(&it.0)),
+        FileOp::Read | FileOp::List => OPTIONAL.iter().any(|it| is_beneath(path, it)),
         // bash asks whether it has a terminal.
-        Deed::Write => is(&["/dev/tty"]) && flags & libc::O_NONBLOCK as u64 != 0,
+        FileOp::Write => is(&["/dev/tty"]) && flags & libc::O_NONBLOCK as u64 != 0,
         // Python caches what it has compiled, and `git status` what it has found.
-        Deed::Create => {
+        FileOp::Create => {
             path.iter().any(|it| it == "__pycache__")
                 || path.ends_with(".git/index.lock") && only_looks(&task.command())
         }
@@ -152,18 +152,18 @@ mod tests {
 
     #[test]
     fn a_file_is_harmless_by_its_place_and_what_is_done_with_it() {
-        for (deed, path, expected) in [
-            (Deed::Read, "/usr/lib/locale/C.utf8/LC_CTYPE", true),
-            (Deed::Read, "/usr/lib/locales", false),
-            (Deed::Read, "/proc/7/mounts", true),
-            (Deed::Read, "/proc/7/environ", false),
-            (Deed::Read, "/etc", false),
-            (Deed::Read, "/etc/passwd", false),
-            (Deed::Write, "/etc/resolv.conf", false),
-            (Deed::Write, "/dev/tty", false),
-            (Deed::Create, "/a/__pycache__/b.pyc", true),
+        for (op, path, expected) in [
+            (FileOp::Read, "/usr/lib/locale/C.utf8/LC_CTYPE", true),
+            (FileOp::Read, "/usr/lib/locales", false),
+            (FileOp::Read, "/proc/7/mounts", true),
+            (FileOp::Read, "/proc/7/environ", false),
+            (FileOp::Read, "/etc", false),
+            (FileOp::Read, "/etc/passwd", false),
+            (FileOp::Write, "/etc/resolv.conf", false),
+            (FileOp::Write, "/dev/tty", false),
+            (FileOp::Create, "/a/__pycache__/b.pyc", true),
         ] {
-            let used = Use::File(deed, path.into());
+            let used = Use::File(op, path.into());
             let found = is_harmless(&this_task(), &Event::new_zeroed(), &used);
             assert_eq!(found, expected, "{path}");
         }

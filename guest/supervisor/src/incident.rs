@@ -8,10 +8,10 @@ use vmpl_abi::device::{
 };
 use vmpl_code_map::PAGE_SIZE;
 use vmpl_filter::Action;
-use vmpl_policy::{Call, Escaped, ExecuteOnly, Policy, Readable};
+use vmpl_policy::{Abi, Call, Escaped, ExecuteOnly, Policy, Readable};
 
-use super::audit::Refusal;
 use super::mapper::Files;
+use super::refusal::Refusal;
 
 /// In the order of the summary's lines.
 #[derive(Clone, Copy, PartialEq, Eq, PartialOrd, Ord)]
@@ -19,25 +19,6 @@ pub enum Outcome {
     Killed,
     Denied(u16),
     Logged,
-}
-
-/// The table that a call's number is from.
-#[derive(Clone, Copy, PartialEq, Eq, PartialOrd, Ord)]
-pub enum Abi {
-    Native,
-    /// With the call, if it has the same number in both.
-    X32(Option<Call>),
-}
-
-impl Abi {
-    pub fn of(number: u32) -> Self {
-        const X32_SYSCALL_BIT: u32 = 1 << 30;
-        const X32_CALLS: u32 = 548;
-        match number ^ X32_SYSCALL_BIT {
-            number @ ..X32_CALLS => Self::X32(Call::from_number(number as usize)),
-            _ => Self::Native,
-        }
-    }
 }
 
 /// What the policy says about a call.

@@ -1,22 +1,19 @@
 //! For `vmpl policy learn`: writes each entry that the policy lacks, as a line of JSON.
 //!
-//! They go out at once, so that a run which is killed has still taught what it did.
+//! They go out at once, so that a run which is killed still leaves what it found.
 
 use std::collections::BTreeSet;
 use std::io::{self, Write};
 
+use vmpl_files::destinations::Sink;
 use vmpl_policy::{Call, Origin, Policy};
+use vmpl_wire::learned::{Entry, Key, MAX_SIZE};
 
-use super::audit::{Entry, Key};
 use super::incident::Verdict;
-use super::output::push_line;
+use super::json::push_line;
 use super::task::Task;
-use crate::destinations::Sink;
 
-/// Far more than a policy can hold.
-pub const MAX_SIZE: usize = 16 << 20;
-
-pub struct Lessons {
+pub struct Learner {
     file: Sink,
     known: BTreeSet<Entry>,
     text: Vec<u8>,
@@ -25,7 +22,7 @@ pub struct Lessons {
     pub dropped: u64,
 }
 
-impl Lessons {
+impl Learner {
     pub fn new(file: Sink) -> Self {
         Self {
             file,

@@ -1,35 +1,41 @@
 //! The process that owns a sandbox from outside: it compiles the policy, reads the events, and takes
 //! the sandbox with it when it dies.
 //!
-//! `vmpl run` supervises in the [`foreground`]; `libvmpl.so` starts a [`detached`] supervisor.
+//! It is trusted to set the sandbox up as the policy says. After that no verdict depends on it, so a
+//! program gains nothing by racing it. It does read the program's memory and files, all of which are
+//! hostile, in order to explain what was refused.
+//!
+//! `vmpl run` gives it a [`Job`]; `libvmpl.so` starts a [`detached`] one.
 
 mod address;
 mod audit;
-mod backstop;
 mod decode;
+mod descriptors;
 pub mod detached;
-pub(crate) mod executable;
 mod foreground;
 mod harmless;
 mod incident;
-mod lessons;
+mod job;
+mod json;
+mod learner;
 mod log;
 mod mapper;
 mod observer;
-mod output;
 mod probe;
 mod program;
+pub mod records;
+mod refusal;
 mod report;
 pub mod resources;
+mod signal_witness;
 mod summary;
-mod sys;
 mod tally;
 mod task;
 mod text;
+mod toolchains;
 mod trace;
 mod uses;
-mod watch;
-mod witness;
+mod watchdog;
 
 use std::os::fd::{AsFd, BorrowedFd};
 use std::path::{Path, PathBuf};
@@ -37,38 +43,35 @@ use std::sync::Arc;
 use std::time::{Duration, Instant};
 
 use rustix::event::{PollFd, PollFlags, Timespec, poll};
-use vmpl_abi::LowerLevel;
 use vmpl_abi::device::{Event, PROTECTION_KEYS, PROTECTION_RMP, STATUS_KILLED};
-use vmpl_device::{Device, Error, Sandbox, Settings};
+use vmpl_device::{Device, Sandbox, Settings};
+use vmpl_error::Error;
+use vmpl_files::destinations::Sink;
 use vmpl_policy::{Code, ExecuteOnly, Policy};
+use vmpl_process::message::say;
+use vmpl_wire::plan::{self, Mode, Outputs};
 use zerocopy::FromZeros;
 
-use crate::destinations::Sink;
-pub use crate::message::say;
-pub use audit::{Entry, Key, Widened};
-use backstop::Backstop;
-pub use incident::Abi;
-pub use lessons::MAX_SIZE as MAX_LESSONS_SIZE;
+pub use job::{Job, Origin};
 use log::Context;
 use mapper::{Files, Mapper};
 use observer::Observer;
-pub use output::{OutputPaths, Outputs};
-pub use program::Program;
 use resources::Resources;
-pub use resources::{Coverage, Enforcement};
-pub(crate) use sys::stdin_was_closed;
-pub use watch::{Watch, WatchOptions};
+use watchdog::Watchdog;
+
+const _: () = assert!(vmpl_filter::MAX_SIZE == vmpl_abi::device::MAX_FILTER_SIZE as usize);
 
 const EVENT_BATCH: usize = 256;
 
-pub struct Supervisor {
+struct Supervisor {
     sandbox: Arc<Sandbox>,
     /// `None` if no code is protected.
     mapper: Option<Mapper>,
     policy: Policy,
     files: Files,
     observer: Observer,
-    report: Option<Sink>,
+    /// They hold their lines back until the program has started.
+    outputs: Outputs<Sink>,
     /// Last, since its cgroup can go only after the sandbox.
     resources: Resources,
 }
@@ -76,27 +79,29 @@ pub struct Supervisor {
 impl Supervisor {
     /// Creates a sandbox that has no task yet. Every entry comes through here, so here the image's
     /// policy is bound.
-    pub fn new(
+    fn new(
         mut policy: Policy,
-        level: Option<LowerLevel>,
-        outputs: Outputs,
-        watch: Watch,
+        options: &plan::Sandbox,
+        outputs: Outputs<Sink>,
+        program: Option<PathBuf>,
     ) -> Result<Self, Error> {
+        outputs.iter().try_for_each(Sink::hold)?;
+        toolchains::admit(&mut policy);
         let device = Device::open()?;
-        if let Some(image) = crate::records::image_policy()? {
+        if let Some(image) = records::image_policy()? {
             policy.bind(image);
         }
-        let resources = Resources::prepare(&policy, watch.enforcement())?;
-        let probes = probe::find_all(&watch.probes)
+        let resources = Resources::prepare(&policy, options.mode)?;
+        let probes = probe::find_all(&options.probes)
             .map_err(|error| Error::new(libc::EINVAL, format!("{error:#}")))?;
-        let filter = match watch.audit {
-            true => policy.compile_audit(),
-            false => policy.compile(),
+        let filter = match options.mode {
+            Mode::Enforce => policy.compile(),
+            Mode::Audit | Mode::Learn => policy.compile_audit(),
         };
-        let observer = Observer::new(&policy, outputs.log, watch)?;
+        let observer = Observer::new(&policy, options, outputs.clone(), program)?;
         let execute_only = policy.code.execute_only != ExecuteOnly::Off;
         let settings = Settings {
-            level,
+            level: options.level,
             execute_only,
             inspect: observer.needs_inspection(),
             trace: observer.needs_trace,
@@ -121,15 +126,15 @@ impl Supervisor {
             policy,
             files: Files::default(),
             observer,
-            report: outputs.report,
+            outputs,
             resources,
         })
     }
 
     /// Keeps the sandbox from changing, creating, moving or redirecting `paths`, whatever its policy.
-    pub fn protect(&mut self, paths: &[PathBuf]) -> Result<(), Error> {
+    fn protect(&mut self, paths: &[PathBuf]) -> Result<(), Error> {
         paths.iter().try_for_each(|path| {
-            let protected = self.sandbox.protect(path);
+            let protected = vmpl_confine::protect(&self.sandbox, path);
             protected.map_err(|error| Error::os(format_args!("protect {}", path.display()), error))
         })?;
         self.observer.protect(paths);
@@ -137,15 +142,16 @@ impl Supervisor {
     }
 
     /// The same for whatever marks a repository, at any depth beneath `top`.
-    pub fn protect_work_tree(&mut self, top: &Path) -> Result<(), Error> {
-        let protected = self.sandbox.protect_names(top, &crate::repository::MARKS);
+    fn protect_work_tree(&mut self, top: &Path) -> Result<(), Error> {
+        let protected =
+            vmpl_confine::protect_names(&self.sandbox, top, &vmpl_files::repository::MARKS);
         protected.map_err(|error| Error::os(format_args!("protect {}", top.display()), error))?;
         self.observer.protect_repositories(top);
         self.watch_failures()
     }
 
     /// Has the summary and the log name what the host's file servers refuse: `paths`, and repositories.
-    pub fn explain_the_hosts_refusals(&mut self, paths: &[PathBuf]) -> Result<(), Error> {
+    fn explain_the_hosts_refusals(&mut self, paths: &[PathBuf]) -> Result<(), Error> {
         self.observer.protect(paths);
         self.observer.protect_repositories("/".as_ref());
         self.watch_failures()
@@ -156,14 +162,10 @@ impl Supervisor {
         failures.map_or(Ok(()), |failures| self.sandbox.watch(failures))
     }
 
-    fn backstop(&self, deadline: Option<Instant>) -> Result<Option<Backstop>, Error> {
-        let armed = deadline.map(|deadline| Backstop::arm(&self.sandbox, deadline));
+    fn watchdog(&self, deadline: Option<Instant>) -> Result<Option<Watchdog>, Error> {
+        let armed = deadline.map(|deadline| Watchdog::arm(&self.sandbox, deadline));
         let armed = armed.transpose();
         armed.map_err(|error| Error::os("set the time limit", error))
-    }
-
-    pub fn policy(&self) -> &Policy {
-        &self.policy
     }
 
     /// Waits for events, for `other` or at most for `timeout`. Returns whether `other` is readable.
@@ -228,7 +230,7 @@ impl Supervisor {
         let finished = self.observer.finish(context, status.dropped_events);
         self.resources.finish().into_iter().for_each(say);
         finished?;
-        if let Some(file) = self.report {
+        if let Some(file) = self.outputs.report {
             report::write(file, self.policy.code.execute_only, reached, &self.files)
                 .map_err(|error| Error::os("write the report", error))?;
         }

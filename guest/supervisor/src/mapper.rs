@@ -8,6 +8,7 @@ use std::fs::{self, File};
 use std::io;
 use std::os::fd::{AsFd, AsRawFd, BorrowedFd, OwnedFd};
 
+use nix::sys::signal::SigSet;
 use rustix::event::{PollFd, PollFlags, poll};
 use rustix::io::{Errno, retry_on_intr};
 use rustix::net::{self, AddressFamily, RecvFlags, SendFlags, SocketFlags, SocketType};
@@ -15,11 +16,11 @@ use rustix::process::{self, Pid, Signal, WaitOptions};
 use serde::{Deserialize, Serialize};
 use vmpl_abi::device::MAX_ANSWER_PAGES;
 use vmpl_code_map::{CodeMap, PAGE_SIZE, Pages};
-use vmpl_device::{Error, Sandbox};
+use vmpl_device::Sandbox;
+use vmpl_error::Error;
 use vmpl_policy::{Code, ExecuteOnly};
-
-use super::{say, sys};
-use crate::exit;
+use vmpl_process::message::say;
+use vmpl_process::{exit, signals};
 
 /// A program can make files without end. Later ones are protected all the same, and not listed.
 const MAX_FILES: usize = 8192;
@@ -58,18 +59,18 @@ impl Mapper {
         let (kind, flags) = (SocketType::SEQPACKET, SocketFlags::CLOEXEC);
         let (socket, theirs) = net::socketpair(AddressFamily::UNIX, kind, flags, None)?;
         let supervisor = process::getpid();
-        let Some(pid) = sys::fork()? else {
+        let Some(pid) = vmpl_process::fork()? else {
             // It holds the sandbox too, and must not keep it alive.
             let bound = process::set_parent_process_death_signal(Some(Signal::KILL));
             if bound.is_ok() && process::getppid() == Some(supervisor) {
                 let _ = rustix::thread::set_name(c"code-mapper");
                 // It is a background job of the terminal, which may stop those that write to it.
-                let _blocked = sys::Signals::block_all();
+                let _ = SigSet::all().thread_block();
                 if let Err(error) = serve(sandbox, code, theirs.as_fd()) {
                     say(error);
                 }
             }
-            sys::exit_child(exit::FAILURE);
+            vmpl_process::exit_child(exit::FAILURE);
         };
         let mapper = Self {
             pid,
@@ -112,7 +113,7 @@ impl Drop for Mapper {
     fn drop(&mut self) {
         // The supervisor's other children drop their copies.
         if process::getpid() == self.supervisor {
-            sys::kill(self.pid, libc::SIGKILL);
+            signals::send(self.pid.as_raw_pid(), libc::SIGKILL);
             let _ = process::waitpid(Some(self.pid), WaitOptions::empty());
         }
     }

@@ -1,4 +1,4 @@
-//! Turns the sandbox's events into the summary, the log, the trace and the lessons.
+//! Turns the sandbox's events into the summary, the log, the trace and the learned entries.
 
 use std::collections::BTreeMap;
 use std::io;
@@ -9,23 +9,24 @@ use vmpl_abi::device::{
     ACTION_ALLOW, ACTION_FAULT, ACTION_LOG, ACTION_PROBE, ACTION_RETURN, ACTION_SIGNAL,
     EVENT_WAITING, Event, Failures,
 };
-use vmpl_device::Error;
+use vmpl_error::Error;
+use vmpl_files::destinations::Sink;
 use vmpl_policy::{Call, Policy};
+use vmpl_process::message::say;
+use vmpl_wire::plan::{self, Mode, Outputs, Probe};
 use zerocopy::FromZeros;
 
-use super::audit::{Auditor, Cause};
+use super::audit::Auditor;
 use super::decode::{Decoded, Value};
 use super::harmless::{Sockets, is_harmless};
 use super::incident::{Incident, Outcome, Verdict};
-use super::lessons::Lessons;
+use super::learner::Learner;
 use super::log::{Context, Log, Record};
-use super::probe::Probe;
+use super::refusal::Cause;
 use super::summary::{Ending, Summary};
 use super::task::Task;
 use super::trace::{self, Trace};
 use super::uses::{self, Use};
-use super::{Watch, say};
-use crate::destinations::Sink;
 
 /// A call that takes longer is shown before it returns.
 const PATIENCE: Duration = Duration::from_millis(500);
@@ -54,33 +55,41 @@ pub struct Observer {
     probes: Vec<Probe>,
     auditor: Auditor,
     sockets: Sockets,
-    /// What `vmpl run` starts.
+    /// What `vmpl run` starts, which needs no entry in `[files]`.
     program: Option<PathBuf>,
     /// It has exited with 0. A detached supervisor never learns that.
     pub has_succeeded: bool,
     unseen: u64,
-    lessons: Option<Lessons>,
+    learner: Option<Learner>,
     running: BTreeMap<u32, Running>,
     sweep_at: usize,
 }
 
 impl Observer {
-    pub fn new(policy: &Policy, log: Option<Sink>, watch: Watch) -> Result<Self, Error> {
-        let auditor = Auditor::new(policy, watch.program.as_deref(), !watch.audit);
-        let log = log.map(|file| Log::start(file, policy, watch.audit));
+    pub fn new(
+        policy: &Policy,
+        options: &plan::Sandbox,
+        outputs: Outputs<Sink>,
+        program: Option<PathBuf>,
+    ) -> Result<Self, Error> {
+        let is_enforced = options.mode == Mode::Enforce;
+        let auditor = Auditor::new(policy, program.as_deref(), is_enforced);
+        let log = outputs
+            .log
+            .map(|file| Log::start(file, policy, !is_enforced));
         Ok(Self {
             summary: Summary::default(),
             log: log.transpose().map_err(cannot_write("log"))?,
-            trace: Trace::new(watch.trace_file),
-            shows_calls: watch.trace,
-            needs_trace: watch.trace || auditor.needs_every_call(),
-            probes: watch.probes,
+            trace: Trace::new(outputs.trace),
+            shows_calls: options.trace,
+            needs_trace: options.trace || auditor.needs_every_call(),
+            probes: options.probes.clone(),
             auditor,
             sockets: Sockets::default(),
-            program: watch.program,
+            program,
             has_succeeded: false,
             unseen: 0,
-            lessons: watch.lessons.map(Lessons::new),
+            learner: outputs.learned.map(Learner::new),
             running: BTreeMap::new(),
             sweep_at: MAX_DEAD,
         })
@@ -155,15 +164,15 @@ impl Observer {
 
     /// Returns whether that settles the incident, so that the summary need not have it.
     fn learn(&mut self, incident: &Incident, policy: &Policy) -> bool {
-        match (&mut self.lessons, incident) {
-            (Some(lessons), Incident::Verdict(verdict)) => lessons.add_verdict(*verdict, policy),
-            (Some(lessons), Incident::Refusal(it)) if !it.is_enforced => {
+        match (&mut self.learner, incident) {
+            (Some(learner), Incident::Verdict(verdict)) => learner.add_verdict(*verdict, policy),
+            (Some(learner), Incident::Refusal(it)) if !it.is_enforced => {
                 let Cause::Lacks(entry) = &it.cause else {
                     return false;
                 };
                 // A file more does little harm, unlike all of UDP.
                 if !it.is_harmless || matches!(it.used, Use::File(..)) {
-                    lessons.add(entry.clone());
+                    learner.add(entry.clone());
                 }
                 true
             }
@@ -204,11 +213,11 @@ impl Observer {
         decoded: Option<Decoded>,
         context: Context,
     ) {
-        if self.lessons.is_some()
+        if self.learner.is_some()
             && self.purpose(task, call, event).is_none()
-            && let Some(lessons) = &mut self.lessons
+            && let Some(learner) = &mut self.learner
         {
-            lessons.add_call(task, call, &event.args);
+            learner.add_call(task, call, &event.args);
         }
         let decoded = decoded.filter(|_| self.shows_calls);
         if ["exit", "exit_group"].contains(&call.name()) {
@@ -337,8 +346,8 @@ impl Observer {
     pub fn flush(&mut self) -> Result<(), Error> {
         self.show_unfinished(PATIENCE);
         self.trace.flush().map_err(cannot_write("trace"))?;
-        if let Some(lessons) = &mut self.lessons {
-            lessons.flush().map_err(cannot_write("learned entries"))?;
+        if let Some(learner) = &mut self.learner {
+            learner.flush().map_err(cannot_write("learned entries"))?;
         }
         let flushed = self.log.as_mut().map_or(Ok(()), Log::flush);
         flushed.map_err(cannot_write("log"))
@@ -351,7 +360,7 @@ impl Observer {
             has_succeeded: self.has_succeeded,
             lost,
             unseen: self.unseen,
-            unlearned: self.lessons.as_ref().map_or(0, |it| it.dropped),
+            unlearned: self.learner.as_ref().map_or(0, |it| it.dropped),
         };
         let flushed = self.flush();
         self.summary

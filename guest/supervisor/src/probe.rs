@@ -1,12 +1,10 @@
 //! `--probe`: finds the instruction that `FILE:SYMBOL` or `FILE:0xOFFSET` names.
 
 use std::collections::{BTreeMap, BTreeSet};
-use std::fmt::{self, Display, Formatter};
 use std::fs::File;
 use std::io::Read;
 use std::os::unix::fs::{MetadataExt, OpenOptionsExt};
 use std::path::{Path, PathBuf};
-use std::str::FromStr;
 
 use anyhow::{Context, Result, bail, ensure};
 use elf::ElfBytes;
@@ -14,42 +12,17 @@ use elf::abi;
 use elf::endian::LittleEndian;
 use elf::symbol::Symbol;
 use vmpl_policy::Escaped;
+use vmpl_wire::plan::Probe;
 
 const LIBRARY_PATH: &str = "/usr/local/lib:/usr/lib/x86_64-linux-gnu:/usr/lib64:/usr/lib";
 
 type Elf<'a> = ElfBytes<'a, LittleEndian>;
 
-#[derive(Clone, Debug)]
-pub struct Probe {
-    file: String,
-    /// A symbol, or `0x` and an offset in the file.
-    place: String,
-}
-
-impl FromStr for Probe {
-    type Err = &'static str;
-
-    fn from_str(text: &str) -> Result<Self, Self::Err> {
-        let parts = text.rsplit_once(':');
-        let parts = parts.filter(|(file, place)| !file.is_empty() && !place.is_empty());
-        let (file, place) = parts.ok_or("expected FILE:SYMBOL or FILE:0xOFFSET")?;
-        let (file, place) = (file.into(), place.into());
-        Ok(Self { file, place })
-    }
-}
-
-/// As the user wrote it.
-impl Display for Probe {
-    fn fmt(&self, f: &mut Formatter<'_>) -> fmt::Result {
-        write!(f, "{}:{}", self.file, self.place)
-    }
-}
-
 /// Each file, and the instruction's offset in it.
 pub fn find_all(probes: &[Probe]) -> Result<Vec<(File, u64)>> {
     let mut places = BTreeMap::new();
-    let find = |probe| {
-        let (file, offset) = Probe::find(probe)?;
+    let find_once = |probe| {
+        let (file, offset) = find(probe)?;
         let metadata = file.metadata()?;
         match places.insert((metadata.dev(), metadata.ino(), offset), probe) {
             Some(other) => {
@@ -59,38 +32,36 @@ pub fn find_all(probes: &[Probe]) -> Result<Vec<(File, u64)>> {
             None => Ok((file, offset)),
         }
     };
-    probes.iter().map(find).collect()
+    probes.iter().map(find_once).collect()
 }
 
-impl Probe {
-    fn find(&self) -> Result<(File, u64)> {
-        let attempt = || {
-            let mut options = File::options();
-            // A FIFO must not hold us up.
-            options.read(true).custom_flags(libc::O_NONBLOCK);
-            let mut file = options.open(self.path())?;
-            ensure!(file.metadata()?.is_file(), "it is not a regular file");
-            let mut bytes = Vec::new();
-            file.read_to_end(&mut bytes)?;
-            Ok((file, offset(&bytes, &self.place)?))
-        };
-        attempt().with_context(|| format!("cannot probe {}", Escaped(&self.to_string())))
-    }
+fn find(probe: &Probe) -> Result<(File, u64)> {
+    let attempt = || {
+        let mut options = File::options();
+        // A FIFO must not hold us up.
+        options.read(true).custom_flags(libc::O_NONBLOCK);
+        let mut file = options.open(path(probe))?;
+        ensure!(file.metadata()?.is_file(), "it is not a regular file");
+        let mut bytes = Vec::new();
+        file.read_to_end(&mut bytes)?;
+        Ok((file, offset(&bytes, &probe.place)?))
+    };
+    attempt().with_context(|| format!("cannot probe {}", Escaped(&probe.to_string())))
+}
 
-    /// A bare name is looked for here, among the programs, and among the libraries.
-    fn path(&self) -> PathBuf {
-        let name = Path::new(&self.file);
-        if self.file.contains('/') || name.is_file() {
-            return name.into();
-        }
-        let lists = ["PATH", "LD_LIBRARY_PATH"].map(std::env::var_os);
-        let mut lists = lists.into_iter().flatten().chain([LIBRARY_PATH.into()]);
-        let search = |list| {
-            let mut candidates = std::env::split_paths(&list).map(|dir| dir.join(name));
-            candidates.find(|path| path.is_file())
-        };
-        lists.find_map(search).unwrap_or_else(|| name.into())
+/// A bare name is looked for here, among the programs, and among the libraries.
+fn path(probe: &Probe) -> PathBuf {
+    let name = Path::new(&probe.file);
+    if probe.file.contains('/') || name.is_file() {
+        return name.into();
     }
+    let lists = ["PATH", "LD_LIBRARY_PATH"].map(std::env::var_os);
+    let mut lists = lists.into_iter().flatten().chain([LIBRARY_PATH.into()]);
+    let search = |list| {
+        let mut candidates = std::env::split_paths(&list).map(|dir| dir.join(name));
+        candidates.find(|path| path.is_file())
+    };
+    lists.find_map(search).unwrap_or_else(|| name.into())
 }
 
 fn offset(bytes: &[u8], place: &str) -> Result<u64> {
@@ -189,7 +160,7 @@ mod tests {
     use super::*;
 
     fn find(text: &str) -> Result<u64, String> {
-        let found = text.parse::<Probe>()?.find();
+        let found = super::find(&text.parse()?);
         found.map(|it| it.1).map_err(|error| format!("{error:#}"))
     }
 

@@ -4,8 +4,8 @@ use std::fs;
 use std::io;
 
 use vmpl_abi::boot::{RECORD_MASKS, RECORD_POLICY, RECORDS};
-use vmpl_device::Error;
-use vmpl_policy::{Policy, Source};
+use vmpl_error::Error;
+use vmpl_policy::Policy;
 
 /// `None` only if the list is the monitor's, and has no such record.
 pub fn find(kind: u32) -> io::Result<Option<Vec<u8>>> {
@@ -32,10 +32,6 @@ pub fn image_policy() -> Result<Option<Policy>, Error> {
             format!("cannot tell whether the image has a policy without {RECORDS}: {error}");
         Error::new(libc::EOPNOTSUPP, message)
     })?;
-    let policy = text.map(parse_image_policy).transpose();
+    let policy = text.map(Policy::of_image).transpose();
     policy.map_err(|error| Error::new(libc::EINVAL, error.to_string()))
-}
-
-pub fn parse_image_policy(text: Vec<u8>) -> Result<Policy, vmpl_policy::Error> {
-    Source::decode(text, "the image's policy".into())?.parse_for_image()
 }

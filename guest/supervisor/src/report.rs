@@ -6,8 +6,8 @@ use serde::Serialize;
 use vmpl_abi::device::{PROTECTION_KEYS, PROTECTION_RMP};
 use vmpl_policy::ExecuteOnly;
 
+use super::json::push_line;
 use super::mapper::{CodeFile, Files};
-use super::output::push_line;
 
 const VERSION: u32 = 1;
 

@@ -12,8 +12,7 @@ use std::os::unix::net::UnixStream;
 use std::time::Duration;
 
 use rustix::process::{Pid, WaitOptions, getpid, waitpid};
-
-use super::sys;
+use vmpl_process::signals;
 
 // Any other request is the number of a signal to look for.
 const WATCH: u8 = 0xfe;
@@ -35,13 +34,13 @@ impl Witness {
         let (socket, theirs) = UnixStream::pair()?;
         socket.set_read_timeout(Some(PATIENCE))?;
         let supervisor = getpid();
-        let Some(pid) = sys::fork()? else {
+        let Some(pid) = vmpl_process::fork()? else {
             drop((socket, owned));
             // Not "vmpl", or a signal to all of that name would pass for one to the group.
             let _ = rustix::thread::set_name(c"signal-witness");
             // It ends with an error when the supervisor's end of the socket closes.
             let _ = serve(theirs, supervisor, program);
-            sys::exit_child(0);
+            vmpl_process::exit_child(0);
         };
         Ok((Self { pid, socket }, owned))
     }
@@ -64,7 +63,7 @@ impl Witness {
     /// Stops the supervisor with `signal`, until it or the program is continued or the deadline comes.
     pub fn stop_supervisor(&self, signal: i32) {
         let _ = self.send(WATCH);
-        sys::suffer(signal);
+        signals::suffer(signal);
         let _ = self.send(REST);
     }
 
@@ -75,7 +74,7 @@ impl Witness {
 
 impl Drop for Witness {
     fn drop(&mut self) {
-        sys::kill(self.pid, libc::SIGKILL);
+        signals::send(self.pid.as_raw_pid(), libc::SIGKILL);
         let _ = waitpid(Some(self.pid), WaitOptions::empty());
     }
 }
@@ -86,10 +85,10 @@ fn serve(mut socket: UnixStream, supervisor: Pid, program: Pid) -> io::Result<()
         match socket.read_exact(&mut request).map(|()| request) {
             Ok([WATCH]) => socket.set_read_timeout(Some(WATCH_INTERVAL))?,
             Ok([REST]) => socket.set_read_timeout(None)?,
-            Ok([signal]) => socket.write_all(&[sys::take_pending(signal.into()).into()])?,
+            Ok([signal]) => socket.write_all(&[signals::take_pending(signal.into()).into()])?,
             Err(error) if error.kind() != ErrorKind::WouldBlock => return Err(error),
             Err(_) if is_stopped(program) => {}
-            Err(_) => sys::kill(supervisor, libc::SIGCONT),
+            Err(_) => signals::send(supervisor.as_raw_pid(), libc::SIGCONT),
         }
     }
 }

@@ -5,11 +5,11 @@ use std::collections::{BTreeMap, BTreeSet};
 use std::fmt::Display;
 
 use vmpl_abi::device::Event;
-use vmpl_policy::{Call, Errno, Origin, Policy};
+use vmpl_policy::{Abi, Call, Errno, Origin, Policy};
 
-use super::audit::{Cause, Refusal};
-use super::incident::{Abi, Incident, Outcome, Verdict, Violation};
+use super::incident::{Incident, Outcome, Verdict, Violation};
 use super::log::Context;
+use super::refusal::{Cause, Refusal};
 use super::tally::Tally;
 use super::uses::Use;
 
@@ -251,11 +251,11 @@ mod tests {
     use vmpl_filter::{Action, Filter};
     use zerocopy::FromZeros;
 
-    use super::super::audit::{Entry, Key};
     use super::super::incident::Place;
     use super::super::mapper::{CodeFile, Files};
-    use super::super::uses::Deed;
+    use super::super::uses::FileOp;
     use super::*;
+    use vmpl_wire::learned::{Entry, Key};
 
     const POLICY: &str = "version = 1
         [[syscalls.rule]]
@@ -421,7 +421,7 @@ mod tests {
         let mut summary = Summary::default();
         let mut refuse = |path: String, is_harmless| {
             let refusal = Refusal {
-                used: Use::File(Deed::Read, path.clone().into()),
+                used: Use::File(FileOp::Read, path.clone().into()),
                 cause: Cause::Lacks(Entry::exact(Key::Read, path)),
                 by_image: false,
                 is_enforced: true,

@@ -5,11 +5,9 @@ use std::path::Path;
 
 use vmpl_policy::{PathEntry, Policy};
 
-use crate::boot::path_list::TOOLCHAINS;
-
-/// In the guest, widens `policy` to the toolchains. The image's policy is never widened.
+/// Widens `policy` to the toolchains. The image's policy is never widened.
 pub fn admit(policy: &mut Policy) {
-    let list = TOOLCHAINS.read().unwrap_or_default();
+    let list = vmpl_handoff::toolchains::read();
     let Some(files) = &mut policy.files else {
         return;
     };
@@ -21,7 +19,7 @@ pub fn admit(policy: &mut Policy) {
             continue;
         };
         entries.extend(list.iter().map(|path| PathEntry {
-            path: path.clone(),
+            path: path.into(),
             optional: true,
             line,
         }));

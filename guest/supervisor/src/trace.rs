@@ -4,15 +4,15 @@ use std::fmt::Display;
 use std::io::{self, Write};
 
 use vmpl_abi::device::Event;
+use vmpl_files::blocking::Blocking;
+use vmpl_files::destinations::Sink;
 use vmpl_policy::{Errno, Escaped};
+use vmpl_wire::plan::Probe;
 
 use super::decode::{Decoded, Value, commas};
 use super::incident::{Outcome, Verdict};
-use super::probe::Probe;
 use super::task::Task;
 use super::text::show_path;
-use crate::blocking::Blocking;
-use crate::destinations::Sink;
 
 #[rustfmt::skip]
 const SIGNALS: [&str; 31] = [

@@ -10,9 +10,9 @@ use std::path::{Path, PathBuf};
 use libc::AT_FDCWD;
 use serde::{Deserialize, Serialize};
 use vmpl_policy::Call;
+use vmpl_process::executable::Executable;
 
 use super::address::Address;
-use super::executable::Executable;
 use super::task::Task;
 
 /// A script's interpreter may be a script. Linux follows five, and then comes the ELF loader.
@@ -23,7 +23,7 @@ const CHANGE_ATTRIBUTES: [u64; 3] = [0x401c_5820, libc::FS_IOC_SETFLAGS, libc::F
 /// What a program does with a file.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Serialize, Deserialize)]
 #[serde(rename_all = "lowercase")]
-pub enum Deed {
+pub enum FileOp {
     Read,
     List,
     Write,
@@ -40,7 +40,7 @@ pub enum Deed {
 
 #[derive(Clone, Debug, PartialEq)]
 pub enum Use {
-    File(Deed, PathBuf),
+    File(FileOp, PathBuf),
     Connect(u16),
     Bind(u16),
     /// With 0 where the call has no port.
@@ -79,9 +79,9 @@ enum Shape {
     OpenWith(i32),
     OpenHow,
     Queue,
-    One(Deed, Name, Follow),
-    /// Does the deed with the first, and creates the second.
-    Two(Deed, Name, Follow, Name),
+    One(FileOp, Name, Follow),
+    /// Does the op with the first, and creates the second.
+    Two(FileOp, Name, Follow, Name),
     Control,
     Bind,
     Listen,
@@ -92,7 +92,7 @@ enum Shape {
 }
 
 fn shape(call: Call) -> Option<Shape> {
-    use Deed::{Attributes, Create, Execute, Link, Remove};
+    use FileOp::{Attributes, Create, Execute, Link, Remove};
     use Follow::{If, No, Unless, Yes};
     use Name::{At, Descriptor, Path};
     use Shape::{One, Two};
@@ -166,11 +166,11 @@ fn of_shape(task: &Task, shape: Shape, args: &[u64; 6]) -> Vec<Use> {
         Follow::Unless(at) => int(at) & libc::AT_SYMLINK_NOFOLLOW == 0,
         Follow::If(at) => int(at) & libc::AT_SYMLINK_FOLLOW != 0,
     };
-    let one = |deed, name, follow| Some(Use::File(deed, resolve(name, follows(follow))?));
+    let one = |op, name, follow| Some(Use::File(op, resolve(name, follows(follow))?));
     let open = |name, flags: i32| {
         let is_new = flags & libc::O_CREAT != 0 && flags & libc::O_EXCL != 0;
         let path = resolve(name, flags & libc::O_NOFOLLOW == 0 && !is_new)?;
-        Some(Use::File(deed_of_open(&path, flags)?, path))
+        Some(Use::File(op_of_open(&path, flags)?, path))
     };
     let reach = |address, size| socket(task, int(0), Address::read(task, address, size), shape);
     let only = match shape {
@@ -180,17 +180,17 @@ fn of_shape(task: &Task, shape: Shape, args: &[u64; 6]) -> Vec<Use> {
             let how = task.words(args[2]);
             how.and_then(|[flags]| open(Name::At(0), (flags as u32).cast_signed()))
         }
-        Shape::Queue => Some(Use::File(Deed::Write, "/dev/mqueue".into())),
-        Shape::One(Deed::Execute, name, _) => {
+        Shape::Queue => Some(Use::File(FileOp::Write, "/dev/mqueue".into())),
+        Shape::One(FileOp::Execute, name, _) => {
             return resolve(name, true).map_or(Vec::new(), |path| of_exec(task, path));
         }
-        Shape::One(deed, name, follow) => one(deed, name, follow),
-        Shape::Two(deed, old, follow, new) => {
-            let both = [one(deed, old, follow), one(Deed::Create, new, Follow::No)];
+        Shape::One(op, name, follow) => one(op, name, follow),
+        Shape::Two(op, old, follow, new) => {
+            let both = [one(op, old, follow), one(FileOp::Create, new, Follow::No)];
             return both.into_iter().flatten().collect();
         }
         Shape::Control if CHANGE_ATTRIBUTES.contains(&(args[1] as u32).into()) => {
-            one(Deed::Attributes, Name::Descriptor, Follow::Yes)
+            one(FileOp::Attributes, Name::Descriptor, Follow::Yes)
         }
         Shape::Control => control(task, int(0), args[1]),
         Shape::Bind | Shape::Connect => reach(args[1], args[2]),
@@ -214,16 +214,16 @@ fn of_shape(task: &Task, shape: Shape, args: &[u64; 6]) -> Vec<Use> {
     Vec::from_iter(only)
 }
 
-fn deed_of_open(path: &Path, flags: i32) -> Option<Deed> {
+fn op_of_open(path: &Path, flags: i32) -> Option<FileOp> {
     let found = fs::symlink_metadata(path);
     let writes = flags & libc::O_ACCMODE != libc::O_RDONLY || flags & libc::O_TRUNC != 0;
     match found {
         _ if flags & libc::O_PATH != 0 => None,
-        Err(_) if flags & libc::O_CREAT != 0 => Some(Deed::Create),
-        Ok(found) if writes && found.is_dir() => Some(Deed::Scratch),
-        _ if writes => Some(Deed::Write),
-        Ok(found) if found.is_dir() => Some(Deed::List),
-        _ => Some(Deed::Read),
+        Err(_) if flags & libc::O_CREAT != 0 => Some(FileOp::Create),
+        Ok(found) if writes && found.is_dir() => Some(FileOp::Scratch),
+        _ if writes => Some(FileOp::Write),
+        Ok(found) if found.is_dir() => Some(FileOp::List),
+        _ => Some(FileOp::Read),
     }
 }
 
@@ -235,7 +235,7 @@ fn control(task: &Task, fd: i32, command: u64) -> Option<Use> {
     let is_inherited = (0..=2).any(|fd| supervisor.descriptor(fd).as_ref() == Some(&path));
     let is_device = fs::metadata(&path).ok()?.file_type().is_char_device();
     let is_judged = is_device && !is_inherited && !is_free.contains(&(command as u32).into());
-    is_judged.then_some(Use::File(Deed::Write, path))
+    is_judged.then_some(Use::File(FileOp::Write, path))
 }
 
 fn socket(task: &Task, fd: i32, address: Option<Address>, shape: Shape) -> Option<Use> {
@@ -248,7 +248,7 @@ fn socket(task: &Task, fd: i32, address: Option<Address>, shape: Shape) -> Optio
             let binds = matches!(shape, Shape::Bind);
             let path = task.resolve(AT_FDCWD, OsStr::from_bytes(&name).as_ref(), !binds)?;
             Some(match binds {
-                true => Use::File(Deed::Create, path),
+                true => Use::File(FileOp::Create, path),
                 false => Use::Unix(path),
             })
         }
@@ -265,7 +265,7 @@ fn socket(task: &Task, fd: i32, address: Option<Address>, shape: Shape) -> Optio
 pub fn of_exec(task: &Task, path: PathBuf) -> Vec<Use> {
     let next = |path: &PathBuf| task.resolve(AT_FDCWD, &interpreter(path)?, true);
     let chain = std::iter::successors(Some(path), next).take(1 + MAX_INTERPRETERS);
-    chain.map(|path| Use::File(Deed::Execute, path)).collect()
+    chain.map(|path| Use::File(FileOp::Execute, path)).collect()
 }
 
 fn interpreter(path: &Path) -> Option<PathBuf> {
@@ -290,17 +290,17 @@ mod tests {
     #[test]
     fn an_open_is_what_its_flags_and_the_file_make_it() {
         use libc::{O_CREAT, O_PATH, O_RDONLY, O_RDWR, O_TRUNC, O_WRONLY};
-        for (path, flags, deed) in [
-            ("/etc/passwd", O_RDONLY, Some(Deed::Read)),
-            ("/etc", O_RDONLY, Some(Deed::List)),
-            ("/etc/passwd", O_RDWR, Some(Deed::Write)),
-            ("/etc/passwd", O_TRUNC, Some(Deed::Write)),
-            ("/etc/passwd", O_CREAT | O_WRONLY, Some(Deed::Write)),
-            ("/etc/no such file", O_CREAT, Some(Deed::Create)),
-            ("/etc", libc::O_TMPFILE | O_RDWR, Some(Deed::Scratch)),
+        for (path, flags, op) in [
+            ("/etc/passwd", O_RDONLY, Some(FileOp::Read)),
+            ("/etc", O_RDONLY, Some(FileOp::List)),
+            ("/etc/passwd", O_RDWR, Some(FileOp::Write)),
+            ("/etc/passwd", O_TRUNC, Some(FileOp::Write)),
+            ("/etc/passwd", O_CREAT | O_WRONLY, Some(FileOp::Write)),
+            ("/etc/no such file", O_CREAT, Some(FileOp::Create)),
+            ("/etc", libc::O_TMPFILE | O_RDWR, Some(FileOp::Scratch)),
             ("/etc/passwd", O_PATH, None),
         ] {
-            assert_eq!(deed_of_open(path.as_ref(), flags), deed, "{path} {flags}");
+            assert_eq!(op_of_open(path.as_ref(), flags), op, "{path} {flags}");
         }
     }
 
@@ -314,7 +314,7 @@ mod tests {
             Path::new("/bin/sh"),
             "/lib64/ld-linux-x86-64.so.2".as_ref(),
         ];
-        let chain = chain.map(|path| Use::File(Deed::Execute, path.canonicalize().unwrap()));
+        let chain = chain.map(|path| Use::File(FileOp::Execute, path.canonicalize().unwrap()));
         let name = std::ffi::CString::new(script.as_os_str().as_bytes()).unwrap();
         let (call, args) = (Call::from_name("execve").unwrap(), [address(&*name); 6]);
         assert_eq!(of_call(&this_task(), call, &args).unwrap(), chain);
@@ -342,7 +342,7 @@ mod tests {
             ("ioctl", [fd, libc::FS_IOC_SETFLAGS, 0, 0, 0, 0], &file),
         ] {
             let uses = of_call(&this_task(), Call::from_name(call).unwrap(), &args);
-            let expected = vec![Use::File(Deed::Attributes, path.clone())];
+            let expected = vec![Use::File(FileOp::Attributes, path.clone())];
             assert_eq!(uses, Some(expected), "{call}");
         }
     }

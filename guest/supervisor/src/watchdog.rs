@@ -7,22 +7,24 @@ use std::sync::{Arc, Weak};
 use std::thread;
 use std::time::{Duration, Instant};
 
+use nix::sys::signal::{SigEvent, SigevNotify, Signal};
+use nix::sys::timer::{Expiration, Timer, TimerSetTimeFlags};
+use nix::time::ClockId;
 use vmpl_device::Sandbox;
-
-use super::sys;
 
 /// The supervisor's own chance to end the sandbox.
 const GRACE: Duration = Duration::from_secs(2);
 
-pub struct Backstop {
+pub struct Watchdog {
     _cancel_on_drop: Sender<()>,
+    _timer: Timer,
 }
 
-impl Backstop {
+impl Watchdog {
     /// The process may not fork afterwards, since it has a second thread.
     pub fn arm(sandbox: &Arc<Sandbox>, deadline: Instant) -> io::Result<Self> {
         let left = deadline.saturating_duration_since(Instant::now());
-        sys::continue_after(left)?;
+        let timer = continue_after(left)?;
         let (cancel, cancelled) = mpsc::channel();
         let sandbox: Weak<Sandbox> = Arc::downgrade(sandbox);
         thread::Builder::new().spawn(move || {
@@ -36,6 +38,21 @@ impl Backstop {
         })?;
         Ok(Self {
             _cancel_on_drop: cancel,
+            _timer: timer,
         })
     }
+}
+
+/// Has Linux continue this process after `delay`, and every second from then on.
+fn continue_after(delay: Duration) -> nix::Result<Timer> {
+    let event = SigEvent::new(SigevNotify::SigevSignal {
+        signal: Signal::SIGCONT,
+        si_value: 0,
+    });
+    let mut timer = Timer::new(ClockId::CLOCK_MONOTONIC, event)?;
+    // Zero would disarm it.
+    let first = delay.max(Duration::from_nanos(1));
+    let times = Expiration::IntervalDelayed(first.into(), Duration::from_secs(1).into());
+    timer.set(times, TimerSetTimeFlags::empty())?;
+    Ok(timer)
 }

@@ -1,22 +1,52 @@
-//! The checks outside a guest.
+//! `vmpl doctor` on a host: checks it, and then a guest on it.
 
-use std::io::{BufRead, BufReader};
+use std::io::{self, BufRead, BufReader, Read};
+use std::os::unix::process::ExitStatusExt;
 use std::path::Path;
-use std::process::{Command, Stdio};
+use std::process::{Command, ExitStatus, Output};
 
 use anyhow::{Context, Result, ensure};
 use igvm_build::LaunchDigest;
-
-use super::{Finding, Report, UNHEALTHY, last_words, system};
-use crate::boot::assets::Assets;
-use crate::boot::payload::{self, Payload};
-use crate::boot::{self, Job, Options, User, kvm};
-use crate::run::WANTS_CGROUP;
+use rustix::process::{WaitOptions, waitpid};
+use vmpl_command::doctor::{self, Finding, Report, UNHEALTHY, last_words, system};
+use vmpl_launcher::assets::Assets;
+use vmpl_launcher::payload::{self, Payload};
+use vmpl_launcher::{Job, Options, kvm};
+use vmpl_process::exit::{self, Exit};
+use vmpl_process::message::say;
+use vmpl_wire::GUEST_VMPL;
+use vmpl_wire::plan::User;
 
 const REBUILD: &str = "run `cargo xtask build`, and keep target/dist whole when you move it";
 const NEEDED_QEMU: &str = "hardware.md in the manual says which QEMU --kvm needs";
 
-pub(super) fn examine(report: &mut Report, options: &Options, boot: bool) {
+#[derive(clap::Args)]
+#[group(skip)]
+pub struct Args {
+    #[command(flatten)]
+    common: doctor::Args,
+
+    #[command(flatten)]
+    guest: Options,
+}
+
+pub fn main(args: &Args) -> Result<u8> {
+    if vmpl_device::in_snp_guest() {
+        ensure!(
+            args.guest == Options::default(),
+            "this is already an SEV-SNP guest, so the guest options do not apply"
+        );
+        return Ok(vmpl_doctor::main(&args.common));
+    }
+    let mut report = Report::default();
+    examine(&mut report, &args.guest);
+    if !args.common.no_boot && !report.failed {
+        examine_guest(&mut report, args);
+    }
+    Ok(report.status())
+}
+
+fn examine(report: &mut Report, options: &Options) {
     report.add("host", system());
     report.add("hardware", hardware(options));
     let assets = match assets(options) {
@@ -33,9 +63,6 @@ pub(super) fn examine(report: &mut Report, options: &Options, boot: bool) {
     let remedy = if options.kvm { NEEDED_QEMU } else { REBUILD };
     report.add("emulator", version(&assets.emulator, remedy));
     report.add("virtiofsd", version(&assets.virtiofsd, REBUILD));
-    if boot && !report.failed {
-        examine_guest(report);
-    }
 }
 
 fn hardware(options: &Options) -> Finding {
@@ -80,17 +107,33 @@ fn version(program: &Path, remedy: &str) -> Finding {
 }
 
 /// In a second process, since a boot takes over the standard streams.
-fn examine_guest(report: &mut Report) {
+fn examine_guest(report: &mut Report, args: &Args) {
     let attempt = || {
-        let mut command = Command::new(std::env::current_exe()?);
-        command.args(std::env::args_os().skip(1)).arg("--role=boot");
-        command.stdin(Stdio::null()).stdout(Stdio::piped());
-        let mut child = command.stderr(Stdio::piped()).spawn()?;
+        let ((lines, stdout), (mut errors, stderr)) = (io::pipe()?, io::pipe()?);
+        let Some(child) = vmpl_process::fork()? else {
+            drop((lines, errors));
+            let redirect_and_boot = || {
+                rustix::stdio::dup2_stdin(std::fs::File::open("/dev/null")?)?;
+                rustix::stdio::dup2_stdout(stdout)?;
+                rustix::stdio::dup2_stderr(stderr)?;
+                boot(&args.guest, args.common.digest)
+            };
+            let status = redirect_and_boot().map_err(|error| say(format_args!("{error:#}")));
+            vmpl_process::exit_child(status.unwrap_or(exit::FAILURE));
+        };
+        drop((stdout, stderr));
         // Each as it comes, since a later check may hang the guest.
-        for line in BufReader::new(child.stdout.take().expect("it is piped")).split(b'\n') {
+        for line in BufReader::new(lines).split(b'\n') {
             report.print(String::from_utf8_lossy(&line?));
         }
-        child.wait_with_output()
+        let mut stderr = Vec::new();
+        errors.read_to_end(&mut stderr)?;
+        let (_, status) = waitpid(Some(child), WaitOptions::empty())?.expect("it has waited");
+        io::Result::Ok(Output {
+            status: ExitStatus::from_raw(status.as_raw()),
+            stdout: Vec::new(),
+            stderr,
+        })
     };
     let reason = match attempt() {
         Ok(output) => {
@@ -107,17 +150,17 @@ fn examine_guest(report: &mut Report) {
 }
 
 /// Boots as `vmpl run` does: from this directory, for this user.
-pub(super) fn boot(options: &Options, digest: Option<LaunchDigest>) -> Result<u8> {
+fn boot(options: &Options, digest: Option<LaunchDigest>) -> Result<u8> {
     let digest = match digest {
         Some(digest) => digest,
         None => crate::image::open(&Payload::find(options)?.image)?.0.digest,
     };
     let digest = format!("--digest={digest}");
     let job = Job {
-        command: vec![boot::GUEST_VMPL.into(), "doctor".into(), digest.into()],
+        command: vec![GUEST_VMPL.into(), "doctor".into(), digest.into()],
         user: User::caller().context("cannot read the caller's groups")?,
-        files: vec![(WANTS_CGROUP.to_owned(), Vec::new())],
+        needs_cgroup: true,
         ..Job::default()
     };
-    boot::run(options, job, Default::default()).map(crate::exit::Exit::conclude)
+    vmpl_launcher::run(options, job, Default::default()).map(Exit::conclude)
 }

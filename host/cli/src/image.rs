@@ -1,22 +1,17 @@
 //! `vmpl image`: makes an IGVM file, and shows what its launch digest covers.
 
 use std::fmt::Write as _;
-use std::fs;
-use std::io::{self, ErrorKind, Write};
 use std::path::{Path, PathBuf};
 
-use anyhow::{Context, Result, ensure};
+use anyhow::{Context, Result};
 use igvm_build::{Contents, Fingerprint, Inputs, Measurement, VmsaPlace};
+use vmpl_files::destinations::Destinations;
+use vmpl_launcher::assets::installed;
+use vmpl_launcher::payload::{IMAGE, IMAGE_LIMIT, INITRD, KERNEL, read};
 use vmpl_policy::{Escaped, Source};
-
-use crate::boot::assets::installed;
-use crate::boot::payload::{IMAGE, INITRD, KERNEL};
-use crate::destinations::Destinations;
 
 /// More than the monitor can load, in MiB.
 pub(crate) const PART_LIMIT: u64 = 2048;
-/// Far more than the parts of an image can add up to, in MiB.
-pub(crate) const IMAGE_LIMIT: u64 = 64;
 
 #[derive(clap::Subcommand)]
 pub enum Command {
@@ -113,22 +108,6 @@ fn build(args: &Build) -> Result<()> {
     Ok(output.replace(&image)?)
 }
 
-/// `limit` is in MiB.
-pub(crate) fn read(what: &str, path: &Path, limit: u64) -> Result<Vec<u8>> {
-    let cannot = || format!("cannot read the {what} {}", path.display());
-    let file = fs::File::open(path).with_context(cannot)?;
-    let (mut bytes, mut size) = (Vec::new(), file.metadata().with_context(cannot)?.len());
-    if size < limit << 20 {
-        size = io::copy(&mut io::Read::take(file, limit << 20), &mut bytes).with_context(cannot)?;
-    }
-    ensure!(
-        size < limit << 20,
-        "the {what} {} has {limit} MiB or more",
-        path.display()
-    );
-    Ok(bytes)
-}
-
 pub(crate) fn open(path: &Path) -> Result<(Measurement, Contents)> {
     let file = read("image", path, IMAGE_LIMIT)?;
     let opened = igvm_build::measure(&file).and_then(|it| Ok((it, igvm_build::inspect(&file)?)));
@@ -141,10 +120,7 @@ fn measure(path: &Path, digest_only: bool) -> Result<()> {
         true => format!("{}\n", measurement.digest),
         false => describe(&measurement, &contents),
     };
-    match io::stdout().write_all(text.as_bytes()) {
-        Err(error) if error.kind() == ErrorKind::BrokenPipe => Ok(()),
-        result => result.context("cannot write to stdout"),
-    }
+    Ok(vmpl_process::message::print(text)?)
 }
 
 fn describe(measurement: &Measurement, contents: &Contents) -> String {

@@ -1,63 +1,73 @@
-//! The command line. `--help`, the man pages and the shells' completions all come from here.
+//! The `vmpl` command that users install.
+//!
+//! It may be installed in a guest of their own too, and there hands over to the guest's programs.
 
-mod completions;
-pub mod examples;
+mod boot;
+mod doctor;
+mod emulate;
+mod image;
+mod import;
+mod place;
+mod verify;
 
-use std::ffi::OsString;
+use clap::{Parser, Subcommand};
+use vmpl_command::{Program, completions, policy, run};
 
-use clap::{CommandFactory, FromArgMatches, Parser};
-
-use crate::{boot, doctor, policy, run, supervisor};
+use place::Anywhere;
 
 /// Runs untrusted programs at a lower privilege level of an AMD SEV-SNP guest
 #[derive(Parser)]
 #[command(name = "vmpl", version, arg_required_else_help = false)]
 pub enum Command {
     /// Run a program confined; outside an SEV-SNP guest, in an emulated one
-    Run(Box<run::Args>),
+    Run(Box<run::Args<Anywhere>>),
     /// Boot the guest and run a command or a shell in it, unconfined, as root
     Boot(boot::Args),
     /// Work on policy files
     #[command(subcommand, arg_required_else_help = false)]
-    Policy(policy::Command),
+    Policy(PolicyCommand),
     /// Build and measure the image that a guest boots from
     #[command(subcommand, arg_required_else_help = false)]
-    Image(crate::image::Command),
+    Image(image::Command),
     /// In the guest: get signed evidence of what was launched
-    Attest(crate::attest::Args),
+    Attest(vmpl_attest::Args),
     /// Check such evidence against an image; exit with 1 if it is refused
-    Verify(crate::verify::Args),
+    Verify(verify::Args),
     /// Check that this machine can run sandboxes; exit with 1 if it cannot
     Doctor(doctor::Args),
     /// Launch any IGVM file in the emulator, with its serial port on the terminal
-    Emulate(crate::emulate::Args),
+    Emulate(emulate::Args),
     /// Print the script with which a shell completes vmpl's arguments
     Completions(completions::Args),
-    #[command(name = vmpl_device::handover::SUBCOMMAND, hide = true)]
-    Supervise(supervisor::detached::Args),
+    #[command(flatten)]
+    Internal(vmpl_guest::Internal),
 }
 
-/// Returns the exit status.
-pub fn dispatch(command: Command) -> anyhow::Result<u8> {
-    match command {
-        Command::Run(args) => run::main(*args),
-        Command::Boot(args) => boot::main(args),
-        Command::Policy(command) => policy::main(command),
-        Command::Image(command) => crate::image::main(command),
-        Command::Attest(args) => crate::attest::main(args),
-        Command::Verify(args) => crate::verify::main(args),
-        Command::Doctor(args) => doctor::main(args),
-        Command::Emulate(args) => crate::emulate::main(args),
-        Command::Completions(args) => completions::main(&args),
-        Command::Supervise(args) => supervisor::detached::main(args),
+#[derive(Subcommand)]
+pub enum PolicyCommand {
+    #[command(flatten)]
+    Common(policy::Command<Anywhere>),
+    /// Print another sandbox's filter as a policy, and on stderr what differs
+    Import(import::Args),
+}
+
+impl Program for Command {
+    fn run(self) -> anyhow::Result<u8> {
+        match self {
+            Self::Run(args) => run::main(*args),
+            Self::Boot(args) => boot::main(args),
+            Self::Policy(PolicyCommand::Common(command)) => policy::main(command),
+            Self::Policy(PolicyCommand::Import(args)) => {
+                vmpl_process::message::print(import::run(&args)?)?;
+                Ok(0)
+            }
+            Self::Image(command) => image::main(command),
+            Self::Attest(args) => vmpl_attest::main(args),
+            Self::Verify(args) => verify::main(args),
+            Self::Doctor(args) => doctor::main(&args),
+            Self::Emulate(args) => emulate::main(args),
+            Self::Completions(args) => completions::main(&args, &Self::definition()),
+            Self::Internal(command) => command.run(),
+        }
     }
-}
-
-pub fn definition() -> clap::Command {
-    examples::attach(Command::command(), "vmpl")
-}
-
-/// The first word is the program's name.
-pub fn parse(words: impl IntoIterator<Item = OsString>) -> Result<Command, clap::Error> {
-    Command::from_arg_matches_mut(&mut definition().try_get_matches_from(words)?)
 }

@@ -6,13 +6,13 @@ use std::path::{Path, PathBuf};
 use std::time::SystemTime;
 
 use anyhow::{Context, Result, anyhow, ensure};
-use igvm_build::{Fingerprint, Init};
-use vmpl_attest::{Certificate, Check, Expectations, Finding, Nonce, RevocationList, Tcb};
+use igvm_build::{Fingerprint, Init, LaunchDigest};
+use vmpl_launcher::payload::{self, INITRD};
 use vmpl_policy::Escaped;
+use vmpl_process::message::say;
+use vmpl_verify::{Certificate, Check, Expectations, Finding, Nonce, RevocationList, Tcb};
 
-use crate::boot::payload::{self, INITRD};
 use crate::image;
-use crate::message::say;
 
 /// The exit status if a check has failed.
 const REFUSED: u8 = 1;
@@ -73,12 +73,8 @@ struct Launch {
     image: Option<PathBuf>,
 
     /// That file's launch digest, as `vmpl image measure` prints it; passes only with --launch-only
-    #[arg(long, value_name = "HEX", value_parser = parse_digest)]
-    digest: Option<[u8; 48]>,
-}
-
-pub(crate) fn parse_digest(text: &str) -> Result<[u8; 48], &'static str> {
-    hex::FromHex::from_hex(text).map_err(|_| "expected 96 hex digits")
+    #[arg(long, value_name = "HEX")]
+    digest: Option<LaunchDigest>,
 }
 
 fn parse_bits(text: &str) -> Result<u64, &'static str> {
@@ -98,7 +94,7 @@ impl Launch {
         let Some(path) = &self.image else {
             let why = "a digest, without --image, does not show who chooses what the guest runs";
             return Ok(Expected {
-                digests: vec![self.digest.context("give --image or --digest")?],
+                digests: vec![self.digest.context("give --image or --digest")?.0],
                 opening: Some(why.into()),
             });
         };
@@ -119,7 +115,7 @@ impl Launch {
 }
 
 fn named_init(initrd: &Path, wanted: &Fingerprint) -> Result<Init> {
-    let bytes = image::read("initrd", initrd, image::PART_LIMIT)?;
+    let bytes = payload::read("initrd", initrd, image::PART_LIMIT)?;
     ensure!(
         Fingerprint::of(&bytes) == *wanted,
         "{} is not the initrd that the image was built for",
@@ -152,7 +148,7 @@ pub fn main(args: Args) -> Result<u8> {
         revocation_lists: read_all(&args.crl, RevocationList::parse_all)?,
         now: SystemTime::now(),
     };
-    let mut checks = vmpl_attest::verify(&read(&args.file)?, &expected);
+    let mut checks = vmpl_verify::verify(&read(&args.file)?, &expected);
     // A file that cannot be parsed has had one check, and says nothing of any guest.
     if checks.len() > 1 {
         checks.push(check_scope(opening, args.launch_only));

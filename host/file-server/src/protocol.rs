@@ -18,7 +18,7 @@ use crate::share::{Access, Entry, New, Share};
 const MAX_TRANSFER: u32 = 1 << 20;
 /// The most that follows the fixed part of a request other than a write: an attribute and its name.
 const MAX_TAIL: usize = 1 << 17;
-/// Added to a lock's type by the guest's module, in `share-module/locks.c`.
+/// Added to a lock's type by the guest's module, in `guest/share-module/locks.c`.
 const LOCK_MAPPED: u32 = 0x40;
 /// The guest's init.
 const INIT_PID: u32 = 1;

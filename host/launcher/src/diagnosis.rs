@@ -6,9 +6,8 @@ use std::path::PathBuf;
 use std::process::ExitStatus;
 
 use vmpl_abi::proxy::Fatal;
+use vmpl_process::exit;
 use vmpl_snp::msr_protocol::ReasonSet;
-
-use crate::exit;
 
 const MAX_QUOTE: usize = 400;
 
@@ -120,7 +119,7 @@ pub fn cannot_run(command: &OsStr, errno: i32, programs: &[PathBuf]) -> (u8, Str
             (exit::NOT_FOUND, reason.into())
         }
         (libc::ENOEXEC, Some(program)) => {
-            let reason = crate::exec::why_unfit(program);
+            let reason = vmpl_process::exec::why_unfit(program);
             (exit::CANNOT_RUN, format!("cannot run: {reason}"))
         }
         _ => {

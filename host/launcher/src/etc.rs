@@ -5,10 +5,12 @@ use std::fs;
 use std::os::unix::fs::PermissionsExt;
 use std::path::{Path, PathBuf};
 
-use super::User;
+use vmpl_files::route::Route;
+use vmpl_wire::plan::Node;
+use vmpl_wire::plan::User;
+use vmpl_wire::{HOSTNAME, slirp};
+
 use super::shares::SYSTEM;
-use super::wire::{HOSTNAME, Node, slirp};
-use crate::route::Route;
 
 /// Files and whole trees. A final `*` matches any ending. Nothing here may be a usual place for
 /// credentials, as `gitconfig`, `pip.conf`, `environment` and `maven/settings.xml` are.

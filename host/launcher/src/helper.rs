@@ -9,9 +9,8 @@ use std::time::{Duration, Instant};
 
 use rustix::io::FdFlags;
 use rustix::process::{self, Pid, Signal};
-
-use super::signals;
-use crate::destinations::Sink;
+use vmpl_files::destinations::Sink;
+use vmpl_process::signals;
 
 /// How long a helper may take to end by itself.
 const GRACE: Duration = Duration::from_secs(5);

@@ -1,155 +1,90 @@
-//! `vmpl boot`: starts the machine and runs one command in it.
+//! Starts a machine, sends its init the plan, and serves it until the command has ended.
+//!
+//! This is the user's protection from the whole guest: a program that has escaped its sandbox there
+//! still reaches only the shares, the network rules and the bounded messages of the wire. Nothing
+//! that the guest says is believed.
 
-pub(crate) mod assets;
+pub mod assets;
 mod diagnosis;
 mod etc;
 mod helper;
 mod kept;
-pub(crate) mod kvm;
-mod launch;
+pub mod kvm;
 mod link;
-pub(crate) mod machine;
-pub mod network;
-pub(crate) mod options;
-pub mod path_list;
+pub mod machine;
+mod network;
+pub mod options;
 pub mod payload;
+mod plan;
 mod print;
 mod session;
 mod shares;
-pub mod signals;
 mod standalone;
 mod stdio;
-pub mod streams;
 mod terminal;
-pub mod toolchain;
+mod toolchain;
+mod version_1;
 mod virtiofs;
-pub mod wire;
 
 use std::ffi::OsString;
 use std::path::{Path, PathBuf};
 use std::sync::mpsc;
 
 use anyhow::{Context, Result, bail, ensure};
-use clap::builder::{OsStringValueParser, TypedValueParser};
+use vmpl_files::destinations::{Destinations, Sink};
+use vmpl_policy::Policy;
+use vmpl_process::exit::{self, Exit};
+use vmpl_process::message::say;
+use vmpl_process::signals;
+use vmpl_wire::plan::{Outputs, PolicyText, Sandbox, User};
 
 use self::assets::Assets;
 use self::kept::Keeper;
 use self::link::{Endpoints, Event, Link};
 use self::machine::Machine;
 pub use self::options::Options;
-use self::path_list::{HOST_PROTECTS, TOOLCHAINS};
+pub use self::print::print;
 use self::session::{Ending, Session};
 use self::shares::Shares;
-use self::standalone::Disk;
+pub use self::standalone::Disk;
 use self::stdio::Stdio;
 use self::terminal::Terminal;
 use self::toolchain::{Toolchains, Variables};
-use crate::destinations::{Destinations, Sink};
-use crate::exit::Exit;
-use crate::message::{EMULATED, say};
-use crate::run::WANTS_CGROUP;
-use crate::supervisor::resources::needs_cgroup;
-use crate::{exit, records};
 
-/// Where the guest has `bin/vmpl` and `lib/libvmpl.so`.
-pub const PREFIX: &str = "/run/vmpl";
-pub const GUEST_VMPL: &str = "/run/vmpl/bin/vmpl";
-/// Says why `vmpl.ko` did not load, if it did not.
-pub const MODULE_ERROR: &str = "/run/vmpl/module-error";
-/// Where a [`Job`]'s files appear in the guest.
-pub const FILES_DIR: &str = "/run/vmpl/files";
-pub const SYSTEM_PATH: &str = "/usr/local/sbin:/usr/local/bin:/usr/sbin:/usr/bin:/sbin:/bin";
+const EMULATED: &str =
+    "this SEV-SNP machine is emulated, and gives no confidentiality from its host";
 /// The properties of `--machine` that name a file for the emulator to write.
 const MACHINE_OUTPUTS: [&str; 3] = ["counters", "grant-map", "trace"];
-
-#[derive(clap::Args)]
-pub struct Args {
-    /// The program and its arguments [default: a shell]
-    #[arg(value_name = "CMD", trailing_var_arg = true)]
-    command: Vec<OsString>,
-
-    /// Let the image start its own system, with its serial console here; Ctrl-A x ends it
-    #[arg(long, conflicts_with_all = ["command", "share", "env"])]
-    standalone: bool,
-
-    /// Attach a raw disk image, as /dev/vda and so on; implies --standalone
-    #[arg(long, value_name = "FILE[:ro]", conflicts_with_all = ["command", "share", "env"])]
-    #[arg(value_parser = OsStringValueParser::new().map(Disk::parse))]
-    disk: Vec<Disk>,
-
-    /// Print the QEMU command, and start nothing
-    #[arg(long)]
-    print: bool,
-
-    #[command(flatten)]
-    options: Options,
-}
 
 /// What to run in the guest.
 #[derive(Default)]
 pub struct Job {
-    /// What starts the command and confines it. Empty for a command that is trusted.
-    pub wrapper: Vec<OsString>,
     pub command: Vec<OsString>,
-    /// Files that a confined command must not change, besides the outputs and what boots the guest.
-    pub protected: Vec<PathBuf>,
+    /// `None` for a command that is trusted.
+    pub confined: Option<Confined>,
     pub user: User,
-    /// Names and contents of read-only files in [`FILES_DIR`].
-    pub files: Vec<(String, Vec<u8>)>,
-    /// Host files that the job may write, wherever they lie: [`output_path`] of the index is a pipe
-    /// that leads to each.
-    pub outputs: Vec<Sink>,
+    /// Whether a policy that the job runs under may have limits. We see to the image's.
+    pub needs_cgroup: bool,
 }
 
-/// Holds links to descriptors.
-pub const OUTPUTS_DIR: &str = "/run/vmpl/outputs";
-
-/// The path in the guest of `Job::outputs[index]`.
-pub fn output_path(index: usize) -> String {
-    format!("{OUTPUTS_DIR}/{index}")
+pub struct Confined {
+    pub sandbox: Sandbox,
+    pub policy: Option<PolicyText>,
+    /// The host's files, wherever they lie. A stream leads to each.
+    pub outputs: Outputs<Sink>,
+    /// What the command must not change, besides the outputs and what boots the guest.
+    pub protected: Vec<PathBuf>,
 }
 
-/// The default is root.
-#[derive(Clone, Debug, Default, PartialEq, serde::Serialize, serde::Deserialize)]
-pub struct User {
-    pub uid: u32,
-    pub gid: u32,
-    pub groups: Vec<u32>,
-}
-
-impl User {
-    pub fn caller() -> std::io::Result<Self> {
-        let groups = rustix::process::getgroups()?;
-        Ok(Self {
-            uid: rustix::process::geteuid().as_raw(),
-            gid: rustix::process::getegid().as_raw(),
-            groups: groups.iter().map(|gid| gid.as_raw()).collect(),
-        })
-    }
-}
-
-pub fn main(args: Args) -> Result<u8> {
-    let (options, standalone) = (&args.options, args.standalone || !args.disk.is_empty());
-    if args.print {
-        return print::print(&args, standalone).map(|()| 0);
-    }
-    if standalone {
-        let assets = prepare(options)?;
-        ensure!(
-            !standalone::takes_orders(&assets.payload),
-            "this image starts no system of its own; make one with \
-             `vmpl image build --append root=/dev/vda -o FILE`, and give --image FILE"
-        );
-        return standalone::run(options, &assets, &args.disk);
-    }
-    let job = Job {
-        command: match args.command.is_empty() {
-            true => vec![launch::shell().into()],
-            false => args.command,
-        },
-        ..Job::default()
-    };
-    run(options, job, Destinations::default()).map(Exit::conclude)
+/// Boots an image that starts its own system, and returns how to exit.
+pub fn run_standalone(options: &Options, disks: &[Disk]) -> Result<u8> {
+    let assets = prepare(options)?;
+    ensure!(
+        !standalone::takes_orders(&assets.payload),
+        "this image starts no system of its own; make one with \
+         `vmpl image build --append root=/dev/vda -o FILE`, and give --image FILE"
+    );
+    standalone::run(options, &assets, disks)
 }
 
 fn prepare(options: &Options) -> Result<Assets> {
@@ -187,7 +122,7 @@ fn claim_machine_outputs(
 }
 
 /// Decides what the guest sees of the host's files.
-fn plan_shares(options: &Options, job: &mut Job, directory: &Path) -> Result<(Shares, Toolchains)> {
+fn plan_shares(options: &Options, job: &Job, directory: &Path) -> Result<(Shares, Toolchains)> {
     let mut shares = Shares::plan(directory, &options.share)?;
     if let Some(name) = std::env::var_os("PWD") {
         shares.add_name(name.as_ref());
@@ -197,7 +132,6 @@ fn plan_shares(options: &Options, job: &mut Job, directory: &Path) -> Result<(Sh
         caller.extend((variable.value.clone()).map(|value| (variable.name.clone(), value)));
     }
     let tools = toolchain::show(&mut shares, &caller, directory, &job.command[0]);
-    job.files.push(TOOLCHAINS.file(&tools.directories));
     Ok((shares, tools))
 }
 
@@ -212,13 +146,11 @@ pub fn run(options: &Options, mut job: Job, mut destinations: Destinations) -> R
         "this image has root= in its command line, so it runs no command for the host; \
          start it with `vmpl boot --disk FILE`"
     );
-    if let Some(text) = assets.payload.contents.policy.clone()
-        && needs_cgroup(&records::parse_image_policy(text.into())?.limits)
-    {
-        job.files.push((WANTS_CGROUP.to_owned(), Vec::new()));
+    if let Some(text) = assets.payload.contents.policy.clone() {
+        job.needs_cgroup |= Policy::of_image(text.into())?.limits.need_cgroup();
     }
     let directory = std::env::current_dir().context("cannot find the working directory")?;
-    let (mut shares, tools) = plan_shares(options, &mut job, &directory)?;
+    let (mut shares, tools) = plan_shares(options, &job, &directory)?;
     if !tools.missing.is_empty() {
         say(diagnosis::not_shared(&job.command[0], &tools.missing));
         return Ok(Exit::Status(exit::NOT_FOUND));
@@ -227,12 +159,11 @@ pub fn run(options: &Options, mut job: Job, mut destinations: Destinations) -> R
     claim_machine_outputs(options, &assets, &mut destinations)?;
     let console = options.console.as_deref().map(|it| destinations.claim(it));
     let console = console.transpose()?;
-    let is_confined = !job.wrapper.is_empty();
-    if is_confined {
+    if let Some(confined) = &job.confined {
         shares.protect_repositories(&directory)?;
         shares.protect_commands(&directory, &toolchain::command_directories());
         let ours = std::env::current_exe().context("cannot find the vmpl executable")?;
-        let paths = job
+        let paths = confined
             .protected
             .iter()
             .chain(destinations.paths())
@@ -241,18 +172,15 @@ pub fn run(options: &Options, mut job: Job, mut destinations: Destinations) -> R
             .map(PathBuf::as_path)
             .chain(inputs(&assets).map(|it| it.1));
         paths.for_each(|path| shares.protect(path));
-        let seen = shares.protected.iter().filter(|it| shares.is_writable(it));
-        job.files.push(HOST_PROTECTS.file(seen));
     }
     let (stdio, guest_stdio) = Stdio::take().context("cannot use the standard streams")?;
-    let launch = launch::describe(
-        options,
-        &job,
-        &directory,
-        &shares,
-        &tools.variables,
-        guest_stdio,
-    )?;
+    let mut plan = plan::make(options, &job, &directory, &shares, &tools, guest_stdio)?;
+    plan.unreadable_stdin = stdio.unreadable;
+    let files = job
+        .confined
+        .iter()
+        .flat_map(|it| it.outputs.iter().cloned());
+    let files = Vec::from_iter(files);
     let log = console.map(Sink::lines);
 
     let (events, inbox) = mpsc::sync_channel(64);
@@ -266,26 +194,19 @@ pub fn run(options: &Options, mut job: Job, mut destinations: Destinations) -> R
     };
     let (mut machine, port) = Machine::start(options, &assets, &shares, log.clone(), lost_daemon)?;
     let (keeper, leftovers) = Keeper::start(options.memory_mib() << 20)?;
-    let open_outputs = stdio.outputs.len() + job.outputs.len();
+    let open_outputs = stdio.outputs.len() + files.len();
     let ends = Endpoints {
         input: stdio.input,
         keys: stdio.terminal.iter().flat_map(Terminal::keys).collect(),
         outputs: stdio.outputs,
-        files: job.outputs,
+        files,
         log: log.clone(),
         leftovers,
-        // A wrapper says it, once its own set-up has succeeded.
-        notice: (!options.kvm && !is_confined).then_some(EMULATED),
+        // A supervisor says it, once its own set-up has succeeded.
+        notice: (!options.kvm && job.confined.is_none()).then_some(EMULATED),
     };
     let link = Link::start(port, ends, &events)?;
-    let mut session = Session::new(
-        &mut machine,
-        link,
-        stdio.terminal,
-        launch,
-        stdio.unreadable,
-        open_outputs,
-    );
+    let mut session = Session::new(&mut machine, link, stdio.terminal, plan, open_outputs);
     let ending = session.run(inbox, options.timeout);
     let (victims, is_keeping) = (session.out_of_memory, session.is_keeping);
     drop(session);

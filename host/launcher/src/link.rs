@@ -7,15 +7,16 @@ use std::sync::{Arc, OnceLock, mpsc};
 use std::thread;
 
 use anyhow::Context;
+use vmpl_files::blocking::Blocking;
+use vmpl_files::destinations::Sink;
+use vmpl_process::message::say;
+use vmpl_process::signals::Caught;
+use vmpl_wire::streams::Streams;
+use vmpl_wire::{self as wire, STDIN, Sender, ToGuest, ToHost};
 
-use super::signals::Caught;
 use super::stdio::Input;
-use super::streams::Streams;
 use super::terminal::Key;
-use super::wire::{self, STDIN, Sender, ToGuest, ToHost};
-use crate::blocking::Blocking;
-use crate::destinations::Sink;
-use crate::message::say;
+use super::version_1;
 
 /// Bounded, so that a guest which floods us only stalls itself.
 pub type Events = mpsc::SyncSender<Event>;
@@ -34,8 +35,13 @@ pub enum Event {
     Key(Key),
 }
 
+enum Outgoing {
+    Current(ToGuest),
+    Version1(version_1::ToGuest),
+}
+
 pub struct Link {
-    outbox: mpsc::SyncSender<ToGuest>,
+    outbox: mpsc::SyncSender<Outgoing>,
     input_gate: Arc<OnceLock<()>>,
 }
 
@@ -59,7 +65,12 @@ impl Link {
             move |packet| drop(sender.send(&ToGuest::Stream(packet)))
         });
         let (outbox, queued) = mpsc::sync_channel(1024);
-        thread::spawn(move || queued.iter().try_for_each(|message| sender.send(&message)));
+        thread::spawn(move || {
+            queued.iter().try_for_each(|message| match message {
+                Outgoing::Current(message) => sender.send(&message),
+                Outgoing::Version1(message) => sender.send(&message),
+            })
+        });
 
         let notify = {
             let events = events.clone();
@@ -102,7 +113,11 @@ impl Link {
 
     /// Never blocks: a guest that has stopped reading loses the message.
     pub fn send(&self, message: ToGuest) {
-        let _ = self.outbox.try_send(message);
+        let _ = self.outbox.try_send(Outgoing::Current(message));
+    }
+
+    pub fn send_version_1(&self, message: version_1::ToGuest) {
+        let _ = self.outbox.try_send(Outgoing::Version1(message));
     }
 
     /// Until this call, the bytes of stdin stay with the caller.

@@ -11,6 +11,8 @@ use std::thread::{self, JoinHandle};
 use anyhow::{Context, Result};
 use igvm_build::{INITRD_FILE, KERNEL_FILE};
 use rustix::process::Signal;
+use vmpl_files::destinations::Sink;
+use vmpl_process::message::say;
 
 use super::assets::Assets;
 use super::diagnosis::Remains;
@@ -18,9 +20,7 @@ use super::helper::{Helper, Tail};
 use super::network::{self, Relay};
 use super::payload::Payload;
 use super::shares::Shares;
-use super::{Options, virtiofs, wire};
-use crate::destinations::Sink;
-use crate::message::say;
+use super::{Options, virtiofs};
 
 /// Linux is at VMPL1, so that plane gets the devices' interrupts.
 const KVM_MACHINE: &str = "q35,memory-backend=ram,confidential-guest-support=snp,igvm-cfg=igvm,\
@@ -195,7 +195,7 @@ pub fn arguments(options: &Options, assets: &Assets) -> Vec<OsString> {
 /// The devices through which our init is served. The `sockets` are those of its port, of the console
 /// and of each share.
 pub fn link_arguments(sockets: impl ExactSizeIterator<Item = RawFd>) -> Vec<OsString> {
-    let tags = (0..sockets.len() - OWN_SOCKETS.len()).map(wire::tag);
+    let tags = (0..sockets.len() - OWN_SOCKETS.len()).map(vmpl_wire::plan::tag);
     let mut arguments = Vec::new();
     let mut add = |option: &str, value: &str| arguments.extend([option.into(), value.into()]);
     let ids = OWN_SOCKETS

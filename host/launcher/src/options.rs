@@ -6,7 +6,7 @@ use std::path::PathBuf;
 use std::time::Duration;
 
 use clap::builder::{OsStringValueParser, TypedValueParser};
-use vmpl_policy::parse_duration;
+use vmpl_policy::{Size, SizeError, parse_duration};
 
 const DEFAULT_CPUS: u8 = 2;
 /// The monitor's limit.
@@ -131,23 +131,16 @@ fn parse_variable(text: OsString) -> Result<Variable, &'static str> {
 }
 
 /// Returns MiB.
-pub fn parse_size(text: &str) -> Result<u64, &'static str> {
-    let unit = text.trim_start_matches(|c: char| c.is_ascii_digit());
-    let shift = match unit.to_ascii_uppercase().as_str() {
-        "M" | "MB" | "MIB" => Some(20),
-        "G" | "GB" | "GIB" => Some(30),
-        _ => None,
-    };
-    let number = text[..text.len() - unit.len()].parse::<u64>().ok();
-    let bytes = number.zip(shift).and_then(|(n, s)| n.checked_mul(1 << s));
-    let bytes = bytes.filter(|&bytes| bytes != 0);
-    let mib = bytes.ok_or("expected a size such as 512M or 2G")? >> 20;
-    // The RMP covers memory in pages of 2 MiB.
-    Ok(mib.next_multiple_of(2))
+pub fn parse_mib(text: &str) -> Result<u64, SizeError> {
+    match text.parse()? {
+        Size(..0x10_0000) => Err(SizeError::Expected("a size such as 512M or 2G")),
+        // The RMP covers memory in pages of 2 MiB.
+        Size(bytes) => Ok(bytes.div_ceil(2 << 20) * 2),
+    }
 }
 
 fn parse_memory(text: &str) -> Result<u64, String> {
-    match parse_size(text)? {
+    match parse_mib(text).map_err(|error| error.to_string())? {
         ..MIN_MEMORY_MIB => Err(format!("the guest needs at least {MIN_MEMORY_MIB}M")),
         mib => Ok(mib),
     }
@@ -171,8 +164,9 @@ mod tests {
     fn memory_needs_a_unit_and_a_workable_size() {
         assert_eq!(parse_memory("512M"), Ok(512));
         assert_eq!(parse_memory("2GiB"), Ok(2048));
+        assert_eq!(parse_memory("1.5G"), Ok(1536));
         assert_eq!(parse_memory("301m"), Ok(302));
-        for bad in ["", "512", "G", "1.5G", "-1G", "64M", "99999999999999G"] {
+        for bad in ["", "512", "G", "2GB", "-1G", "64M", "99999999999999G"] {
             assert!(parse_memory(bad).is_err(), "{bad}");
         }
     }

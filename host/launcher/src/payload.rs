@@ -1,18 +1,20 @@
 //! The image to launch, and the kernel and initrd that it was built for.
 
-use std::fs;
 use std::path::{Path, PathBuf};
+use std::{fs, io};
 
-use anyhow::{Context, Result};
+use anyhow::{Context, Result, ensure};
 use igvm_build::{Contents, Fingerprint};
 
 use super::Options;
 use super::assets::{installed, readable};
-use crate::image::{IMAGE_LIMIT, read};
 
 pub const IMAGE: &str = "vmpl.igvm";
 pub const KERNEL: &str = "vmlinuz";
 pub const INITRD: &str = "initrd";
+
+/// Far more than the parts of an image can add up to, in MiB.
+pub const IMAGE_LIMIT: u64 = 64;
 
 pub struct Payload {
     pub image: PathBuf,
@@ -52,6 +54,22 @@ impl Payload {
     }
 }
 
+/// `limit` is in MiB.
+pub fn read(what: &str, path: &Path, limit: u64) -> Result<Vec<u8>> {
+    let cannot = || format!("cannot read the {what} {}", path.display());
+    let file = fs::File::open(path).with_context(cannot)?;
+    let (mut bytes, mut size) = (Vec::new(), file.metadata().with_context(cannot)?.len());
+    if size < limit << 20 {
+        size = io::copy(&mut io::Read::take(file, limit << 20), &mut bytes).with_context(cannot)?;
+    }
+    ensure!(
+        size < limit << 20,
+        "the {what} {} has {limit} MiB or more",
+        path.display()
+    );
+    Ok(bytes)
+}
+
 pub fn fits(path: &Path, wanted: &Fingerprint) -> bool {
     fs::metadata(path).is_ok_and(|file| file.is_file() && file.len() == wanted.size)
         && fs::read(path).is_ok_and(|bytes| Fingerprint::of(&bytes) == *wanted)
@@ -65,14 +83,6 @@ pub fn search(image: &Path, name: &str, wanted: &Fingerprint) -> Option<PathBuf>
 
 fn first_fit(paths: impl IntoIterator<Item = PathBuf>, wanted: &Fingerprint) -> Option<PathBuf> {
     paths.into_iter().find(|path| fits(path, wanted))
-}
-
-/// The last value of `key` in a kernel command line. A word without `=` has an empty one.
-pub fn parameter<'a>(command_line: &'a str, key: &str) -> Option<&'a str> {
-    let words = command_line.split_whitespace();
-    let pairs = (words.take_while(|&word| word != "--"))
-        .map(|word| word.split_once('=').unwrap_or((word, "")));
-    Some(pairs.filter(|pair| pair.0 == key).last()?.1)
 }
 
 #[cfg(test)]
@@ -89,12 +99,5 @@ mod tests {
         fs::write(&first, "one").unwrap();
         assert_eq!(found(b"one").as_ref(), Some(&first));
         assert_eq!(found(b"two").as_ref(), Some(&second));
-    }
-
-    #[test]
-    fn a_parameter_is_a_whole_word_before_those_of_init() {
-        let line = "root=a rdinit=/init rw root=b=c -- init=x";
-        let values = ["root", "rw", "init"].map(|key| parameter(line, key));
-        assert_eq!(values, [Some("b=c"), Some(""), None]);
     }
 }

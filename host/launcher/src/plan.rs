@@ -1,32 +1,33 @@
-//! Describes a job to the guest's init.
+//! Makes the plan that the guest's init gets.
 
 use std::collections::BTreeMap;
 use std::ffi::{OsStr, OsString};
 use std::path::{Path, PathBuf};
 use std::time::Duration;
 
-use anyhow::{Context, Result, ensure};
+use anyhow::{Context, Result};
 use rustix::fs::Mode;
+use vmpl_files::SYSTEM_PATH;
+use vmpl_wire::plan::{Confinement, Mount, Node, Plan, Stdio};
+use vmpl_wire::{FIRST_OUTPUT, PREFIX};
 
 use super::etc::{Account, Etc};
 use super::options::{Access, Variable};
 use super::shares::Shares;
-use super::toolchain::Variables;
-use super::wire::{self, Launch, Mount, Node};
-use super::{FILES_DIR, Job, Options, PREFIX, SYSTEM_PATH};
+use super::toolchain::{Toolchains, Variables};
+use super::{Confined, EMULATED, Job, Options};
 
 /// With `LC_*`, the caller's variables that reach the guest unasked.
 const PASSED: [&str; 6] = ["TERM", "COLORTERM", "NO_COLOR", "LANG", "LANGUAGE", "TZ"];
-const MAX_FILES_SIZE: usize = 16 << 20;
 
-pub fn describe(
+pub fn make(
     options: &Options,
     job: &Job,
     directory: &Path,
     shares: &Shares,
-    tools: &Variables,
-    stdio: wire::Stdio,
-) -> Result<Launch> {
+    tools: &Toolchains,
+    stdio: Stdio,
+) -> Result<Plan> {
     let mut etc = Etc::gather(Path::new("/etc"), options.network.is_on());
     let account = etc.account(&job.user);
     let etc = etc.nodes.into_iter();
@@ -36,54 +37,55 @@ pub fn describe(
     for (path, target) in &shares.links {
         nodes.insert(path.clone(), Node::Link(target.into()));
     }
-    let size: usize = job.files.iter().map(|(_, bytes)| bytes.len()).sum();
-    ensure!(
-        size <= MAX_FILES_SIZE,
-        "the files to copy into the guest exceed {} MiB",
-        MAX_FILES_SIZE >> 20
-    );
-    for (name, bytes) in &job.files {
-        nodes.insert(Path::new(FILES_DIR).join(name), Node::File(bytes.clone()));
-    }
 
     let mounts = shares.directories.iter().map(|(path, access)| Mount {
         path: path.into(),
         writable: *access == Access::ReadWrite,
     });
-    let outputs = u8::try_from(job.outputs.len()).ok();
+    let confinement = job
+        .confined
+        .as_ref()
+        .map(|it| confinement(it, options, shares));
     let umask = rustix::process::umask(Mode::empty());
     rustix::process::umask(umask);
-    Ok(Launch {
-        argv: [&job.wrapper[..], &job.command].concat(),
-        inner_program: (job.wrapper.first()).and(job.command.first().cloned()),
+    Ok(Plan {
+        command: job.command.clone(),
+        confinement: confinement.transpose()?,
         environment: environment(
             std::env::vars_os(),
-            tools,
+            &tools.variables,
             &options.env,
             &account,
             directory,
         ),
         directory: directory.into(),
         user: job.user.clone(),
+        needs_cgroup: job.needs_cgroup,
         home: account.home.into(),
         umask: umask.bits(),
         mounts: mounts.collect(),
         nodes: nodes.into_iter().map(|(p, n)| (p.into(), n)).collect(),
-        outputs: outputs
-            .filter(|count| count.checked_add(wire::FIRST_OUTPUT).is_some())
-            .context("too many output files")?,
+        toolchains: tools.directories.iter().map(Into::into).collect(),
         stdio,
+        unreadable_stdin: None,
         network: options.network.is_on(),
         kernel_log: options.console.is_some(),
         now: Duration::ZERO,
     })
 }
 
-pub fn shell() -> &'static str {
-    match Path::new("/bin/bash").exists() {
-        true => "/bin/bash",
-        false => "/bin/sh",
-    }
+fn confinement(confined: &Confined, options: &Options, shares: &Shares) -> Result<Confinement> {
+    let mut streams = FIRST_OUTPUT..=u8::MAX;
+    let protected = shares.protected.iter().filter(|it| shares.is_writable(it));
+    Ok(Confinement {
+        sandbox: confined.sandbox.clone(),
+        policy: confined.policy.clone(),
+        outputs: confined
+            .outputs
+            .try_map(|_| streams.next().context("too many output files"))?,
+        protected: protected.map(Into::into).collect(),
+        notice: (!options.kvm).then(|| EMULATED.into()),
+    })
 }
 
 fn environment(

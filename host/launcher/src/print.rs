@@ -9,14 +9,15 @@ use anyhow::{Context, Result};
 
 use super::assets::Assets;
 use super::shares::Shares;
-use super::{Args, machine, network, standalone};
+use super::{Disk, Options, machine, network, standalone};
 
-pub fn print(args: &Args, standalone: bool) -> Result<()> {
-    let (options, assets) = (&args.options, Assets::find(&args.options)?);
+/// `disks` is `None` unless the image starts its own system.
+pub fn print(options: &Options, disks: Option<&[Disk]>) -> Result<()> {
+    let assets = Assets::find(options)?;
     let mut words = vec![assets.emulator.clone().into()];
     let mut next_fd = 3;
-    if standalone {
-        words.extend(standalone::arguments(options, &assets, &args.disk));
+    if let Some(disks) = disks {
+        words.extend(standalone::arguments(options, &assets, disks));
     } else {
         let directory = std::env::current_dir().context("cannot find the working directory")?;
         let shares = Shares::plan(&directory, &options.share)?.directories.len();

@@ -9,14 +9,16 @@ use std::time::{Duration, Instant, SystemTime};
 
 use anyhow::{Result, anyhow, bail, ensure};
 use rustix::process::{Signal, kill_current_process_group};
+use vmpl_process::exit::{self, Exit};
+use vmpl_process::signals::{self, Caught};
+use vmpl_wire::plan::Plan;
+use vmpl_wire::{ANSWER_LIMIT, ToGuest, ToHost, VERSION};
 
 use super::diagnosis::quote;
 use super::link::{Event, Link};
 use super::machine::Machine;
-use super::signals::{self, Caught};
 use super::terminal::{Key, Terminal};
-use super::wire::{ANSWER_LIMIT, Launch, ToGuest, ToHost, Unreadable, VERSION};
-use crate::exit::{self, Exit};
+use super::version_1;
 
 const BOOT_LIMIT: Duration = Duration::from_secs(120);
 /// What mounting the shares and starting the command may add to a time limit.
@@ -37,7 +39,7 @@ pub enum Ending {
 }
 
 enum Phase {
-    Booting(Box<Launch>),
+    Booting(Box<Plan>),
     Launching,
     Running,
     Draining(Exit),
@@ -48,7 +50,7 @@ pub struct Session<'a> {
     link: Link,
     terminal: Option<Terminal>,
     phase: Phase,
-    unreadable: Option<Unreadable>,
+    has_input: bool,
     /// When the phase began, or the command.
     since: Instant,
     pinged: Option<Instant>,
@@ -71,16 +73,15 @@ impl<'a> Session<'a> {
         machine: &'a mut Machine,
         link: Link,
         terminal: Option<Terminal>,
-        launch: Launch,
-        unreadable: Option<Unreadable>,
+        plan: Plan,
         open_outputs: usize,
     ) -> Self {
         Self {
             machine,
             link,
             terminal,
-            phase: Phase::Booting(Box::new(launch)),
-            unreadable,
+            has_input: plan.unreadable_stdin.is_none(),
+            phase: Phase::Booting(Box::new(plan)),
             since: Instant::now(),
             pinged: None,
             killed: None,
@@ -207,17 +208,19 @@ impl<'a> Session<'a> {
 
     fn hear(&mut self, message: ToHost) -> Result<Option<Ending>> {
         self.phase = match (std::mem::replace(&mut self.phase, Phase::Running), message) {
-            (Phase::Booting(mut launch), ToHost::Hello(version)) => {
+            (Phase::Booting(mut plan), ToHost::Hello(version)) => {
                 ensure!(
                     (1..=VERSION).contains(&version),
                     "the image is for another version of vmpl (protocol {version}, not {VERSION})"
                 );
-                launch.now = SystemTime::UNIX_EPOCH.elapsed().unwrap_or_default();
-                self.unreadable.take_if(|_| version < 2);
-                if let Some(kind) = self.unreadable {
-                    self.link.send(ToGuest::UnreadableInput(kind));
+                plan.now = SystemTime::UNIX_EPOCH.elapsed().unwrap_or_default();
+                if version == VERSION {
+                    self.link.send(ToGuest::Plan(plan));
+                } else {
+                    // It always makes a pipe for stdin, which must not stay open for ever.
+                    self.has_input = true;
+                    self.link.send_version_1(version_1::migrate(*plan));
                 }
-                self.link.send(ToGuest::Launch(launch));
                 self.since = Instant::now();
                 Phase::Launching
             }
@@ -227,7 +230,7 @@ impl<'a> Session<'a> {
             (Phase::Launching, ToHost::Started) => {
                 self.since = Instant::now();
                 self.claim_terminal();
-                if self.unreadable.is_none() {
+                if self.has_input {
                     self.link.open_input();
                 }
                 Phase::Running

@@ -4,10 +4,10 @@ use std::collections::{BTreeMap, BTreeSet};
 use std::path::{Path, PathBuf};
 
 use anyhow::{Context, Result, bail, ensure};
+use vmpl_files::repository::{GIT, Repository};
+use vmpl_files::route::Route;
 
 use super::options::{Access, Share};
-use crate::repository::{GIT, Repository};
-use crate::route::Route;
 
 pub const SYSTEM: [&str; 7] = [
     "/usr", "/bin", "/sbin", "/lib", "/lib32", "/lib64", "/libx32",
@@ -265,8 +265,8 @@ fn is_within(path: &Path, parents: &[&str]) -> bool {
 
 /// Whether a share at `path` would hide something that init sets up.
 pub fn belongs_to_guest(path: &Path) -> bool {
-    Path::new(super::PREFIX).starts_with(path)
-        || is_within(path, &[super::PREFIX, "/proc", "/sys", "/dev"])
+    Path::new(vmpl_wire::PREFIX).starts_with(path)
+        || is_within(path, &[vmpl_wire::PREFIX, "/proc", "/sys", "/dev"])
             && !path.starts_with("/dev/shm")
 }
 

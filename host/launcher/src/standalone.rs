@@ -13,15 +13,16 @@ use std::time::{Duration, Instant};
 use anyhow::{Context, Result, ensure};
 use rustix::io::{FdFlags, fcntl_setfd};
 use rustix::process::{Pid, Signal, kill_process, set_parent_process_death_signal};
+use vmpl_files::destinations::Destinations;
+use vmpl_process::exit;
+use vmpl_process::message::say;
 
 use super::assets::{Assets, installed};
 use super::machine::{self, with_properties};
 use super::network::{self, Relay};
 use super::payload::{self, INITRD, Payload};
 use super::{Options, claim_machine_outputs};
-use crate::destinations::Destinations;
-use crate::exit;
-use crate::message::{EMULATED, say};
+use crate::EMULATED;
 
 const TICK: Duration = Duration::from_millis(50);
 
@@ -48,7 +49,7 @@ pub fn takes_orders(payload: &Payload) -> bool {
 }
 
 pub fn has_root(payload: &Payload) -> bool {
-    payload::parameter(&payload.contents.command_line, "root").is_some()
+    vmpl_abi::boot::parameter(&payload.contents.command_line, "root").is_some()
 }
 
 pub fn arguments(options: &Options, assets: &Assets, disks: &[Disk]) -> Vec<OsString> {

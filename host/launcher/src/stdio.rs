@@ -10,11 +10,12 @@ use std::time::Duration;
 use rustix::event::PollFlags;
 use rustix::fs::OFlags;
 use rustix::stdio;
+use vmpl_files::blocking::wait_for;
+use vmpl_wire::plan::Unreadable;
+use vmpl_wire::{self as wire, SCREEN, STDERR, STDOUT};
 
 use super::link::Event;
 use super::terminal::{Key, Terminal, in_background};
-use super::wire::{self, SCREEN, STDERR, STDOUT, Unreadable};
-use crate::blocking::wait_for;
 
 const FOREGROUND_POLL: Duration = Duration::from_millis(100);
 
@@ -28,7 +29,7 @@ pub struct Stdio {
 
 impl Stdio {
     /// Returns the streams, and what init must set up to match them.
-    pub fn take() -> io::Result<(Self, wire::Stdio)> {
+    pub fn take() -> io::Result<(Self, wire::plan::Stdio)> {
         let [input, output, errors] = [stdio::stdin(), stdio::stdout(), stdio::stderr()]
             .map(|fd| fd.try_clone_to_owned().map(File::from));
         let files = [input?, output?, errors?];
@@ -60,7 +61,7 @@ impl Stdio {
         if let Some(terminal) = &terminal {
             outputs.push((SCREEN, terminal.screen()?));
         }
-        let plan = wire::Stdio {
+        let plan = wire::plan::Stdio {
             on_terminal,
             merged,
             terminal: terminal.as_ref().map(Terminal::guest_settings),
@@ -78,7 +79,7 @@ impl Stdio {
 fn unreadable(input: &File) -> io::Result<Option<Unreadable>> {
     let flags = rustix::fs::fcntl_getfl(input)?;
     Ok(
-        if flags & OFlags::RWMODE == OFlags::WRONLY || crate::supervisor::stdin_was_closed() {
+        if flags & OFlags::RWMODE == OFlags::WRONLY || vmpl_process::inherited::stdin_was_closed() {
             Some(Unreadable::WriteOnly)
         } else {
             input.metadata()?.is_dir().then_some(Unreadable::Directory)

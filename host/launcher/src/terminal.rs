@@ -9,8 +9,7 @@ use std::io;
 use std::os::fd::AsFd;
 
 use rustix::termios::{self, LocalModes, OptionalActions, SpecialCodeIndex, Termios};
-
-use super::wire::{SPECIAL_CODES, TerminalSettings, WindowSize};
+use vmpl_wire::plan::{SPECIAL_CODES, TerminalSettings, WindowSize};
 
 /// Restores the terminal when dropped.
 pub struct Terminal {

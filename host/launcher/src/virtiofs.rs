@@ -1,4 +1,4 @@
-//! Runs one file server for each shared directory. Its source is in `file-server/`.
+//! Runs one file server for each shared directory. Its source is in `host/file-server/`.
 
 use std::io::{self, PipeReader, Read, Write};
 use std::os::fd::{AsFd, AsRawFd, OwnedFd};
@@ -9,8 +9,8 @@ use std::time::Duration;
 
 use anyhow::{Context, Result, anyhow};
 use rustix::net::{self, AddressFamily, SocketAddrUnix, SocketFlags, SocketType};
+use vmpl_wire::plan::User;
 
-use super::User;
 use super::diagnosis::last_line;
 use super::helper::{Helper, Tail};
 use super::options::Access;

@@ -25,7 +25,8 @@ pub struct Certificate(pub(crate) x509_cert::Certificate);
 /// One value as DER, or any number as PEM. Text around those, and PEM with another `label`, is skipped.
 pub(crate) fn decode<T: DecodeOwned>(file: &[u8], label: &str) -> Result<Vec<T>, String> {
     let from_der = |der: &[u8]| T::from_der(der).map_err(|error| error.to_string());
-    let blocks = pem::parse_many(&*crate::text(file)).map_err(|error| error.to_string())?;
+    let blocks =
+        pem::parse_many(&*encoding_rs::UTF_8.decode(file).0).map_err(|error| error.to_string())?;
     if blocks.is_empty() {
         return Ok(vec![from_der(file)?]);
     }

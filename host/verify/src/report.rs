@@ -52,6 +52,8 @@ const _: () = assert!(std::mem::offset_of!(Report, reported_tcb) == 0x180);
 const _: () = assert!(std::mem::offset_of!(Report, signature) == SIGNED_SIZE);
 const _: () = assert!(size_of::<Report>() == 0x4a0);
 
+const _: () = assert!(size_of::<Report>() == vmpl_evidence::REPORT_SIZE);
+
 /// Family, model and stepping.
 pub type Cpuid = [u8; 3];
 

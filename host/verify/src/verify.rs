@@ -2,6 +2,8 @@
 
 use std::time::SystemTime;
 
+use sha2::{Digest, Sha512};
+
 use crate::floor::{self, Floor, Floors};
 use crate::report::{KeyKind, Report, Versions};
 use crate::{Certificate, Evidence, Nonce, RevocationList, Tcb, chain};
@@ -158,7 +160,7 @@ fn check_digest(report: &Report, expected: &[[u8; 48]]) -> Finding {
 
 fn check_nonce(report: &Report, evidence: &Evidence, nonce: &Nonce) -> Finding {
     judge(
-        report.report_data == evidence.report_data(nonce),
+        report.report_data == report_data(evidence, nonce),
         "the report was made for this nonce",
         "the report was not made for this nonce",
     )
@@ -263,4 +265,13 @@ fn check_fixes(report: &Report, floor: &Floor, newest: &Floor) -> Finding {
             "memory has no aliases, and the mitigations in force are {in_force:#x}"
         )),
     }
+}
+
+/// What the report in `evidence` holds if it was made for `nonce`.
+fn report_data(evidence: &Evidence, nonce: &Nonce) -> [u8; 64] {
+    if evidence.manifest.is_empty() {
+        return nonce.0;
+    }
+    let hash = Sha512::new_with_prefix(nonce.0).chain_update(&evidence.manifest);
+    hash.finalize().into()
 }

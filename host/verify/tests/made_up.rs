@@ -4,7 +4,7 @@ use std::time::{Duration, UNIX_EPOCH};
 
 use p384::ecdsa::signature::Signer;
 use p384::ecdsa::{Signature, SigningKey};
-use vmpl_attest::{Certificate, Check, Expectations, Finding, Nonce, RevocationList, verify};
+use vmpl_verify::{Certificate, Check, Expectations, Finding, Nonce, RevocationList, verify};
 
 const FILE: &[u8] = include_bytes!("data/made_up.pem");
 // Places in that file.

@@ -2,7 +2,7 @@
 
 use std::time::{Duration, SystemTime, UNIX_EPOCH};
 
-use vmpl_attest::{Certificate, Evidence, Expectations, Finding, Nonce, Tcb, verify};
+use vmpl_verify::{Certificate, Evidence, Expectations, Finding, Nonce, Tcb, verify};
 
 const VCEK: &[u8] = include_bytes!("data/vcek_milan.der");
 const OTHER_VCEK: &[u8] = include_bytes!("data/vcek_turin.der");

@@ -5,16 +5,16 @@
 use std::sync::LazyLock;
 use std::time::{Duration, UNIX_EPOCH};
 
-use vmpl_attest::{Certificate, Evidence, Expectations, Nonce, verify};
+use vmpl_verify::{Certificate, Evidence, Expectations, Nonce, verify};
 
 const FILE: u8 = 0;
 const TABLE: u8 = 1;
 
-const VCEK: &[u8] = include_bytes!("../../common/attest/tests/data/vcek_milan.der");
-const CHAIN: &[u8] = include_bytes!("../../common/attest/tests/data/cert_chain_milan");
+const VCEK: &[u8] = include_bytes!("../../../host/verify/tests/data/vcek_milan.der");
+const CHAIN: &[u8] = include_bytes!("../../../host/verify/tests/data/cert_chain_milan");
 static REPORT: LazyLock<Vec<u8>> = LazyLock::new(|| {
     hex::decode(include_str!(
-        "../../common/attest/tests/data/report_milan.hex"
+        "../../../host/verify/tests/data/report_milan.hex"
     ))
     .unwrap()
 });

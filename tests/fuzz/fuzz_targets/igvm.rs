@@ -19,7 +19,7 @@ use snp_model::platform::Threads;
 use zerocopy::FromZeros;
 
 #[expect(dead_code, reason = "only its processor is needed")]
-#[path = "../../emulator/model/tests/model/rig.rs"]
+#[path = "../../../emulator/model/tests/model/rig.rs"]
 mod rig;
 
 const RAM: usize = 10 << 20;

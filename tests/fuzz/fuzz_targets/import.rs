@@ -28,7 +28,7 @@ libfuzzer_sys::fuzz_target!(init: vmpl_fuzz::sow("import", seeds()), |data: &[u8
 /// Docker's profile, and the examples in the manual.
 fn seeds() -> Vec<Vec<u8>> {
     let root = vmpl_fuzz::repository();
-    let docker = fs::read(root.join("common/import/tests/data/docker.json")).unwrap();
+    let docker = fs::read(root.join("host/import/tests/data/docker.json")).unwrap();
     let manual = fs::read_to_string(root.join("docs/import.md")).unwrap();
     let blocks = manual.split("```").skip(1).step_by(2);
     let examples = blocks.filter_map(|block| Some(block.split_once('\n')?.1.into()));

@@ -4,8 +4,8 @@
 
 use std::sync::mpsc;
 
-use vmpl_cli::boot::streams::Streams;
-use vmpl_cli::boot::wire::{self, Packet, STDIN, STDOUT, ToHost, VERSION};
+use vmpl_wire::streams::Streams;
+use vmpl_wire::{self as wire, Packet, STDIN, STDOUT, ToHost, VERSION};
 
 libfuzzer_sys::fuzz_target!(init: vmpl_fuzz::sow("wire", seeds()), |data: &[u8]| listen(data));
 

@@ -18,7 +18,7 @@ pub fn sow(target: &str, seeds: impl IntoIterator<Item = Vec<u8>>) {
 }
 
 pub fn repository() -> PathBuf {
-    Path::new(HERE).join("..")
+    Path::new(HERE).join("../..")
 }
 
 /// A file below the workspace's target directory.

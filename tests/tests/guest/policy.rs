@@ -41,7 +41,7 @@ pub const KILL: &str = "action = 'kill'";
 pub const MISSPELT: &str = "version = 1\nsyscalls.allow = ['mkdri']";
 const DOCKER: &str = concat!(
     env!("CARGO_MANIFEST_DIR"),
-    "/../common/import/tests/data/docker.json"
+    "/../host/import/tests/data/docker.json"
 );
 /// Runs the rest of the line with an empty /dev.
 pub const WITHOUT_DEVICE: &str = r#"unshare -m sh -c 'mount -t tmpfs none /dev && exec "$@"' -"#;

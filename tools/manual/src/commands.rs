@@ -3,12 +3,12 @@
 use anyhow::{Context, Result};
 use clap::Command;
 use clap_mangen::Man;
-use vmpl_cli::command::{definition, examples};
+use vmpl_command::{Program, examples};
 
 use crate::{Page, RUNNING, roff};
 
 pub fn pages() -> Result<Vec<Page>> {
-    let mut vmpl = definition().disable_help_subcommand(true);
+    let mut vmpl = vmpl_cli::Command::definition().disable_help_subcommand(true);
     // This gives each subcommand its full name.
     vmpl.build();
     let (mut pages, mut commands) = (Vec::new(), vec![&vmpl]);
@@ -41,7 +41,7 @@ fn page(command: &Command) -> Result<Page> {
         body += &roff::from_markdown(table.context("running.md lists no exit status")?);
     }
     body += ".SH EXAMPLES\n";
-    for (purpose, line) in examples::of(path) {
+    for (purpose, line) in examples::of(command, path) {
         body += &format!(".PP\n{}:\n{}", roff::escape(purpose), roff::example(line));
     }
     Ok(Page::new(&path.replace(' ', "-"), 1, &body))

@@ -19,8 +19,8 @@ pub fn run(project: &Project, filter: Option<&str>) -> Result<()> {
     let mut shellcheck = command::new("shellcheck");
     let scripts = [
         ".ci/run",
-        "bench/servers.sh",
-        "xtask/src/test_install/dkms.sh",
+        "tools/bench/servers.sh",
+        "tools/xtask/src/test_install/dkms.sh",
     ];
     shellcheck.args(scripts.map(|script| project.root.join(script)));
     let images = ["svsm-monitor", "proxy-kernel", "broken-proxy"];
@@ -34,7 +34,7 @@ pub fn run(project: &Project, filter: Option<&str>) -> Result<()> {
     // Any directory will do for a dist, where the executable is not run.
     let installer = |arguments| {
         let mut cargo = project.cargo(arguments);
-        cargo.current_dir(project.root.join("installer"));
+        cargo.current_dir(project.root.join("tools/installer"));
         cargo.env("VMPL_DIST", project.root.join("policies"));
         cargo
     };
@@ -56,23 +56,26 @@ pub fn run(project: &Project, filter: Option<&str>) -> Result<()> {
             project.cargo("clippy --workspace --test guest --test compat -- -D warnings"),
         ),
         ("clippy on the images", images),
-        ("rustfmt on fuzz/", fuzz::cargo(project, "fmt --check")?),
         (
-            "clippy on fuzz/",
+            "rustfmt on tests/fuzz/",
+            fuzz::cargo(project, "fmt --check")?,
+        ),
+        (
+            "clippy on tests/fuzz/",
             fuzz::cargo(project, "clippy --no-default-features -- -D warnings")?,
         ),
-        ("rustfmt on installer/", installer("fmt --check")),
+        ("rustfmt on tools/installer/", installer("fmt --check")),
         (
-            "clippy on installer/",
+            "clippy on tools/installer/",
             installer("clippy --all-targets -- -D warnings"),
         ),
-        ("tests of installer/", installer_tests),
-        ("rustfmt on file-server/", server.cargo("fmt --check")),
+        ("tests of tools/installer/", installer_tests),
+        ("rustfmt on host/file-server/", server.cargo("fmt --check")),
         (
-            "clippy on file-server/",
+            "clippy on host/file-server/",
             server.cargo("clippy --release --locked --all-targets -- -D warnings"),
         ),
-        ("tests of file-server/", server_tests),
+        ("tests of host/file-server/", server_tests),
         ("host tests", tests("test --workspace --no-fail-fast")),
         ("guest tests", tests("test --workspace --test guest")),
         ("other people's suites", compat::quick(project, filter)?),

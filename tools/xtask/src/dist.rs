@@ -81,7 +81,7 @@ pub fn build(project: &Project, parts: &[Part]) -> Result<()> {
             "modules/vmpl-shares.ko",
             &built(Part::Shares, "vmpl-shares.ko")?,
         ),
-        ("vmpl/bin/vmpl", &vmpl),
+        ("vmpl/bin/vmpl", &built(Part::Cli, "vmpl-guest")?),
         ("vmpl/lib/libvmpl.so", &library),
     ];
     let initrd = initrd(&image, &kernel, &ours)?;

@@ -1,4 +1,4 @@
-//! Builds `file-server/`, a workspace of its own.
+//! Builds `host/file-server/`, a workspace of its own.
 //!
 //! It is built in a copy in the cache, so that all checkouts share its dependencies. Cargo would take
 //! one checkout's files for another's if they only shared a target directory.
@@ -37,7 +37,7 @@ impl<'a> Build<'a> {
 }
 
 fn source(project: &Project) -> PathBuf {
-    project.root.join("file-server")
+    project.root.join("host/file-server")
 }
 
 pub fn build(project: &Project, out: &Entry) -> Result<()> {

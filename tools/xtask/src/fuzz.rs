@@ -1,4 +1,4 @@
-//! `cargo xtask fuzz`: builds the targets in `fuzz/` as cargo-fuzz would, and runs them.
+//! `cargo xtask fuzz`: builds the targets in `tests/fuzz/` as cargo-fuzz would, and runs them.
 
 use std::process::Command;
 
@@ -31,9 +31,12 @@ pub struct Options {
     seconds: u32,
 }
 
-/// `cargo` in `fuzz/`, with the versions that the workspace has locked.
+/// `cargo` in `tests/fuzz/`, with the versions that the workspace has locked.
 pub fn cargo(project: &Project, arguments: &str) -> Result<Command> {
-    let (dir, lock) = (project.root.join("fuzz"), project.root.join("Cargo.lock"));
+    let (dir, lock) = (
+        project.root.join("tests/fuzz"),
+        project.root.join("Cargo.lock"),
+    );
     let key = Key::default().file(&lock)?.finish();
     let entry = project.work.lock("fuzz")?;
     entry.step("locked", &key, || {
@@ -60,7 +63,8 @@ pub fn run(project: &Project, options: &Options) -> Result<()> {
         .env_remove("CARGO_ENCODED_RUSTFLAGS")
         .env("RUSTFLAGS", FLAGS)
         .build()?;
-        let [corpus, artifacts] = ["corpus", "artifacts"].map(|dir| format!("fuzz/{dir}/{name}/"));
+        let [corpus, artifacts] =
+            ["corpus", "artifacts"].map(|dir| format!("tests/fuzz/{dir}/{name}/"));
         files::create_dir(&project.root.join(&artifacts))?;
 
         eprintln!("xtask: fuzzing {name} for {} s", options.seconds);

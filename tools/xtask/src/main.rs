@@ -66,7 +66,7 @@ enum Task {
         /// Try only these
         ways: Vec<test_install::Way>,
     },
-    /// For the build script of installer/, which must not ask for root
+    /// For the build script of tools/installer/, which must not ask for root
     #[command(hide = true)]
     Embed,
     /// Build, and compare other people's suites unconfined and confined

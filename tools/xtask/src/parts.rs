@@ -13,7 +13,7 @@ use crate::{file_server, files, module, release};
 
 #[derive(Clone, Copy, PartialEq, ValueEnum)]
 pub enum Part {
-    /// The vmpl command and the guest's init
+    /// The vmpl command, the guest's own, and the guest's init
     Cli,
     /// libvmpl.so
     Libvmpl,
@@ -79,14 +79,15 @@ impl Part {
         };
         match self {
             Self::Cli => {
-                cargo("build", "--package vmpl-cli --bin vmpl")?;
+                cargo("build", "--package vmpl-cli --package vmpl-guest --bins")?;
                 // Only the last crate gets the flag, so no dependency is built a second time.
                 cargo(
                     "rustc",
-                    "--package vmpl-cli --bin vmpl-init -- -C target-feature=+crt-static",
+                    "--package vmpl-init -- -C target-feature=+crt-static",
                 )?;
-                strip(&host("vmpl"), "--strip-all", &out)?;
-                strip(&host("vmpl-init"), "--strip-all", &out)
+                ["vmpl", "vmpl-guest", "vmpl-init"]
+                    .iter()
+                    .try_for_each(|name| strip(&host(name), "--strip-all", &out))
             }
             Self::Libvmpl => {
                 cargo("build", "--package libvmpl")?;
@@ -102,7 +103,7 @@ impl Part {
             Self::Module => module("guest-module", "vmpl.ko"),
             Self::Shares => {
                 file_server::build(project, &out)?;
-                module("share-module", "vmpl-shares.ko")
+                module("guest/share-module", "vmpl-shares.ko")
             }
             Self::BadLinux => module("tests/bad-linux", "bad-linux.ko"),
             Self::Emulator => {

@@ -26,7 +26,8 @@ pub struct Project {
 impl Project {
     pub fn locate() -> Result<Self> {
         let root = Path::new(env!("CARGO_MANIFEST_DIR"))
-            .parent()
+            .ancestors()
+            .nth(2)
             .context("no workspace")?;
         // However cargo was configured, it ran us from TARGET/debug.
         let exe = env::current_exe()?;

@@ -6,9 +6,9 @@ use std::path::Path;
 use anyhow::{Context, Result};
 use toml_edit::{Array, DocumentMut, Item, Table, Value};
 use vmpl_policy::{Call, Endpoints, Origin, Policy};
+use vmpl_wire::learned::{Entry, Key, Widened};
 
 use super::list;
-use crate::supervisor::{Entry, Key, Widened};
 
 const BOM: char = '\u{feff}';
 const NEW_POLICY: &str = r#"# Learned by `vmpl policy learn`. It allows whatever the program did, good or bad: read it.
@@ -104,12 +104,12 @@ fn list_of(document: &mut DocumentMut, key: Key) -> Result<&mut Array> {
     list.with_context(|| format!("`{}.{}` is not a list", key.section(), key.name()))
 }
 
-/// The fewest entries that give `policy` all the `lessons`, and what timing may ask for next time.
-pub fn select(policy: &Policy, mut lessons: Vec<Entry>) -> Vec<Entry> {
-    lessons.extend(foreseen(&lessons));
+/// The fewest entries that give `policy` all the `learned`, and what timing may ask for next time.
+pub fn select(policy: &Policy, mut learned: Vec<Entry>) -> Vec<Entry> {
+    learned.extend(foreseen(&learned));
     // The first reason for each, and a directory just before what is in it.
     let mut sorted = BTreeMap::new();
-    for entry in lessons.iter().filter(|entry| lacks(policy, entry)) {
+    for entry in learned.iter().filter(|entry| lacks(policy, entry)) {
         let place = (entry.key, Path::new(&entry.text));
         sorted.entry(place).or_insert(entry);
     }
@@ -133,9 +133,9 @@ pub fn select(policy: &Policy, mut lessons: Vec<Entry>) -> Vec<Entry> {
     needed.collect()
 }
 
-/// The calls that the same run may make next time, beyond those in `lessons`.
-fn foreseen(lessons: &[Entry]) -> Vec<Entry> {
-    let calls = || lessons.iter().filter(|entry| entry.key == Key::Allow);
+/// The calls that the same run may make next time, beyond those in `learned`.
+fn foreseen(learned: &[Entry]) -> Vec<Entry> {
+    let calls = || learned.iter().filter(|entry| entry.key == Key::Allow);
     let seen = |name| calls().any(|entry| entry.text == name);
     let by_chance = [
         (calls().next().is_some(), &BY_CHANCE[..]),
@@ -177,10 +177,10 @@ fn lacks(policy: &Policy, entry: &Entry) -> bool {
 mod tests {
     use super::*;
 
-    fn learn(text: &str, lessons: &[(Key, &str)]) -> String {
+    fn learn(text: &str, learned: &[(Key, &str)]) -> String {
         let text = complete(text).unwrap();
-        let lessons = lessons.iter().map(|&(key, text)| Entry::exact(key, text));
-        let entries = select(&Policy::parse(&text, "p").unwrap(), lessons.collect());
+        let learned = learned.iter().map(|&(key, text)| Entry::exact(key, text));
+        let entries = select(&Policy::parse(&text, "p").unwrap(), learned.collect());
         let text = add(&text, &entries).unwrap();
         Policy::parse(&text, "p").unwrap();
         text
@@ -188,7 +188,7 @@ mod tests {
 
     #[test]
     fn an_entry_that_another_implies_is_left_out() {
-        let lessons = [
+        let learned = [
             (Key::Read, "/a/b"),
             (Key::Read, "/a"),
             (Key::Read, "/ab"),
@@ -199,14 +199,14 @@ mod tests {
             (Key::Exec, "/w/x"),
             (Key::Write, "/w"),
         ];
-        let text = learn("", &lessons).replace(char::is_whitespace, "");
+        let text = learn("", &learned).replace(char::is_whitespace, "");
         let files = r#"[files]read=["/a","/ab",]write=["/w",]exec=["/bin/x","?/w/x",][net]"#;
         assert!(text.contains(files), "{text}");
     }
 
     #[test]
     fn what_the_user_wrote_stays_in_whatever_form() {
-        let lessons = [
+        let learned = [
             (Key::Allow, "read"),
             (Key::Read, "/b"),
             (Key::Connect, "tcp:1"),
@@ -217,7 +217,7 @@ mod tests {
             "version = 1\nfiles = { write = ['/c'] } # inline\nsyscalls.default = 'kill'\n",
             "version = 1\n[[syscalls.rule]]\nnames = ['mkdir'] # no\naction = 'kill'\n",
         ] {
-            let new = learn(old, &lessons);
+            let new = learn(old, &learned);
             let mut rest = new.chars();
             assert!(old.chars().all(|c| rest.any(|it| it == c)), "{new}");
             assert_eq!(
@@ -227,7 +227,7 @@ mod tests {
             let policy = Policy::parse(&new, "p").unwrap();
             assert!(policy.always_allows(Call::from_name("read").unwrap()));
             assert_eq!(policy.files.unwrap().read[0].path, Path::new("/b"));
-            assert_eq!(learn(&new, &lessons), new);
+            assert_eq!(learn(&new, &learned), new);
         }
     }
 

@@ -11,39 +11,45 @@ use std::path::PathBuf;
 use anyhow::{Context, Result};
 use rustix::fs::MemfdFlags;
 use vmpl_policy::{Escaped, Source};
+use vmpl_process::exit;
+use vmpl_process::message::say;
+use vmpl_wire::learned::{self, Entry, Key};
+use vmpl_wire::plan::Mode;
 
-use crate::run;
-use crate::supervisor::{Entry, Key, MAX_LESSONS_SIZE, say};
+use crate::run::{CommonArgs, Place, PolicyFile};
 use target::Target;
 
 const OTHER_SOCKETS: &str = "the program also asked for a socket that is not TCP, UDP or Unix. \
     Only \"any\" in `connect` allows that, and it was not added";
 
 #[derive(clap::Args)]
-pub struct Args {
+pub struct Args<P: Place> {
     /// The policy to write, or to add to
     #[arg(short, long, value_name = "FILE")]
     output: PathBuf,
 
     #[command(flatten)]
-    launch: run::Launch,
+    common: CommonArgs<P>,
 }
 
-pub fn main(args: Args) -> Result<u8> {
+pub fn main<P: Place>(args: Args<P>) -> Result<u8> {
+    args.common.check()?;
     let name = Escaped(&args.output.to_string_lossy()).to_string();
     let context = || format!("cannot write {name}");
     let target = Target::open(&args.output).with_context(context)?;
     let before = target.read().with_context(context)?;
     let source = completed(before.clone(), &name, &target)?;
 
-    let lessons = rustix::fs::memfd_create(c"lessons", MemfdFlags::CLOEXEC);
-    let mut lessons = File::from(lessons.context("cannot make a temporary file")?);
-    let exit = run::learn(args.launch, source, &args.output, lessons.try_clone()?)?;
-    let lessons = read(&mut lessons)?;
+    let learned = rustix::fs::memfd_create(c"learned", MemfdFlags::CLOEXEC);
+    let mut learned = File::from(learned.context("cannot make a temporary file")?);
+    let path = args.output;
+    let (place, mut run) = args.common.prepare(Some(PolicyFile { path, source }))?;
+    run.sandbox.mode = Mode::Learn;
+    run.outputs.learned = Some(learned.try_clone()?.into());
+    let exit = place.start(run)?;
+    let learned = read(&mut learned)?;
     // Where the program never ran, the reason is the only message.
-    if lessons.is_empty()
-        && (crate::exit::FAILURE..=crate::exit::NOT_FOUND).contains(&exit.status())
-    {
+    if learned.is_empty() && (exit::FAILURE..=exit::NOT_FOUND).contains(&exit.status()) {
         return Ok(exit.status());
     }
 
@@ -55,7 +61,7 @@ pub fn main(args: Args) -> Result<u8> {
         ));
     }
     let mut source = completed(now.clone(), &name, &target)?;
-    let mut entries = merge::select(&source.parse()?, lessons);
+    let mut entries = merge::select(&source.parse()?, learned);
     if entries.extract_if(.., |entry| entry.text == "any").count() > 0 {
         say(OTHER_SOCKETS);
     }
@@ -84,7 +90,7 @@ fn completed(bytes: Vec<u8>, name: &str, target: &Target) -> Result<Source> {
 fn read(file: &mut File) -> Result<Vec<Entry>> {
     let mut text = Vec::new();
     file.rewind()?;
-    file.take(MAX_LESSONS_SIZE as u64).read_to_end(&mut text)?;
+    file.take(learned::MAX_SIZE as u64).read_to_end(&mut text)?;
     let lines = text.split_inclusive(|&byte| byte == b'\n');
     let lines = lines.filter(|line| line.ends_with(b"\n"));
     let entries = lines.map(serde_json::from_slice).collect::<Result<_, _>>();

@@ -6,8 +6,7 @@ use std::io::{self, ErrorKind, Read};
 use std::path::{Path, PathBuf};
 
 use rustix::fs::{Access, FlockOperation, Mode, OFlags};
-
-use crate::destinations::replace_in;
+use vmpl_files::destinations::replace_in;
 
 /// One more than a policy may have.
 const MAX_SIZE: u64 = (1 << 20) + 1;

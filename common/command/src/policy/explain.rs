@@ -5,11 +5,9 @@ use std::path::PathBuf;
 use anyhow::{Result, anyhow, ensure};
 use vmpl_filter::{Action, Verdict};
 use vmpl_policy::{
-    Call, Errno, Escaped, Kind, Policy, Source, action_name, parse_number, quote, unknown_argument,
-    unknown_name,
+    Abi, Call, Errno, Escaped, Kind, Policy, Source, action_name, parse_number, quote,
+    unknown_argument, unknown_name,
 };
-
-use crate::supervisor::Abi;
 
 #[derive(clap::Args)]
 pub struct Args {

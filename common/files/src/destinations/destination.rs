@@ -9,23 +9,16 @@ use std::path::{Path, PathBuf};
 
 use rustix::fs::{Access, AtFlags, CWD, Mode, OFlags, ResolveFlags};
 use rustix::io::Errno;
-use vmpl_device::Error;
+use vmpl_error::Error;
 
 use super::{Identity, cannot_write};
 use crate::blocking::Blocking;
-use crate::boot::OUTPUTS_DIR;
 
 const LINKED: &str = "it is reached through a symbolic link, which a confined program could have \
                       left; name the real path";
 
 /// Links to descriptors, and directories of such links.
-const DESCRIPTORS: [&str; 5] = [
-    "/dev/stdout",
-    "/dev/stderr",
-    "/dev/fd",
-    "/proc/self/fd",
-    OUTPUTS_DIR,
-];
+const DESCRIPTORS: [&str; 4] = ["/dev/stdout", "/dev/stderr", "/dev/fd", "/proc/self/fd"];
 const WRITE: OFlags = OFlags::WRONLY.union(OFlags::NOCTTY).union(OFlags::CLOEXEC);
 
 pub struct Destination {
@@ -39,6 +32,8 @@ pub struct Destination {
 enum Target {
     /// A pipe, a device or a file that the caller opened. It is only ever added to.
     Stream(File),
+    /// A pipe to the host, which empties its file when the first line arrives.
+    Relay(File),
     Entry(Entry),
 }
 
@@ -53,6 +48,15 @@ struct Entry {
 }
 
 impl Destination {
+    /// In a guest, the pipe whose other end the launcher copies to the user's file.
+    pub fn relay(pipe: File) -> Self {
+        Self {
+            name: "the stream to the host".into(),
+            identity: None,
+            target: Target::Relay(pipe),
+        }
+    }
+
     pub(super) fn open(path: &Path) -> io::Result<Self> {
         let is_descriptor = |it: &&str| path == *it || path.parent() == Some(it.as_ref());
         let (file, entry) = match DESCRIPTORS.iter().any(is_descriptor) {
@@ -90,18 +94,19 @@ impl Destination {
                     std::fs::read_link(format!("/proc/self/fd/{}", file.as_raw_fd())).ok()?;
                 (Identity::of(&path.metadata().ok()?)? == *identity).then_some(path)
             }
+            Target::Relay(_) => None,
             Target::Entry(entry) => Some(entry.real_path.clone()),
         }
     }
 
     /// Whether the first write throws away what a file holds, here or on the host.
     pub(super) fn is_emptied(&self) -> bool {
-        matches!(self.target, Target::Entry(_)) || self.name.starts_with(OUTPUTS_DIR)
+        !matches!(self.target, Target::Stream(_))
     }
 
     pub(super) fn descriptors(&self) -> Vec<BorrowedFd<'_>> {
         match &self.target {
-            Target::Stream(file) => vec![file.as_fd()],
+            Target::Stream(file) | Target::Relay(file) => vec![file.as_fd()],
             Target::Entry(it) => it
                 .file
                 .iter()
@@ -114,7 +119,7 @@ impl Destination {
     /// Makes sure that there is a file. One that is made here goes again, unless it is written.
     pub(super) fn reserve(&mut self) -> io::Result<&File> {
         match &mut self.target {
-            Target::Stream(file) => Ok(file),
+            Target::Stream(file) | Target::Relay(file) => Ok(file),
             Target::Entry(entry) => entry.reserve(),
         }
     }

@@ -14,7 +14,7 @@ use std::os::unix::ffi::OsStrExt;
 use std::os::unix::fs::{FileTypeExt, MetadataExt};
 use std::path::{Path, PathBuf};
 
-use vmpl_device::Error;
+use vmpl_error::Error;
 
 pub use destination::{Destination, replace_in};
 pub use sink::Sink;

@@ -6,7 +6,7 @@ use std::os::fd::{AsRawFd, RawFd};
 use std::path::PathBuf;
 use std::sync::{Arc, Mutex, MutexGuard};
 
-use vmpl_device::Error;
+use vmpl_error::Error;
 
 use super::{Destination, cannot_write};
 use crate::blocking::Blocking;

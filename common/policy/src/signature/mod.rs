@@ -10,12 +10,11 @@ use std::sync::OnceLock;
 
 use syscalls::x86_64::Sysno;
 
+use crate::Call;
+use crate::call::TABLE_SIZE;
 pub use constants::Constants;
 use constants::NO_CHOICE;
 pub use literal::parse_number;
-
-use crate::Call;
-use crate::call::TABLE_SIZE;
 
 const TABLE: &str = include_str!("table.txt");
 

@@ -9,8 +9,8 @@ use serde::Serialize;
 use vmpl_abi::device::Event;
 use vmpl_policy::Policy;
 
+use super::json::push_line;
 use super::mapper::Files;
-use super::output::push_line;
 use super::task::Task;
 pub use record::Record;
 

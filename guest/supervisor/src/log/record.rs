@@ -2,16 +2,16 @@
 
 use serde::{Serialize, Serializer};
 use vmpl_abi::device::Event;
-use vmpl_policy::{Call, Errno, Origin, Policy};
+use vmpl_policy::{Abi, Call, Errno, Origin, Policy};
+use vmpl_wire::plan::Probe;
 
 use super::Context;
-use crate::supervisor::audit::Refusal;
-use crate::supervisor::decode::{Decoded, Value};
-use crate::supervisor::incident::{Abi, Incident, Outcome, Place, Verdict, Violation};
-use crate::supervisor::mapper::Files;
-use crate::supervisor::probe::Probe;
-use crate::supervisor::text::path_as_unicode;
-use crate::supervisor::uses::{Deed, Use};
+use crate::decode::{Decoded, Value};
+use crate::incident::{Incident, Outcome, Place, Verdict, Violation};
+use crate::mapper::Files;
+use crate::refusal::Refusal;
+use crate::text::path_as_unicode;
+use crate::uses::{FileOp, Use};
 
 #[derive(Serialize)]
 #[serde(tag = "event", rename_all = "lowercase")]
@@ -36,7 +36,7 @@ pub enum Record<'a> {
     },
     File {
         call: Option<&'a str>,
-        access: Deed,
+        access: FileOp,
         path: String,
         #[serde(flatten)]
         refused: Refused,

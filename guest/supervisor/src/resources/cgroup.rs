@@ -11,7 +11,7 @@ use std::{fs, io, thread};
 
 use rustix::io::Errno;
 use rustix::process::{Pid, getpid, test_kill_process};
-use vmpl_device::Error;
+use vmpl_error::Error;
 use vmpl_policy::{Limits, Size};
 
 /// The supervisor's process id follows.
@@ -162,7 +162,9 @@ impl Drop for Cgroup {
 
 /// The top of the hierarchy as we see it, and our own cgroup.
 fn locate() -> io::Result<(PathBuf, PathBuf)> {
-    let top = vmpl_device::mount_points("cgroup2")?.into_iter().next();
+    let top = vmpl_files::mount_table::mount_points("cgroup2")?
+        .into_iter()
+        .next();
     let top = top.ok_or_else(|| io::Error::other("no cgroup2 file system is mounted"))?;
     let memberships = fs::read("/proc/self/cgroup")?;
     let mut lines = memberships.split(|&byte| byte == b'\n');

@@ -2,7 +2,7 @@
 
 use std::path::{Path, PathBuf};
 
-use vmpl_device::{FileAccess, Grant, Ports};
+use vmpl_confine::{FileAccess, Grant, Ports};
 use vmpl_policy::Policy;
 
 use super::{launch, restrictions};

@@ -1,34 +1,17 @@
 //! The files that Linux opens to start a program. Landlock already applies then, so they get rules.
 
-use std::ffi::OsStr;
 use std::fs::File;
-use std::os::unix::ffi::OsStrExt;
 use std::path::{Path, PathBuf};
 
 use elf::abi::{PF_W, PF_X, PT_GNU_STACK, PT_LOAD};
-use rustix::fs::Access;
-use vmpl_device::{Error, FileAccess, Grant, Restrictions};
+use vmpl_confine::{FileAccess, Grant, Restrictions};
+use vmpl_error::Error;
 use vmpl_policy::Escaped;
+use vmpl_process::exec::can_run;
+use vmpl_process::executable::{Executable, MAX_CHAIN};
 
-use crate::supervisor::executable::{Executable, MAX_CHAIN};
-
-/// What `execvp` uses without a `PATH`, and for a file that Linux does not know how to run.
-const DEFAULT_PATH: &str = "/bin:/usr/bin";
+/// What `execvp` runs for a file that Linux does not know how to run.
 const SHELL: &str = "/bin/sh";
-
-/// The file that `execvp` would run.
-pub fn find_program(name: &OsStr, search_path: Option<&OsStr>) -> Option<PathBuf> {
-    if name.as_bytes().contains(&b'/') {
-        return Some(PathBuf::from(name)).filter(|path| can_run(path));
-    }
-    let directories = std::env::split_paths(search_path.unwrap_or(DEFAULT_PATH.as_ref()));
-    let mut candidates = directories.map(|directory| directory.join(name));
-    candidates.find(|path| can_run(path))
-}
-
-fn can_run(path: &Path) -> bool {
-    path.is_file() && rustix::fs::access(path, Access::EXEC_OK).is_ok()
-}
 
 pub(super) fn grant(path: PathBuf) -> Grant {
     Grant {
@@ -127,15 +110,5 @@ mod tests {
             let script = write(directory.path(), "script", &format!("#!{named}\n"));
             assert_eq!(granted(&script), [script.as_str()]);
         }
-    }
-
-    #[test]
-    fn the_search_skips_what_cannot_be_run() {
-        let directory = tempfile::tempdir().unwrap();
-        fs::write(directory.path().join("sh"), "").unwrap();
-        let search_path = format!("{}:/bin", directory.path().display());
-        let found = find_program("sh".as_ref(), Some(search_path.as_ref()));
-        assert_eq!(found, Some(SHELL.into()));
-        assert_eq!(find_program("/usr".as_ref(), None), None);
     }
 }

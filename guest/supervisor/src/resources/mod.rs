@@ -8,25 +8,15 @@ mod paths;
 use std::os::fd::OwnedFd;
 
 use rustix::process::Pid;
-use vmpl_device::{Error, Ports, Restrictions};
+use vmpl_confine::{Ports, Restrictions};
+use vmpl_error::Error;
 use vmpl_policy::{Endpoints, Limits, Policy};
+use vmpl_wire::plan::Mode;
 
 pub use cgroup::Cgroup;
 pub use coverage::Coverage;
-pub use launch::{find_program, prepare_launch};
+pub use launch::prepare_launch;
 pub use paths::check_paths;
-
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub enum Enforcement {
-    Full,
-    /// Only the guards, the limits and the image's policy.
-    Audit,
-}
-
-/// Whether a sandbox under `limits` gets a cgroup.
-pub fn needs_cgroup(limits: &Limits) -> bool {
-    limits.memory.is_some() || limits.tasks.is_some()
-}
 
 pub struct Resources {
     restrictions: Restrictions,
@@ -36,14 +26,17 @@ pub struct Resources {
 }
 
 impl Resources {
-    pub fn prepare(policy: &Policy, enforcement: Enforcement) -> Result<Self, Error> {
+    pub fn prepare(policy: &Policy, mode: Mode) -> Result<Self, Error> {
         check_paths(policy, "")?;
         policy.image().map(|it| check_paths(it, "")).transpose()?;
-        let cgroup = needs_cgroup(&policy.limits).then(|| Cgroup::create(&policy.limits));
+        let cgroup = policy
+            .limits
+            .need_cgroup()
+            .then(|| Cgroup::create(&policy.limits));
         let cgroup = cgroup.transpose()?;
-        let mut restrictions = match enforcement {
-            Enforcement::Full => restrictions(policy),
-            Enforcement::Audit => Restrictions::default(),
+        let mut restrictions = match mode {
+            Mode::Enforce => restrictions(policy),
+            Mode::Audit | Mode::Learn => Restrictions::default(),
         };
         if let Some(image) = policy.image().map(self::restrictions) {
             restrictions.bind(image);

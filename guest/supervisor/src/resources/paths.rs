@@ -7,7 +7,8 @@ use std::path::{Component, Path, PathBuf};
 
 use rustix::fs::{Mode, OFlags};
 use rustix::process::Pid;
-use vmpl_device::{Error, FileAccess, Grant};
+use vmpl_confine::{FileAccess, Grant};
+use vmpl_error::Error;
 use vmpl_policy::{Escaped, Files, PathEntry, Policy};
 
 use super::launch;

@@ -20,8 +20,7 @@ use rustix::fs::{Mode, OFlags};
 use rustix::io::retry_on_intr;
 use rustix::net::{self, AddressFamily, SocketAddrUnix, SocketType};
 use rustix::process::{self, PidfdFlags};
-
-use crate::message::say;
+use vmpl_process::message::say;
 
 /// Where the stub listens.
 #[derive(Clone, Debug, PartialEq)]
@@ -73,7 +72,6 @@ fn private_socket(path: &Path) -> io::Result<OwnedFd> {
 }
 
 /// Leaves a child at the port, which takes the caller's clients to the socket that is returned.
-#[expect(unsafe_code, reason = "this process goes on to become the emulator")]
 fn guarded_port(port: u16) -> io::Result<OwnedFd> {
     let listener = TcpListener::bind((Ipv4Addr::LOCALHOST, port))?;
     // The socket loses its name at once, so that nothing is left behind.
@@ -82,17 +80,15 @@ fn guarded_port(port: u16) -> io::Result<OwnedFd> {
     name.close()?;
 
     let emulator = process::pidfd_open(process::getpid(), PidfdFlags::empty())?;
-    // SAFETY: there is no other thread, so the child may do anything.
-    match unsafe { libc::fork() } {
-        -1 => Err(io::Error::last_os_error()),
-        0 => {
+    match vmpl_process::fork()? {
+        None => {
             drop(socket);
             let stub = format!("/proc/self/fd/{}", file.as_raw_fd());
             // The threads still deliver the emulator's last words.
             thread::scope(|scope| guard(scope, listener, &emulator, &stub));
             std::process::exit(0)
         }
-        _ => Ok(socket),
+        Some(_) => Ok(socket),
     }
 }
 

@@ -13,11 +13,11 @@ use anyhow::{Context, Result};
 use clap::builder::{OsStringValueParser, TypedValueParser};
 use rustix::fs::Mode;
 use rustix::process::umask;
+use vmpl_files::destinations::Destinations;
+use vmpl_launcher::machine::{output_files, with_properties};
+use vmpl_launcher::options::{parse_mib, parse_property};
 
 use self::gdb::Stub;
-use crate::boot::machine::{output_files, with_properties};
-use crate::boot::options::{parse_property, parse_size};
-use crate::destinations::Destinations;
 
 #[derive(clap::Args)]
 pub struct Args {
@@ -30,7 +30,7 @@ pub struct Args {
     cpus: u8,
 
     /// Memory of the guest, such as 64M or 2G
-    #[arg(long, value_name = "SIZE", default_value = "1G", value_parser = parse_size)]
+    #[arg(long, value_name = "SIZE", default_value = "1G", value_parser = parse_mib)]
     memory: u64,
 
     /// Wait for gdb before the first instruction, on a Unix socket or a port of 127.0.0.1
@@ -58,7 +58,7 @@ pub struct Args {
 
 /// Becomes the emulator, so that signals and the exit status are its own.
 pub fn main(args: Args) -> Result<u8> {
-    let emulator = crate::boot::assets::emulator()?;
+    let emulator = vmpl_launcher::assets::emulator()?;
     monitors::check(&args.qemu)?;
     let image = args.image.metadata();
     image.with_context(|| format!("cannot read {}", args.image.display()))?;

@@ -9,9 +9,9 @@ use etherparse::icmpv4::DestUnreachableHeader;
 use etherparse::{
     EtherType, Ethernet2Header, Icmpv4Type, IpNumber, Ipv4Header, PacketBuilder, TcpHeaderSlice,
 };
+use vmpl_wire::slirp::GATEWAY;
 
 use super::rules::Service;
-use crate::boot::wire::slirp::GATEWAY;
 
 /// The unit of fragments. The first one holds the ports, and an ICMP error quotes as much.
 const BLOCK: usize = 8;
@@ -109,7 +109,7 @@ pub mod tests {
     use proptest::prelude::*;
 
     use super::*;
-    use crate::boot::wire::slirp::GUEST;
+    use vmpl_wire::slirp::GUEST;
 
     // Offsets in a frame.
     const ETHER_TYPE: usize = 12;

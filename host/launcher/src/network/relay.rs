@@ -128,7 +128,7 @@ mod tests {
 
     use super::super::frame::tests::datagram;
     use super::*;
-    use crate::boot::wire::slirp::{GATEWAY, RESOLVER};
+    use vmpl_wire::slirp::{GATEWAY, RESOLVER};
 
     /// Both ends are this test's, and there is no network behind them.
     #[test]

@@ -5,7 +5,7 @@ use std::net::{Ipv4Addr, SocketAddrV4};
 use std::num::NonZeroU16;
 use std::str::FromStr;
 
-use crate::boot::wire::slirp::{GATEWAY, NETMASK, RESOLVER};
+use vmpl_wire::slirp::{GATEWAY, NETMASK, RESOLVER};
 
 const DNS: u16 = 53;
 const DHCP: u16 = 67;

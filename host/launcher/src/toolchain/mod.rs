@@ -5,7 +5,6 @@
 
 mod installation;
 mod pyenv;
-mod rights;
 #[cfg(test)]
 mod tests;
 
@@ -13,13 +12,14 @@ use std::collections::BTreeMap;
 use std::ffi::{OsStr, OsString};
 use std::path::{Path, PathBuf};
 
+use vmpl_files::SYSTEM_PATH;
+use vmpl_files::route::Route;
+use vmpl_process::exec::find_program;
+use vmpl_process::executable::{Executable, MAX_CHAIN};
+use vmpl_wire::PREFIX;
+
 use self::installation::{CELLAR, Installation, Kind};
-pub use self::rights::admit;
 use super::shares::{Shares, belongs_to_guest};
-use super::{PREFIX, SYSTEM_PATH};
-use crate::route::Route;
-use crate::supervisor::executable::{Executable, MAX_CHAIN};
-use crate::supervisor::resources::find_program;
 
 /// Each passes to the guest if the directory that it names does.
 const ACTIVATED: [&str; 2] = ["VIRTUAL_ENV", "CONDA_PREFIX"];

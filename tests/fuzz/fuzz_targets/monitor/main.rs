@@ -5,14 +5,14 @@
 
 #![no_main]
 
-#[path = "../../../svsm-monitor/tests/monitor/host.rs"]
+#[path = "../../../../svsm-monitor/tests/monitor/host.rs"]
 mod host;
 mod linux;
 #[expect(dead_code, reason = "the tests use more of it")]
-#[path = "../../../svsm-monitor/tests/monitor/machine.rs"]
+#[path = "../../../../svsm-monitor/tests/monitor/machine.rs"]
 mod machine;
 #[expect(dead_code, reason = "the tests use more of it")]
-#[path = "../../../svsm-monitor/tests/monitor/psp.rs"]
+#[path = "../../../../svsm-monitor/tests/monitor/psp.rs"]
 mod psp;
 mod replay;
 

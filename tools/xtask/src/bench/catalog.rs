@@ -78,7 +78,7 @@ impl fmt::Display for Config {
 #[derive(Clone, Copy, PartialEq, Eq)]
 pub enum Place {
     Inside,
-    /// Outside, with the port of this server of `bench/servers.sh`, which runs inside.
+    /// Outside, with the port of this server of `tools/bench/servers.sh`, which runs inside.
     ClientOf(&'static str),
     /// Outside, with a command that starts an empty sandbox.
     Launching,

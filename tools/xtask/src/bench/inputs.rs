@@ -52,7 +52,7 @@ impl Inputs {
             .transpose()?;
 
         let work = project.work.lock("bench")?;
-        let (sources, out) = (project.root.join("bench"), work.path("bench"));
+        let (sources, out) = (project.root.join("tools/bench"), work.path("bench"));
         let key = Key::default().tree(&sources)?.bytes(&name).finish();
         work.step("programs", &key, || {
             files::remove(&out)?;

@@ -1,4 +1,4 @@
-//! Takes the samples, by the protocol in `bench/work.c`.
+//! Takes the samples, by the protocol in `tools/bench/work.c`.
 
 use std::collections::BTreeMap;
 use std::net::{Ipv4Addr, TcpListener};

@@ -1,6 +1,6 @@
 //! `cargo xtask bench`: what confinement costs, beside the alternatives.
 //!
-//! The workloads themselves are the C programs in `bench/`. docs/performance.md has the method.
+//! The workloads themselves are the C programs in `tools/bench/`. docs/performance.md has the method.
 
 mod catalog;
 mod chart;

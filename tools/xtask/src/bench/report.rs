@@ -339,7 +339,7 @@ mod tests {
     #[test]
     fn the_docs_have_a_region_for_every_section() {
         let names = "machine times counts projection slices targets boot cold footprint";
-        let page = include_str!("../../../docs/performance.md");
+        let page = include_str!("../../../../docs/performance.md");
         splice(page, &Vec::from_iter(names.split(' ').map(section))).unwrap();
     }
 

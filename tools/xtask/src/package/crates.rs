@@ -11,8 +11,10 @@ use crate::files;
 use crate::project::Project;
 
 const EMULATOR: &str = "snp-model";
-const SHIPPED: [&str; 5] = [
+const SHIPPED: [&str; 7] = [
     "vmpl-cli",
+    "vmpl-guest",
+    "vmpl-init",
     "libvmpl",
     "svsm-monitor",
     "proxy-kernel",
@@ -48,7 +50,7 @@ pub fn of_vmpl(project: &Project) -> Result<String> {
 }
 
 pub fn of_file_server(project: &Project) -> Result<String> {
-    let manifest = project.root.join("file-server/Cargo.toml");
+    let manifest = project.root.join("host/file-server/Cargo.toml");
     let mut crates = linked(project, &manifest, &["vmpl-virtiofsd"])?;
     crates.retain(|found| found.manifest_path != manifest);
     notice(&crates)

@@ -22,7 +22,7 @@ pub fn build(stage: &Entry, built_using: &str, time: &str) -> Result<PathBuf> {
         kib += root.join(name).metadata()?.len().div_ceil(1024);
     }
     let control = expand(
-        include_str!("control"),
+        include_str!("../../../packaging/control"),
         &[
             ("SIZE", &kib.to_string()),
             ("DEPENDS", &depends(stage, &root, &names)?),

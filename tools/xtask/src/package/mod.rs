@@ -105,7 +105,7 @@ fn fill(project: &Project, prefix: &Path) -> Result<()> {
     files::mirror(&project.root.join("guest-module"), &dkms, module::is_source)?;
     files::write(
         &dkms.join("dkms.conf"),
-        expand(include_str!("dkms.conf"), &[]),
+        expand(include_str!("../../../packaging/dkms.conf"), &[]),
     )
 }
 

@@ -29,7 +29,7 @@ pub fn write(project: &Project, doc: &Path) -> Result<String> {
     let glibc = glibc(&licences.join("glibc"))?;
 
     let text = expand(
-        include_str!("copyright"),
+        include_str!("../../../packaging/copyright"),
         &[
             ("SOURCE", SOURCE),
             ("QEMU", qemu.trim()),

@@ -77,7 +77,10 @@ impl Trial<'_> {
         let units = root.join("etc/systemd/system");
         files::write(&units.join("trial.service"), SERVICE)?;
         symlink("/dev/null", units.join("serial-getty@.service"))?;
-        let script = self.project.root.join("xtask/src/test_install/dkms.sh");
+        let script = self
+            .project
+            .root
+            .join("tools/xtask/src/test_install/dkms.sh");
         files::copy(&script, &root.join("dkms.sh"))
     }
 

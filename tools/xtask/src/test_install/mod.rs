@@ -132,7 +132,7 @@ impl Trial<'_> {
         let log = self.scratch.run("running cargo install", &mut install)?;
         ensure!(
             log.contains(&format!("Installed package `vmpl v{VERSION} ")),
-            "installer/Cargo.toml does not have the version {VERSION}"
+            "tools/installer/Cargo.toml does not have the version {VERSION}"
         );
         outside.close()?;
         self.runs()?;

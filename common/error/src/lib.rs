@@ -1,3 +1,5 @@
+//! The error of whatever may run for `libvmpl.so`, whose callers get an errno.
+
 use std::{fmt, io};
 
 /// A failure, as an errno for C callers and as a sentence for people.

@@ -1,0 +1,11 @@
+//! Starting and ending a process as the user's shell would expect, on a host or in a guest.
+
+pub mod exec;
+pub mod executable;
+pub mod exit;
+mod fork;
+pub mod inherited;
+pub mod message;
+pub mod signals;
+
+pub use fork::{exit_child, fork};

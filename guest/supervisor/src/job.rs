@@ -1,0 +1,80 @@
+//! `vmpl run`, once it has reached the guest: from the plan to a sandbox with the program in it.
+
+use std::ffi::OsString;
+use std::os::fd::RawFd;
+use std::path::PathBuf;
+
+use anyhow::Context;
+use vmpl_files::destinations::Sink;
+use vmpl_policy::{ExecuteOnly, Policy};
+use vmpl_process::exit::Exit;
+use vmpl_process::message::say;
+use vmpl_wire::plan::{self, Mode, Outputs};
+
+use super::program::Program;
+use super::{Supervisor, resources};
+
+const AUDITING: &str = "audit: the policy is not enforced, but for its guards and limits";
+const LEARNING: &str = "learning: nothing is enforced but the guards and the policy's limits";
+const BOUND: &str = "the image's policy is enforced all the same";
+const SHARE_ADVICE: &str = ". If it is the host's, show it to the guest with --share";
+
+pub struct Job {
+    pub command: Vec<OsString>,
+    pub policy: Policy,
+    pub sandbox: plan::Sandbox,
+    pub outputs: Outputs<Sink>,
+    pub keep_fds: Vec<RawFd>,
+    /// What the program must not change, besides repositories.
+    pub protected: Vec<PathBuf>,
+    pub origin: Origin,
+}
+
+/// Where `vmpl run` was typed, which decides who protects the user's files.
+pub enum Origin {
+    /// The module does, and with them the repositories in this work tree.
+    Guest { work_tree: Option<PathBuf> },
+    /// The host's file servers do, and we only explain their refusals.
+    Host { notice: Option<String> },
+}
+
+impl Job {
+    pub fn run(self) -> anyhow::Result<Exit> {
+        let (mut policy, options) = (self.policy, self.sandbox);
+        let (name, args) = self.command.split_first().context("no program to run")?;
+        let program = Program {
+            name: name.clone(),
+            args: args.into(),
+            keep_fds: self.keep_fds,
+            variables: options.variables.clone(),
+        };
+        // A read of protected code cannot be let through. Learning must meet it, as the next run will.
+        let for_audit = (options.mode == Mode::Audit).then_some(ExecuteOnly::Off);
+        if let Some(mode) = options.execute_only.or(for_audit) {
+            policy.code.execute_only = mode;
+        }
+        if let Origin::Host { .. } = self.origin {
+            resources::check_paths(&policy, SHARE_ADVICE)?;
+        }
+
+        let mut supervisor = Supervisor::new(policy, &options, self.outputs, program.path())?;
+        match self.origin {
+            Origin::Guest { work_tree } => {
+                supervisor.protect(&self.protected)?;
+                work_tree.map_or(Ok(()), |top| supervisor.protect_work_tree(&top))?;
+            }
+            Origin::Host { notice } => {
+                supervisor.explain_the_hosts_refusals(&self.protected)?;
+                notice.into_iter().for_each(say);
+            }
+        }
+        let notice = match options.mode {
+            Mode::Enforce => None,
+            Mode::Audit => Some(AUDITING),
+            Mode::Learn => Some(LEARNING),
+        };
+        let bound = notice.and(supervisor.policy.image()).map(|_| BOUND);
+        notice.into_iter().chain(bound).for_each(say);
+        supervisor.run(&program, options.time_limit)
+    }
+}

@@ -1,0 +1,57 @@
+//! `vmpl boot`: a guest in which a command runs unconfined, as root.
+
+use std::ffi::OsString;
+use std::path::Path;
+
+use anyhow::Result;
+use clap::builder::{OsStringValueParser, TypedValueParser};
+use vmpl_launcher::{Disk, Job, Options};
+use vmpl_process::exit::Exit;
+
+#[derive(clap::Args)]
+pub struct Args {
+    /// The program and its arguments [default: a shell]
+    #[arg(value_name = "CMD", trailing_var_arg = true)]
+    command: Vec<OsString>,
+
+    /// Let the image start its own system, with its serial console here; Ctrl-A x ends it
+    #[arg(long, conflicts_with_all = ["command", "share", "env"])]
+    standalone: bool,
+
+    /// Attach a raw disk image, as /dev/vda and so on; implies --standalone
+    #[arg(long, value_name = "FILE[:ro]", conflicts_with_all = ["command", "share", "env"])]
+    #[arg(value_parser = OsStringValueParser::new().map(Disk::parse))]
+    disk: Vec<Disk>,
+
+    /// Print the QEMU command, and start nothing
+    #[arg(long)]
+    print: bool,
+
+    #[command(flatten)]
+    options: Options,
+}
+
+pub fn main(args: Args) -> Result<u8> {
+    let disks = (args.standalone || !args.disk.is_empty()).then_some(&args.disk[..]);
+    if args.print {
+        return vmpl_launcher::print(&args.options, disks).map(|()| 0);
+    }
+    if let Some(disks) = disks {
+        return vmpl_launcher::run_standalone(&args.options, disks);
+    }
+    let job = Job {
+        command: match args.command.is_empty() {
+            true => vec![shell().into()],
+            false => args.command,
+        },
+        ..Job::default()
+    };
+    vmpl_launcher::run(&args.options, job, Default::default()).map(Exit::conclude)
+}
+
+fn shell() -> &'static str {
+    match Path::new("/bin/bash").exists() {
+        true => "/bin/bash",
+        false => "/bin/sh",
+    }
+}

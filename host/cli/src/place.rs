@@ -1,0 +1,90 @@
+//! `vmpl run`: confines the command in a new guest, or on the spot if this is a guest already.
+
+use std::os::fd::RawFd;
+use std::time::Duration;
+
+use anyhow::{Result, ensure};
+use vmpl_command::run::{Place, Run};
+use vmpl_guest::Here;
+use vmpl_launcher::options::Access;
+use vmpl_launcher::{Confined, Job, Options};
+use vmpl_process::exit::Exit;
+use vmpl_wire::plan::User;
+
+/// How long after its time limit the guest's supervisor may take to sum up.
+const GRACE: Duration = Duration::from_secs(10);
+
+#[derive(clap::Args)]
+pub struct Anywhere {
+    #[command(flatten)]
+    guest: Options,
+}
+
+impl Anywhere {
+    /// `None` outside a guest.
+    fn here(&self) -> Result<Option<Here>> {
+        if !vmpl_device::in_snp_guest() {
+            return Ok(None);
+        }
+        let mut rest = self.guest.clone();
+        let (timeout, shares) = (rest.timeout.take(), std::mem::take(&mut rest.share));
+        let are_writable = shares.iter().all(|it| it.access == Access::ReadWrite);
+        ensure!(rest == Options::default() && are_writable, Here::ONLY_THESE);
+        let share = shares.into_iter().map(|it| it.path).collect();
+        Ok(Some(Here { timeout, share }))
+    }
+}
+
+impl Place for Anywhere {
+    fn check(&self, keep_fds: &[RawFd]) -> Result<()> {
+        if let Some(here) = self.here()? {
+            return here.check(keep_fds);
+        }
+        ensure!(
+            keep_fds.iter().all(|&fd| fd <= 2),
+            "--keep-fd cannot pass a descriptor into an emulated machine; use it under `vmpl boot`"
+        );
+        Ok(())
+    }
+
+    fn start(self, run: Run) -> Result<Exit> {
+        match self.here()? {
+            Some(here) => here.start(run),
+            None => in_new_guest(self.guest, run),
+        }
+    }
+}
+
+fn in_new_guest(mut guest: Options, mut run: Run) -> Result<Exit> {
+    // The machine's own limit would take the summary and the end of the log with it.
+    run.sandbox.time_limit = guest.timeout;
+    guest.timeout = guest.timeout.map(|limit| limit.saturating_add(GRACE));
+
+    let variables = guest.env.iter().filter_map(|variable| {
+        let value = variable
+            .value
+            .clone()
+            .or_else(|| std::env::var_os(&variable.name))?;
+        Some((variable.name.clone(), value))
+    });
+    run.sandbox.variables = variables.collect();
+    // Init looks for the program there. The supervisor runs nothing else by name.
+    guest.env.retain(|variable| variable.name == "PATH");
+
+    let (path, policy) = run
+        .policy_file
+        .map(|it| (it.path, it.source.into()))
+        .unzip();
+    let job = Job {
+        command: run.command,
+        confined: Some(Confined {
+            sandbox: run.sandbox,
+            policy,
+            outputs: run.outputs,
+            protected: Vec::from_iter(path),
+        }),
+        user: User::caller()?,
+        needs_cgroup: run.policy.limits.need_cgroup(),
+    };
+    vmpl_launcher::run(&guest, job, run.destinations)
+}
