@@ -1,13 +1,7 @@
 //! A syscall, and those that the proxy can answer from what the module has told it.
 
+use syscalls::x86_64::Sysno;
 use vmpl_abi::run::{Gprs, MODE_ANSWER, Setting};
-
-const GETPID: u32 = 39;
-const GETUID: u32 = 102;
-const GETGID: u32 = 104;
-const GETEUID: u32 = 107;
-const GETEGID: u32 = 108;
-const GETTID: u32 = 186;
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub struct Call {
@@ -37,13 +31,13 @@ impl Call {
     /// Only ids that no other task can change. The parent's is not one of them.
     pub fn answer(&self, setting: &Setting) -> Option<u64> {
         let ids = &setting.ids;
-        let id = match self.number {
-            GETPID => ids.pid,
-            GETTID => ids.tid,
-            GETUID => ids.uid,
-            GETEUID => ids.euid,
-            GETGID => ids.gid,
-            GETEGID => ids.egid,
+        let id = match Sysno::new(self.number as usize)? {
+            Sysno::getpid => ids.pid,
+            Sysno::gettid => ids.tid,
+            Sysno::getuid => ids.uid,
+            Sysno::geteuid => ids.euid,
+            Sysno::getgid => ids.gid,
+            Sysno::getegid => ids.egid,
             _ => return None,
         };
         (setting.mode & MODE_ANSWER != 0).then_some(id.into())

@@ -1,11 +1,12 @@
-//! The events of one stay, which reach the module together.
+//! The events of one slice, which reach the module together.
 
+use syscalls::x86_64::Sysno;
 use vmpl_abi::device::{ACTION_PROBE, Event};
 use vmpl_abi::run::{EVENT_CAPACITY, MODE_INSPECT, MODE_INSPECT_SOCKET, MODE_TALLY};
 use zerocopy::FromZeros;
 
 /// libc tries some kinds of socket unasked, and the supervisor must tell those from the program's.
-const SOCKET: u32 = 41;
+const SOCKET: u32 = Sysno::socket as u32;
 
 pub struct Batch {
     events: [Event; EVENT_CAPACITY],
@@ -39,7 +40,7 @@ impl Batch {
     /// `event` has a count of 1.
     pub fn add(&mut self, event: Event) {
         let mut earlier = self.events[..self.length].iter_mut();
-        let twin = if self.mode & MODE_TALLY != 0 {
+        let same = if self.mode & MODE_TALLY != 0 {
             let socket = |it: &Event| (it.number == SOCKET).then(|| [0, 1, 2].map(|n| it.args[n]));
             let kind = |it: &Event| (it.action, it.number, it.rule, socket(it));
             earlier.find(|it| kind(it) == kind(&event))
@@ -47,8 +48,8 @@ impl Batch {
             let last = earlier.next_back();
             last.filter(|last| Event { count: 1, ..**last } == event)
         };
-        match twin {
-            Some(twin) => twin.count = twin.count.saturating_add(1),
+        match same {
+            Some(same) => same.count = same.count.saturating_add(1),
             None => {
                 self.events[self.length] = event;
                 self.length += 1;

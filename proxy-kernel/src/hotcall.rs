@@ -9,7 +9,7 @@ use crate::{Call, Served};
 /// Pauses in which a worker that runs at all takes a call. The host may have stopped its vCPU.
 const PATIENCE: u32 = 2048;
 
-/// The slot that the task has been lent. It is a trait so that a model checker can stand in.
+/// The slot that the task has been given. It is a trait so that a model checker can stand in.
 pub trait Slot {
     fn state(&self, order: Ordering) -> u32;
     fn set_state(&self, state: u32, order: Ordering);

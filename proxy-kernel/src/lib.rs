@@ -1,5 +1,10 @@
 //! The kernel that runs confined programs at VMPL2 and VMPL3.
 //!
+//! It protects Linux from the program: no syscall reaches Linux that the compiled policy has not allowed.
+//! It judges registers alone and never reads the program's memory, so another thread cannot change a call
+//! after its verdict. If it is taken over, the syscall policy of every sandbox on its level is void. The
+//! RMP still keeps it from the memory of Linux, the monitor and the other level.
+//!
 //! This library decides what becomes of each syscall and exception. `src/image` is the CPU that it
 //! decides for.
 
@@ -11,20 +16,18 @@ mod events;
 pub mod hotcall;
 pub mod pool;
 
+use syscalls::x86_64::Sysno;
 use vmpl_abi::device::{ACTION_ALLOW, ACTION_DENY, ACTION_KILL, ACTION_LOG, ACTION_PROBE, Event};
 use vmpl_abi::run::{
     EXIT_EXCEPTION, EXIT_HOTCALL, EXIT_KILL, EXIT_SYSCALL, EXIT_YIELD, Exit, MODE_TRACE, Regs,
     Setting,
 };
+pub use vmpl_bare_metal::exception::{DEBUG, Exception, GENERAL_PROTECTION, PAGE_FAULT, Stop};
 use vmpl_filter::{Action, Filter, Verdict};
 use zerocopy::FromZeros;
 
 pub use call::{Call, Served};
 use events::Batch;
-
-pub const DEBUG: u8 = 1;
-pub const GENERAL_PROTECTION: u8 = 13;
-pub const PAGE_FAULT: u8 = 14;
 
 const FAULT_ON_FETCH: u64 = 1 << 4;
 const DR6_SINGLE_STEP: u64 = 1 << 14;
@@ -32,46 +35,28 @@ const DR6_SINGLE_STEP: u64 = 1 << 14;
 const SINGLE_STEP: u64 = 1 << 8;
 const RESUME: u64 = 1 << 16;
 
-/// Linux answers a jump to one of these addresses with a syscall: gettimeofday, time and getcpu.
-const VSYSCALLS: [(u64, u32); 3] = [
-    (0xffff_ffff_ff60_0000, 96),
-    (0xffff_ffff_ff60_0400, 201),
-    (0xffff_ffff_ff60_0800, 309),
+/// Linux answers a jump to one of these addresses with a syscall, which must be judged like any other.
+const VSYSCALLS: [(u64, Sysno); 3] = [
+    (0xffff_ffff_ff60_0000, Sysno::gettimeofday),
+    (0xffff_ffff_ff60_0400, Sysno::time),
+    (0xffff_ffff_ff60_0800, Sysno::getcpu),
 ];
 
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub struct Exception {
-    pub vector: u8,
-    pub error_code: u64,
-    /// CR2 or DR6.
-    pub address: u64,
+const REFUSED: Exception = Exception {
+    vector: GENERAL_PROTECTION,
+    error_code: 0,
+    address: 0,
+};
+
+fn vsyscall(exception: Exception) -> Option<u32> {
+    let fetch = exception.vector == PAGE_FAULT && exception.error_code & FAULT_ON_FETCH != 0;
+    let found = VSYSCALLS
+        .iter()
+        .find(|&&(address, _)| fetch && address == exception.address);
+    found.map(|&(_, call)| call as u32)
 }
 
-impl Exception {
-    const REFUSED: Self = Self {
-        vector: GENERAL_PROTECTION,
-        error_code: 0,
-        address: 0,
-    };
-
-    fn vsyscall(self) -> Option<u32> {
-        let fetch = self.vector == PAGE_FAULT && self.error_code & FAULT_ON_FETCH != 0;
-        let found = VSYSCALLS
-            .iter()
-            .find(|&&(address, _)| fetch && address == self.address);
-        found.map(|&(_, number)| number)
-    }
-}
-
-/// Why the program is no longer running.
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub enum Stop {
-    Syscall,
-    Exception(Exception),
-    Tick,
-}
-
-/// One stay of a task in the level, and the events that it caused.
+/// A task's time in the level, from one entry to the next exit, and the events that it caused.
 pub struct Slice<'a> {
     filter: Option<Filter<'a>>,
     setting: &'a Setting,
@@ -140,12 +125,12 @@ impl<'a> Slice<'a> {
         if exception.vector == DEBUG && self.take_probe(&mut exception.address, regs) {
             return None;
         }
-        if let Some(number) = exception.vsyscall() {
+        if let Some(number) = vsyscall(exception) {
             let args = Call::of(&regs.gprs).args;
             match self.judge(&Call { number, args }, regs.rip) {
                 Action::Allow | Action::Log => {}
                 // Returning an errno would mean popping the program's stack, which we never touch.
-                Action::Deny(_) => exception = Exception::REFUSED,
+                Action::Deny(_) => exception = REFUSED,
                 Action::Kill => return Some(self.exit(EXIT_KILL)),
             }
         }

@@ -4,17 +4,21 @@
 
 use core::ops::Range;
 
+use linux_raw_sys::general::{
+    MAP_ANONYMOUS, MAP_PRIVATE, MREMAP_MAYMOVE, PROT_NONE, PROT_READ, PROT_WRITE,
+};
+use syscalls::x86_64::Sysno;
 use vmpl_abi::pool::Pool;
 
 use crate::Call;
 
-const MMAP: u32 = 9;
-const MPROTECT: u32 = 10;
-const MUNMAP: u32 = 11;
-const MREMAP: u32 = 25;
+const MMAP: u32 = Sysno::mmap as u32;
+const MPROTECT: u32 = Sysno::mprotect as u32;
+const MUNMAP: u32 = Sysno::munmap as u32;
+const MREMAP: u32 = Sysno::mremap as u32;
 
-const PRIVATE_ANONYMOUS: u64 = 0x22;
-const MAY_MOVE: u64 = 1;
+const PRIVATE_ANONYMOUS: u64 = (MAP_PRIVATE | MAP_ANONYMOUS) as u64;
+const MAY_MOVE: u64 = MREMAP_MAYMOVE as u64;
 const PAGE_SIZE: u64 = 4096;
 /// Linux's interrupts wait while one call zeroes or copies this many pages.
 const MOST_AT_ONCE: usize = 512;
@@ -28,10 +32,11 @@ pub enum Protection {
 
 impl Protection {
     fn new(bits: u64) -> Option<Self> {
-        match bits {
-            0 => Some(Self::None),
-            1 => Some(Self::Read),
-            3 => Some(Self::ReadWrite),
+        const READ_WRITE: u32 = PROT_READ | PROT_WRITE;
+        match bits.try_into().ok()? {
+            PROT_NONE => Some(Self::None),
+            PROT_READ => Some(Self::Read),
+            READ_WRITE => Some(Self::ReadWrite),
             _ => None,
         }
     }
@@ -57,12 +62,12 @@ pub struct Allocator<P> {
 }
 
 impl<P: Pages> Allocator<P> {
-    pub fn new(loan: &Pool, pages: P) -> Self {
+    pub fn new(range: &Pool, pages: P) -> Self {
         Self {
             pages,
-            base: loan.base,
-            count: loan.pages as usize,
-            top: loan.top as usize,
+            base: range.base,
+            count: range.pages as usize,
+            top: range.top as usize,
         }
     }
 

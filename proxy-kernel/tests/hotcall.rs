@@ -38,8 +38,8 @@ struct World {
     polling: AtomicBool,
     argument: Plain<u64>,
     result: Plain<u64>,
-    /// The module's private loan.
-    lent: AtomicBool,
+    /// The module's private record of the slot's owner.
+    owned: AtomicBool,
     last_result: Plain<Option<u64>>,
     /// The task's own memory: a sum of the arguments of the calls that have run.
     effects: Plain<u64>,
@@ -47,7 +47,7 @@ struct World {
 
 impl World {
     fn poll(&self) {
-        if self.state.load(Relaxed) != HOT_POSTED || !self.lent.swap(false, AcqRel) {
+        if self.state.load(Relaxed) != HOT_POSTED || !self.owned.swap(false, AcqRel) {
             return;
         }
         let state = &self.state;
@@ -58,12 +58,15 @@ impl World {
             self.result.set(2 * result.unwrap_or(0));
             state.store(result.map_or(HOT_DECLINED, |_| HOT_DONE), Release);
         }
-        self.lent.swap(true, AcqRel);
+        self.owned.swap(true, AcqRel);
     }
 
     fn take_back(&self) -> Option<u64> {
-        let lent = &self.lent;
-        while lent.compare_exchange(true, false, AcqRel, Relaxed).is_err() {
+        let owned = &self.owned;
+        while owned
+            .compare_exchange(true, false, AcqRel, Relaxed)
+            .is_err()
+        {
             thread::yield_now();
         }
         self.last_result.get()
@@ -117,10 +120,10 @@ impl Slot for Proxy<'_> {
     }
 }
 
-/// One stay: calls until one does not come back from the worker. Returns how the last one ended.
+/// One slice: calls until one does not come back from the worker. Returns how the last one ended.
 fn stay(arguments: [u64; 2], pauses: u32) -> Served {
     let world = Arc::new(World::default());
-    world.lent.store(true, Relaxed);
+    world.owned.store(true, Relaxed);
     world.polling.store(true, Relaxed);
     let worker = Arc::clone(&world);
     let worker = thread::spawn(move || {

@@ -40,12 +40,12 @@ impl Pages for Fake<'_> {
 }
 
 fn allocator(memory: &RefCell<Memory>) -> Allocator<Fake<'_>> {
-    let loan = Pool {
+    let range = Pool {
         base: BASE,
         pages: COUNT as u32,
         top: 0,
     };
-    Allocator::new(&loan, Fake(memory))
+    Allocator::new(&range, Fake(memory))
 }
 
 /// What Linux would leave after `call` has succeeded with `result`. It panics where Linux would not.

@@ -3,9 +3,6 @@
 use core::num::NonZeroU8;
 use core::sync::atomic::{AtomicU8, AtomicU16, Ordering::SeqCst};
 
-/// The only exception that the host can inject. It has no error code, and ignores RFLAGS.IF.
-pub const HV_VECTOR: u8 = 28;
-
 const NMI: u16 = 1 << 8;
 const MACHINE_CHECK: u16 = 1 << 9;
 

@@ -2,6 +2,8 @@
 
 use core::arch::asm;
 
+use x86_64::registers::model_specific::Msr;
+
 use crate::{PageSize, Rights, RmpError, Vmpl};
 
 const GHCB_MSR: u32 = 0xc001_0130;
@@ -94,29 +96,11 @@ pub fn vmgexit() {
 }
 
 pub fn read_ghcb_msr() -> u64 {
-    let (low, high): (u32, u32);
     // SAFETY: reading this MSR has no effect.
-    unsafe {
-        asm!(
-            "rdmsr",
-            in("ecx") GHCB_MSR,
-            out("eax") low,
-            out("edx") high,
-            options(nostack, preserves_flags),
-        );
-    }
-    u64::from(high) << 32 | u64::from(low)
+    unsafe { Msr::new(GHCB_MSR).read() }
 }
 
 pub fn write_ghcb_msr(value: u64) {
     // SAFETY: this MSR only carries a message to the host.
-    unsafe {
-        asm!(
-            "wrmsr",
-            in("ecx") GHCB_MSR,
-            in("eax") value as u32,
-            in("edx") (value >> 32) as u32,
-            options(nostack, preserves_flags),
-        );
-    }
+    unsafe { Msr::new(GHCB_MSR).write(value) }
 }

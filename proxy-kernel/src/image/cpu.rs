@@ -5,47 +5,30 @@
 
 use core::arch::asm;
 
-use proxy_kernel::{DEBUG, Exception, PAGE_FAULT, Stop};
-use vmpl_abi::proxy::{Boot, Fatal};
+use vmpl_abi::proxy::Boot;
 use vmpl_abi::run::{Regs, Setting};
-use vmpl_snp::doorbell::HV_VECTOR;
+use vmpl_bare_metal::exception::Stop;
+use vmpl_bare_metal::kernel::UserMode;
 use x86_64::VirtAddr;
-use x86_64::registers::control::{Cr2, Cr4};
-use x86_64::registers::model_specific::{KernelGsBase, LStar, SFMask, Star};
-use x86_64::registers::rflags::RFlags;
+use x86_64::registers::control::Cr4;
+use x86_64::registers::debug::{DebugAddressRegister, Dr0, Dr1, Dr2, Dr3, Dr7};
 use x86_64::registers::segmentation::{DS, ES, FS, GS, Segment, Segment64, SegmentSelector};
 use x86_64::registers::xcontrol::XCr0;
 use zerocopy::FromZeros;
 
-use crate::entry::{self, DR6_CLEAR, State};
-use crate::host::die;
 use crate::run_page::Request;
-use crate::tables::{KERNEL_CS, USER_CS, USER_SS};
 
 pub struct Cpu {
-    state: *mut State,
+    user: UserMode,
     idle_root: u64,
     /// What the registers hold. Some are slow to write, and they seldom change.
     setting: Setting,
 }
 
 impl Cpu {
-    /// # Safety
-    ///
-    /// `block` and `boot` must be this vCPU's. Call it once.
-    pub unsafe fn new(block: *mut u8, boot: &Boot) -> Self {
-        let state = block.cast::<State>();
-        // SAFETY: the block starts with a zeroed `State`. SYSRET, which takes the first base, is
-        // never used.
-        unsafe {
-            (*state).tables.load(block as u64);
-            Star::write_raw(0, KERNEL_CS);
-        }
-        LStar::write(VirtAddr::new(entry::syscall_handler()));
-        SFMask::write(RFlags::all());
-        KernelGsBase::write(VirtAddr::from_ptr(block));
+    pub fn new(user: UserMode, boot: &Boot) -> Self {
         Self {
-            state,
+            user,
             idle_root: boot.idle_root,
             setting: Setting::new_zeroed(),
         }
@@ -71,12 +54,14 @@ impl Cpu {
             }
             if (old.dr7, old.breakpoints) != (new.dr7, new.breakpoints) {
                 let [dr0, dr1, dr2, dr3] = new.breakpoints;
-                asm!(
-                    "mov dr7, {}", "mov dr0, {}", "mov dr1, {}", "mov dr2, {}", "mov dr3, {}", "mov dr7, {}",
-                    in(reg) 0u64, in(reg) dr0, in(reg) dr1, in(reg) dr2, in(reg) dr3, in(reg) new.dr7,
-                );
+                Dr7::write_raw(0);
+                Dr0::write(dr0);
+                Dr1::write(dr1);
+                Dr2::write(dr2);
+                Dr3::write(dr3);
+                Dr7::write_raw(new.dr7);
             }
-            (*self.state).tables.set_cpu_descriptor(new.cpu_descriptor);
+            self.user.set_cpu_descriptor(new.cpu_descriptor);
             load_selector::<DS>(regs.ds);
             load_selector::<ES>(regs.es);
             load_selector::<FS>(regs.fs);
@@ -109,39 +94,11 @@ impl Cpu {
 
     /// Runs the loaded task until it stops.
     pub fn resume(&mut self, regs: &mut Regs) -> Stop {
-        // SAFETY: `new` has set the vCPU up. Only `enter` touches the frame besides us, and no
-        // reference to it lives across the call. RIP is the module's, or one that was running.
-        let frame = unsafe {
-            let frame = &mut (*self.state).frame;
-            (frame.gprs, frame.rip, frame.rflags, frame.rsp) =
-                (regs.gprs, regs.rip, regs.rflags, regs.rsp);
-            (frame.cs, frame.ss) = (USER_CS.into(), USER_SS.into());
-            entry::enter(self.state);
-            &(*self.state).frame
-        };
-        if frame.cs & 3 != 3 {
-            die(Fatal::NestedDoorbell);
-        }
-        (regs.gprs, regs.rip, regs.rflags, regs.rsp) =
-            (frame.gprs, frame.rip, frame.rflags, frame.rsp);
+        // SAFETY: both roots map the proxy and the window for CPL0 alone, and the module lets a task
+        // have only the flags that it could set itself.
+        let stop = unsafe { self.user.run(regs) };
         self.close_keys();
-
-        if frame.vector == entry::SYSCALL {
-            return Stop::Syscall;
-        }
-        let (vector, error_code) = (frame.vector as u8, frame.error_code);
-        let address = match vector {
-            HV_VECTOR => return Stop::Tick,
-            _ if entry::is_replaced_page(vector, error_code) => die(Fatal::UnvalidatedPage),
-            PAGE_FAULT => Cr2::read_raw(),
-            DEBUG => take_dr6(),
-            _ => 0,
-        };
-        Stop::Exception(Exception {
-            vector,
-            error_code,
-            address,
-        })
+        stop
     }
 
     /// A program that opens the key of execute-only code and reads it gets nothing from the RMP, and
@@ -173,11 +130,4 @@ unsafe fn load_selector<S: Segment>(selector: u16) {
         // SAFETY: the caller's promise.
         unsafe { S::set_reg(SegmentSelector(selector)) };
     }
-}
-
-fn take_dr6() -> u64 {
-    let status;
-    // SAFETY: DR6 only reports.
-    unsafe { asm!("mov {}, dr6", "mov dr6, {}", out(reg) status, in(reg) DR6_CLEAR) };
-    status
 }

@@ -3,8 +3,8 @@
 use proxy_kernel::pool::Allocator;
 use proxy_kernel::{Call, Served, hotcall};
 use vmpl_abi::run::Setting;
+use vmpl_bare_metal::kernel::Host;
 
-use crate::host::Host;
 use crate::pool_pages::PoolPages;
 use crate::ring::RingSlot;
 

@@ -8,47 +8,25 @@
 )]
 
 mod cpu;
-mod entry;
 mod fast_paths;
-mod host;
 mod pool_pages;
 mod ring;
 mod run_page;
-mod tables;
-
-use core::arch::global_asm;
 
 use proxy_kernel::Slice;
-use vmpl_abi::proxy::{Boot, Fatal};
 use vmpl_abi::run::WORK_JUDGE;
+use vmpl_bare_metal::kernel::Vcpu;
 
 use cpu::Cpu;
 use fast_paths::FastPaths;
-use host::{Host, die};
 use run_page::RunPage;
 
-global_asm!(
-    ".section .text.start, \"ax\"",
-    ".global start",
-    "start:",
-    "call {main}",
-    ".text",
-    main = sym main,
-);
+vmpl_bare_metal::kernel_entry!(main);
 
-/// # Safety
-///
-/// Runs once for each `block`, in the state that [`vmpl_abi::proxy`] describes.
-unsafe extern "C" fn main(block: *mut u8) -> ! {
-    // SAFETY: the monitor has put a `Boot` at the start of the block, which is ours alone.
-    let (mut cpu, mut host, page) = unsafe {
-        let boot = block.cast::<Boot>().read();
-        (
-            Cpu::new(block, &boot),
-            Host::new(block, &boot),
-            RunPage::of(&boot),
-        )
-    };
+fn main(vcpu: Vcpu) -> ! {
+    let (mut cpu, mut host) = (Cpu::new(vcpu.user, &vcpu.boot), vcpu.host);
+    // SAFETY: `boot` is this vCPU's.
+    let page = unsafe { RunPage::of(&vcpu.boot) };
 
     loop {
         // The host may run us when Linux has not asked.
@@ -60,7 +38,7 @@ unsafe extern "C" fn main(block: *mut u8) -> ! {
             } else {
                 // SAFETY: the request is open, and this is its area.
                 unsafe { cpu.load(&request, page.xsave_area()) };
-                host.begin_slice(&request.setting);
+                host.begin_slice(request.setting.slice_ns, request.setting.tsc_aux);
                 // SAFETY: the request is open, and the task stays loaded while it runs.
                 let mut fast = unsafe { FastPaths::new(&request.setting, &host) };
                 let resume = |regs: &mut _| cpu.resume(regs);
@@ -74,9 +52,4 @@ unsafe extern "C" fn main(block: *mut u8) -> ! {
         }
         host.yield_to_linux();
     }
-}
-
-#[panic_handler]
-fn panic(_: &core::panic::PanicInfo) -> ! {
-    die(Fatal::Panic)
 }

@@ -16,7 +16,7 @@ pub struct PoolPages(Pool);
 impl PoolPages {
     /// # Safety
     ///
-    /// While this lives, the task that has been lent `pool` must be loaded. The module lends a pool
+    /// While this lives, the task that has been given `pool` must be loaded. The module gives a pool
     /// only to a task that is alone in its memory, and does not touch it during the stay.
     pub unsafe fn new(pool: Pool) -> Self {
         Self(pool)

@@ -8,9 +8,9 @@ use proxy_kernel::Call;
 use proxy_kernel::hotcall::Slot;
 use vmpl_abi::hotcall::{HotRing, HotSlot};
 use vmpl_abi::run::Setting;
+use vmpl_bare_metal::kernel::Host;
 
 use crate::cpu::pkru;
-use crate::host::Host;
 
 /// A [`HotSlot`], which the worker shares.
 #[repr(C)]

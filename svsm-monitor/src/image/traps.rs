@@ -1,18 +1,17 @@
 //! The entry point, and exceptions. The monitor takes no interrupts and recovers from no fault.
 
-use core::arch::{asm, global_asm};
+use core::arch::global_asm;
 
 use spin::Once;
 use svsm_monitor::Reason;
-use vmpl_snp::doorbell::HV_VECTOR;
+use vmpl_bare_metal::descriptors::{Gdt, Idt};
+use vmpl_bare_metal::exception::{HV, VECTORS, WITH_ERROR_CODE, is_replaced_page};
+use x86_64::VirtAddr;
 
-const VECTORS: usize = 32;
 const STUB_SIZE: usize = 16;
-const CODE_SELECTOR: u128 = 0x10;
 
-/// The segments that the VMSA starts with. IRETQ loads them again.
-static GDT: [u64; 4] = [0, 0, 0x00af_9b00_0000_ffff, 0x00cf_9300_0000_ffff];
-static IDT: Once<[u128; VECTORS]> = Once::new();
+static GDT: Gdt = Gdt::KERNEL;
+static IDT: Once<Idt> = Once::new();
 
 global_asm!(
     ".global start",
@@ -44,7 +43,7 @@ global_asm!(
     exception = sym exception,
     stub_size = const STUB_SIZE,
     vectors = const VECTORS,
-    hv = const HV_VECTOR,
+    hv = const HV,
     options(att_syntax),
 );
 
@@ -53,14 +52,10 @@ unsafe extern "C" {
 }
 
 /// `top` and `below` are the last two words that the processor pushed.
-extern "C" fn exception(vector: u32, top: u64, below: u64, cr2: u64) -> ! {
-    const VC: u32 = 29;
-    const NOT_VALIDATED: u64 = 0x404;
-
-    let has_code = matches!(vector, 8 | 10..=14 | 17 | 21 | VC | 30);
+extern "C" fn exception(vector: u8, top: u64, below: u64, cr2: u64) -> ! {
+    let has_code = WITH_ERROR_CODE >> vector & 1 != 0;
     let (code, rip) = if has_code { (top, below) } else { (0, top) };
-    // The monitor touches only pages that it knows to be validated.
-    let reason = if (vector, code) == (VC, NOT_VALIDATED) {
+    let reason = if is_replaced_page(vector, code) {
         Reason::PageSwapped
     } else {
         Reason::Exception
@@ -72,41 +67,11 @@ extern "C" fn exception(vector: u32, top: u64, below: u64, cr2: u64) -> ! {
     )
 }
 
-#[repr(C, packed)]
-struct TablePointer {
-    limit: u16,
-    base: u64,
-}
-
-impl TablePointer {
-    fn to<T>(table: &'static T) -> Self {
-        Self {
-            limit: size_of::<T>() as u16 - 1,
-            base: core::ptr::from_ref(table) as u64,
-        }
-    }
-}
-
-fn interrupt_gate(handler: u64) -> u128 {
-    const PRESENT_INTERRUPT_GATE: u128 = 0x8e << 40;
-    let handler = u128::from(handler);
-    handler >> 16 << 48 | PRESENT_INTERRUPT_GATE | CODE_SELECTOR << 16 | handler & 0xffff
-}
-
 pub fn load_tables() {
-    let idt = IDT.call_once(|| {
-        exception_stubs
-            .each_ref()
-            .map(|stub| interrupt_gate(stub.as_ptr() as u64))
-    });
-    // SAFETY: both tables last for ever, and the GDT matches the segments in use.
+    let stub = |vector| VirtAddr::from_ptr(&exception_stubs[usize::from(vector)]);
+    // SAFETY: each stub either ends the guest or returns with no change, and both tables are statics.
     unsafe {
-        asm!(
-            "lgdt [{}]",
-            "lidt [{}]",
-            in(reg) &TablePointer::to(&GDT),
-            in(reg) &TablePointer::to(idt),
-            options(nostack, preserves_flags),
-        );
+        GDT.load();
+        IDT.call_once(|| Idt::new(stub, |_, _| ())).load();
     }
 }

@@ -6,50 +6,34 @@
 
 #[path = "../../../proxy-kernel/src/image/cpu.rs"]
 mod cpu;
-#[path = "../../../proxy-kernel/src/image/entry.rs"]
-mod entry;
-#[path = "../../../proxy-kernel/src/image/host.rs"]
-mod host;
 #[path = "../../../proxy-kernel/src/image/run_page.rs"]
 mod run_page;
-#[path = "../../../proxy-kernel/src/image/tables.rs"]
-mod tables;
 
 mod forgery;
 mod orders;
 mod probe;
 
-use core::arch::global_asm;
-
 use proxy_kernel::{Served, Slice};
-use vmpl_abi::proxy::{Boot, Fatal};
 use vmpl_abi::run::WORK_JUDGE;
+use vmpl_bare_metal::kernel::Vcpu;
 
 use cpu::Cpu;
 use forgery::Forgery;
-use host::{Host, die};
 use orders::Servant;
 use run_page::RunPage;
 
-global_asm!(
-    ".section .text.start, \"ax\"",
-    ".global start",
-    "start:",
-    "call {main}",
-    ".text",
-    main = sym main,
-);
+vmpl_bare_metal::kernel_entry!(main);
 
-/// # Safety
-///
-/// Runs once for each `block`, in the state that [`vmpl_abi::proxy`] describes.
-unsafe extern "C" fn main(block: *mut u8) -> ! {
-    // SAFETY: the monitor has put a `Boot` at the start of the block, which is ours alone.
-    let (boot, mut cpu, mut host, page) = unsafe {
-        let boot = block.cast::<Boot>().read();
-        let cpu = Cpu::new(block, &boot);
-        (boot, cpu, Host::new(block, &boot), RunPage::of(&boot))
-    };
+fn main(vcpu: Vcpu) -> ! {
+    let Vcpu {
+        boot,
+        block,
+        user,
+        mut host,
+    } = vcpu;
+    let mut cpu = Cpu::new(user, &boot);
+    // SAFETY: `boot` is this vCPU's.
+    let page = unsafe { RunPage::of(&boot) };
 
     loop {
         if let Some(mut request) = page.request() {
@@ -62,7 +46,7 @@ unsafe extern "C" fn main(block: *mut u8) -> ! {
                 forgery::mend_xsave_header(&page, request.setting.xcr0);
                 // SAFETY: the request is open, and this is its area.
                 unsafe { cpu.load(&request, page.xsave_area()) };
-                host.begin_slice(&request.setting);
+                host.begin_slice(request.setting.slice_ns, request.setting.tsc_aux);
                 let mut servant = Servant {
                     block,
                     idle_root: boot.idle_root,
@@ -81,9 +65,4 @@ unsafe extern "C" fn main(block: *mut u8) -> ! {
         }
         host.yield_to_linux();
     }
-}
-
-#[panic_handler]
-fn panic(_: &core::panic::PanicInfo) -> ! {
-    die(Fatal::Panic)
 }

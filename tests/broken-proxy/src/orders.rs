@@ -6,13 +6,13 @@ use core::hint::spin_loop;
 use proxy_kernel::Stop;
 use vmpl_abi::proxy::block;
 use vmpl_abi::run::{Gprs, PROXY_SLOT, Regs, Setting};
+use vmpl_bare_metal::kernel::Host;
 use vmpl_snp::PAGE_SIZE;
 use vmpl_snp::doorbell::Doorbell;
 use x86_64::registers::control::{Cr4, Cr4Flags};
 
 use crate::cpu::Cpu;
 use crate::forgery::{Change, Forgery};
-use crate::host::Host;
 use crate::probe::{self, Routine};
 
 /// Puts the program's page at RDI, whose entry is RSI, into slot RDX of its root. The page's first
@@ -115,10 +115,7 @@ impl Servant<'_> {
         while !doorbell.is_pending() {
             spin_loop();
         }
-        self.host.begin_slice(&Setting {
-            slice_ns: gprs.rdx as u32,
-            ..self.setting
-        });
+        self.host.begin_slice(gprs.rdx as u32, self.setting.tsc_aux);
         // SAFETY: the caller's promise.
         unsafe { probe::attempt(routine, [gprs.rdi, gprs.rsi], page) }
     }

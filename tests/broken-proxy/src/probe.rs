@@ -3,12 +3,10 @@
 use core::arch::{asm, global_asm};
 
 use proxy_kernel::{GENERAL_PROTECTION, PAGE_FAULT};
-use vmpl_snp::doorbell::HV_VECTOR;
+use vmpl_bare_metal::exception::{HV, VECTORS};
 use x86_64::VirtAddr;
 use x86_64::instructions::tables::sidt;
 use x86_64::structures::DescriptorTablePointer;
-
-use crate::entry::VECTORS;
 
 const DONE: u64 = 0;
 /// The timer ran out before the routine returned.
@@ -63,7 +61,7 @@ pub unsafe fn attempt(routine: Routine, [rdi, rsi]: [u64; 2], doorbell: *const u
     let usual = sidt();
     // SAFETY: the proxy's IDT has this many gates.
     let mut gates = unsafe { *usual.base.as_ptr::<[[u64; 2]; VECTORS as usize]>() };
-    redirect(&mut gates[usize::from(HV_VECTOR)], probe_on_tick);
+    redirect(&mut gates[usize::from(HV)], probe_on_tick);
     redirect(&mut gates[usize::from(PAGE_FAULT)], probe_on_fault);
     redirect(&mut gates[usize::from(GENERAL_PROTECTION)], probe_on_fault);
     let ours = DescriptorTablePointer {

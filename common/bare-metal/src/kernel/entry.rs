@@ -3,49 +3,53 @@
 //! [`enter`] looks like a function that returns when the program makes a syscall or takes an
 //! exception. Handlers find their vCPU's block by rounding RSP down, so GS stays the program's.
 
-use core::arch::global_asm;
+use core::arch::{asm, global_asm};
 use core::mem::offset_of;
 
 use vmpl_abi::proxy::{BLOCK_SIZE, Boot, Fatal, block};
-use vmpl_abi::run::Gprs;
-use vmpl_snp::doorbell::HV_VECTOR;
+use vmpl_abi::run::{Gprs, Regs};
+use x86_64::VirtAddr;
+use x86_64::registers::control::Cr2;
+use x86_64::registers::model_specific::{KernelGsBase, LStar, SFMask, Star};
+use x86_64::registers::rflags::RFlags;
+use x86_64::structures::gdt::Descriptor;
 
-use crate::host::die;
-use crate::tables::Tables;
+use super::die;
+use super::tables::Tables;
+use crate::descriptors::{CPU_NUMBER, KERNEL_CS, USER_CS, USER_SS};
+use crate::exception::{
+    DEBUG, Exception, HV, PAGE_FAULT, Stop, VECTORS, WITH_ERROR_CODE, is_replaced_page,
+};
 
-pub const VECTORS: u8 = 32;
 /// In [`Frame::vector`]: no exception, but a syscall.
-pub const SYSCALL: u64 = 256;
+const SYSCALL: u64 = 256;
 /// DR6 when it reports nothing.
-pub const DR6_CLEAR: u64 = 0xffff_0ff0;
-
+const DR6_CLEAR: u64 = 0xffff_0ff0;
 const HANDLER_SIZE: u64 = 16;
-/// #DF, #TS, #NP, #SS, #GP, #PF, #AC, #CP, #VC and #SX.
-const WITH_ERROR_CODE: u32 = 1 << 8 | 0x1f << 10 | 1 << 17 | 1 << 21 | 3 << 29;
 
 /// The program's registers, in the order in which they are popped.
 #[repr(C)]
-pub struct Frame {
-    pub gprs: Gprs,
-    pub vector: u64,
-    pub error_code: u64,
-    pub rip: u64,
-    pub cs: u64,
-    pub rflags: u64,
-    pub rsp: u64,
-    pub ss: u64,
+struct Frame {
+    gprs: Gprs,
+    vector: u64,
+    error_code: u64,
+    rip: u64,
+    cs: u64,
+    rflags: u64,
+    rsp: u64,
+    ss: u64,
 }
 
 /// The start of a vCPU's block.
 #[repr(C)]
-pub struct State {
+struct State {
     boot: Boot,
     /// RSP inside [`enter`].
-    proxy_rsp: u64,
+    kernel_rsp: u64,
     /// The address of `frame.vector`, for the SYSCALL handler, which has no stack to find it from.
     gprs_end: u64,
-    pub frame: Frame,
-    pub tables: Tables,
+    frame: Frame,
+    tables: Tables,
 }
 
 const _: () = assert!(block::STATE.start == 0 && size_of::<State>() as u64 <= block::STATE.end);
@@ -56,32 +60,104 @@ unsafe extern "C" {
     ///
     /// # Safety
     ///
-    /// `state` must be this vCPU's, with its tables loaded and the SYSCALL MSRs set. The frame must
-    /// have user selectors and a canonical RIP.
+    /// `state` must be this vCPU's [`State`], with its tables loaded and the SYSCALL MSRs set. The frame must
+    /// have user selectors.
     #[link_name = "enter_program"]
-    pub fn enter(state: *mut State);
+    fn enter(state: *mut u8);
     fn on_syscall();
     fn exception_handlers();
 }
 
-pub fn syscall_handler() -> u64 {
-    on_syscall as *const () as u64
+/// One vCPU's way into user mode.
+pub struct UserMode(*mut State);
+
+impl UserMode {
+    /// # Safety
+    ///
+    /// `block` must be this vCPU's. Call it once.
+    pub(super) unsafe fn new(block: *mut u8) -> Self {
+        let state = block.cast::<State>();
+        // SAFETY: the block starts with a zeroed `State`. SYSRET, which takes the first base, is
+        // never used.
+        unsafe {
+            (*state).tables.load(block as u64);
+            Star::write_raw(0, KERNEL_CS.0);
+        }
+        LStar::write(VirtAddr::from_ptr(on_syscall as *const ()));
+        SFMask::write(RFlags::all());
+        KernelGsBase::write(VirtAddr::from_ptr(block));
+        Self(state)
+    }
+
+    /// # Safety
+    ///
+    /// `descriptor` must be for a data segment, since a program could call through a gate.
+    pub unsafe fn set_cpu_descriptor(&mut self, descriptor: u64) {
+        // SAFETY: the state is this vCPU's, and the processor reads the entry only for the program.
+        unsafe {
+            (*self.0)
+                .tables
+                .gdt
+                .set(CPU_NUMBER, Descriptor::UserSegment(descriptor))
+        };
+    }
+
+    /// Runs the program, in the address space that is loaded, until it stops. Of `regs` it takes and
+    /// returns the general registers, RIP, RFLAGS and RSP.
+    ///
+    /// # Safety
+    ///
+    /// The page tables must give user mode none of the kernel's memory, and IOPL in `regs` must be 0.
+    pub unsafe fn run(&mut self, regs: &mut Regs) -> Stop {
+        // SAFETY: `new` has set the vCPU up. Only `enter` touches the frame besides us, and no
+        // reference to it lives across the call. A RIP that is not canonical ends the guest.
+        let frame = unsafe {
+            let frame = &mut (*self.0).frame;
+            (frame.gprs, frame.rip, frame.rflags, frame.rsp) =
+                (regs.gprs, regs.rip, regs.rflags, regs.rsp);
+            (frame.cs, frame.ss) = (USER_CS.0.into(), USER_SS.0.into());
+            enter(self.0.cast());
+            &(*self.0).frame
+        };
+        if frame.cs & 3 != 3 {
+            die(Fatal::NestedDoorbell);
+        }
+        (regs.gprs, regs.rip, regs.rflags, regs.rsp) =
+            (frame.gprs, frame.rip, frame.rflags, frame.rsp);
+
+        if frame.vector == SYSCALL {
+            return Stop::Syscall;
+        }
+        let (vector, error_code) = (frame.vector as u8, frame.error_code);
+        let address = match vector {
+            HV => return Stop::Tick,
+            _ if is_replaced_page(vector, error_code) => die(Fatal::UnvalidatedPage),
+            PAGE_FAULT => Cr2::read_raw(),
+            DEBUG => take_dr6(),
+            _ => 0,
+        };
+        Stop::Exception(Exception {
+            vector,
+            error_code,
+            address,
+        })
+    }
 }
 
-pub fn handler(vector: u8) -> u64 {
-    exception_handlers as *const () as u64 + u64::from(vector) * HANDLER_SIZE
+fn take_dr6() -> u64 {
+    let status;
+    // SAFETY: DR6 only reports.
+    unsafe { asm!("mov {}, dr6", "mov dr6, {}", out(reg) status, in(reg) DR6_CLEAR) };
+    status
 }
 
-/// Whether an exception says that the host has put another page behind an address.
-pub fn is_replaced_page(vector: u8, error_code: u64) -> bool {
-    const VMM_COMMUNICATION: u8 = 29;
-    const PAGE_NOT_VALIDATED: u64 = 0x404;
-    (vector, error_code) == (VMM_COMMUNICATION, PAGE_NOT_VALIDATED)
+pub(super) fn handler(vector: u8) -> VirtAddr {
+    VirtAddr::from_ptr(exception_handlers as *const ()) + u64::from(vector) * HANDLER_SIZE
 }
 
 extern "C" fn on_own_exception(vector: u8, error_code: u64) -> ! {
     die(match vector {
-        HV_VECTOR => Fatal::NestedDoorbell,
+        HV => Fatal::NestedDoorbell,
         _ if is_replaced_page(vector, error_code) => Fatal::UnvalidatedPage,
         _ => Fatal::Exception,
     })
@@ -93,12 +169,12 @@ global_asm!(
     HANDLER_SIZE = const HANDLER_SIZE,
     WITH_ERROR_CODE = const WITH_ERROR_CODE,
     SYSCALL = const SYSCALL,
-    HV = const HV_VECTOR,
-    DEBUG = const proxy_kernel::DEBUG,
+    HV = const HV,
+    DEBUG = const DEBUG,
     DR6_CLEAR = const DR6_CLEAR,
     BLOCK_SIZE = const BLOCK_SIZE,
     DOORBELL = const block::DOORBELL.start,
-    PROXY_RSP = const offset_of!(State, proxy_rsp),
+    KERNEL_RSP = const offset_of!(State, kernel_rsp),
     GPRS_END = const offset_of!(State, gprs_end),
     FRAME = const offset_of!(State, frame),
     RAX = const offset_of!(State, frame.gprs.rax),

@@ -9,14 +9,15 @@
     .endr
 .endm
 
-.text
+// A section of its own, which the linker drops from an image that runs no program.
+.pushsection .text.user_mode, "ax"
 .global enter_program, on_syscall, exception_handlers
 
 enter_program:
     .irp reg, rbx, rbp, r12, r13, r14, r15
     push \reg
     .endr
-    mov [rdi + {PROXY_RSP}], rsp
+    mov [rdi + {KERNEL_RSP}], rsp
     lea rax, [rdi + {VECTOR}]
     mov [rdi + {GPRS_END}], rax
     lea rsp, [rdi + {FRAME}]
@@ -37,8 +38,8 @@ enter_program:
 .Lrung:
     find_block rax
     mov qword ptr [rax + {VECTOR}], {HV}
-.Lback_to_proxy:
-    mov rsp, [rax + {PROXY_RSP}]
+.Lback_to_kernel:
+    mov rsp, [rax + {KERNEL_RSP}]
     // An exception leaves DF and AC as the program had them.
     push 2
     popfq
@@ -57,7 +58,7 @@ on_syscall:
     mov [rax + {RIP}], rcx
     mov [rax + {RFLAGS}], r11
     mov qword ptr [rax + {VECTOR}], {SYSCALL}
-    jmp .Lback_to_proxy
+    jmp .Lback_to_kernel
 
     .balign {HANDLER_SIZE}
 exception_handlers:
@@ -76,7 +77,7 @@ exception_handlers:
 .Lexception:
     push rax
     test byte ptr [rsp + 32], 3
-    jz .Lin_proxy
+    jz .Lin_kernel
 
     find_block rax
     xchg rax, rsp
@@ -95,17 +96,17 @@ exception_handlers:
     mov [rbx + {RFLAGS}], rcx
     mov rcx, [rax + 48]
     mov [rbx + {RSP}], rcx
-    // CS comes last: if a second #HV has overwritten any of the above, CS is the proxy's.
+    // CS comes last: if a second #HV has overwritten any of the above, CS is the kernel's.
     mov rcx, [rax + 32]
     mov [rbx + {CS}], rcx
     mov rax, rbx
-    jmp .Lback_to_proxy
+    jmp .Lback_to_kernel
 
-.Lin_proxy:
+.Lin_kernel:
     cmp qword ptr [rsp + 8], {HV}
-    je .Lhv_in_proxy
+    je .Lhv_in_kernel
     cmp qword ptr [rsp + 8], {DEBUG}
-    je .Ldebug_in_proxy
+    je .Ldebug_in_kernel
 .Lfatal:
     mov rdi, [rsp + 8]
     mov rsi, [rsp + 16]
@@ -115,13 +116,13 @@ exception_handlers:
     call {on_own_exception}
 
     // MOV SS delays a watchpoint past SYSCALL or INT3. Linux drops such a one too.
-.Ldebug_in_proxy:
+.Ldebug_in_kernel:
     mov eax, {DR6_CLEAR}
     mov dr6, rax
     jmp .Lignore
 
     // The doorbell keeps the news until we look.
-.Lhv_in_proxy:
+.Lhv_in_kernel:
     lea rax, [rip + .Lleaving]
     cmp [rsp + 24], rax
     jb .Lignore
@@ -146,3 +147,4 @@ exception_handlers:
     add rsp, 16
     iretq
 .Lhandlers_end:
+.popsection

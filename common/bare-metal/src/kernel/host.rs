@@ -1,11 +1,15 @@
-//! All that the proxy asks of the host: a timer, TSC_AUX and the way back to Linux.
+//! All that a kernel asks of the host: a timer, TSC_AUX and the way back to Linux.
+//!
+//! The host holds Linux's interrupts while a lower level runs, so only this timer keeps a program from
+//! holding a vCPU for good. A host that lies about it gains nothing but to stall the guest.
 
 use vmpl_abi::proxy::{Boot, Fatal, block};
-use vmpl_abi::run::Setting;
 use vmpl_snp::doorbell::Doorbell;
 use vmpl_snp::ghcb::Ghcb;
-use vmpl_snp::msr_protocol::{self, ReasonSet};
+use vmpl_snp::msr_protocol;
 use vmpl_snp::{Gpa, HostError, Vmpl};
+
+use super::die;
 
 const APIC_BASE: u32 = 0x1b;
 const APIC_EOI: u32 = 0x80b;
@@ -20,10 +24,6 @@ const SOFTWARE_ENABLE: u64 = 1 << 8 | 0xff;
 /// KVM's APIC bus runs at 1 GHz, so the timer then counts nanoseconds.
 const DIVIDE_BY_ONE: u64 = 0xb;
 const ONE_SHOT_TICK: u64 = 0x20;
-
-pub fn die(why: Fatal) -> ! {
-    msr_protocol::terminate(ReasonSet::Proxy, why as u8)
-}
 
 fn required<T>(result: Result<T, HostError>) -> T {
     result.unwrap_or_else(|_| die(Fatal::HostRefused))
@@ -40,7 +40,7 @@ impl Host {
     /// # Safety
     ///
     /// `block` and `boot` must be this vCPU's, and its IDT loaded. Call it once.
-    pub unsafe fn new(block: *mut u8, boot: &Boot) -> Self {
+    pub(super) unsafe fn new(block: *mut u8, boot: &Boot) -> Self {
         // SAFETY: the monitor has mapped both as shared pages, and only we use them.
         let (mut ghcb, doorbell) = unsafe {
             let ghcb = Ghcb::new(block.add(block::GHCB.start as usize), Gpa(boot.ghcb_gpa));
@@ -69,23 +69,20 @@ impl Host {
         }
     }
 
-    /// Sees to it that the doorbell rings within a slice.
+    /// Sees to it that the doorbell rings within `slice_ns`. Call it last before a program runs.
     ///
     /// A timer that is running is left alone, so a stream of syscalls costs no exits to arm it.
-    pub fn begin_slice(&mut self, setting: &Setting) {
-        if self.tsc_aux.replace(setting.tsc_aux) != Some(setting.tsc_aux) {
+    pub fn begin_slice(&mut self, slice_ns: u32, tsc_aux: u64) {
+        if self.tsc_aux.replace(tsc_aux) != Some(tsc_aux) {
             // Where the processor keeps this register in the VMSA, KVM refuses the write, and the
             // monitor has set the value.
-            let _ = self.ghcb.write_msr(TSC_AUX, setting.tsc_aux);
+            let _ = self.ghcb.write_msr(TSC_AUX, tsc_aux);
         }
         if self.has_rung() {
             self.answer_doorbell();
         }
         if !self.timer_armed {
-            required(
-                self.ghcb
-                    .write_msr(APIC_TIMER_COUNT, setting.slice_ns.into()),
-            );
+            required(self.ghcb.write_msr(APIC_TIMER_COUNT, slice_ns.into()));
             self.timer_armed = true;
         }
         // The program can run VMGEXIT, and the host then obeys whatever is in the MSR.
