@@ -15,9 +15,8 @@ use vmpl_abi::run::{PROXY_SLOT, WINDOW_SLOT};
 use vmpl_snp::vmsa::Vmsa;
 use vmpl_snp::{Gpa, GpaRange, PAGE_SIZE, PageSize, Rights, Vmpl};
 
-use crate::arena::Arena;
 use crate::launch::{Parameters, RESTRICTED_FEATURES};
-use crate::pages::{Owner, Pages};
+use crate::memory::{Arena, Owner, PageTables, Pages, Region};
 use crate::paging::{self, Flags};
 use crate::ram::must;
 use crate::{Platform, Reason, Stop};
@@ -45,9 +44,9 @@ pub struct Levels {
     /// Whether the processor accepts user execute without read.
     pub execute_only: bool,
     pub masks: MaskResults,
-    text: GpaRange,
+    text: Region<'static>,
     text_rights: Rights,
-    rodata: GpaRange,
+    rodata: Region<'static>,
     levels: [Level; 2],
 }
 
@@ -55,12 +54,13 @@ struct Level {
     /// The page tables and the blocks.
     memory: GpaRange,
     /// The part of `memory` that is not shared with the host.
-    private: GpaRange,
-    idle_root: Gpa,
+    private: Region<'static>,
+    /// They map the proxy and the window, and no program.
+    idle: PageTables,
     /// The third-level table in `PROXY_SLOT`.
     proxy_table: Gpa,
     /// By slot.
-    vmsas: ArrayVec<Gpa, MAX_VCPUS>,
+    vmsas: ArrayVec<Region<'static>, MAX_VCPUS>,
     created: Once,
 }
 
@@ -71,7 +71,7 @@ impl Levels {
         vcpus: usize,
     ) -> Result<Self, Stop> {
         let platform = arena.platform;
-        let scratch = arena.private_page()?;
+        let scratch = &arena.private_page()?;
         let probe = |rights| platform.set_rights(scratch, PageSize::Small, Vmpl::Three, rights);
         let masks: MaskResults = core::array::from_fn(|mask| {
             let result = probe(Rights::from_bits_truncate(mask as u8));
@@ -84,12 +84,13 @@ impl Levels {
         // Every revocation needs this, so a host that forbids it should fail now.
         platform.flush();
 
+        let [text, rodata] = arena.proxy_image(parameters);
         Ok(Self {
             execute_only,
             masks,
-            text: parameters.proxy_text(),
-            text_rights: text_rights.ok_or(Reason::Rmp.with(scratch.0))?,
-            rodata: parameters.proxy_rodata(),
+            text,
+            text_rights: text_rights.ok_or(Reason::Rmp.with(scratch.start().0))?,
+            rodata,
             levels: [
                 Level::new(arena, parameters, vcpus)?,
                 Level::new(arena, parameters, vcpus)?,
@@ -98,8 +99,8 @@ impl Levels {
     }
 
     pub fn record_owners(&self, pages: &mut Pages) {
-        pages.assign(self.text, Owner::ProxyImage);
-        pages.assign(self.rodata, Owner::ProxyImage);
+        pages.assign(self.text.range(), Owner::ProxyImage);
+        pages.assign(self.rodata.range(), Owner::ProxyImage);
         for level in LowerLevel::ALL {
             pages.assign(self.levels[level.index()].memory, Owner::Proxy(level));
         }
@@ -120,17 +121,16 @@ impl Levels {
         let this = &self.levels[level.index()];
         let mut table = None;
         this.created.try_call_once(|| {
-            let entry = (Flags::TABLE | Flags::NO_EXECUTE).entry(window);
-            platform.write(paging::slot(this.idle_root, WINDOW_SLOT), &entry);
-            for (range, rights) in [
-                (self.text, self.text_rights),
-                (self.rodata, Rights::READ),
-                (this.private, Rights::READ_WRITE),
+            this.idle.link(platform, WINDOW_SLOT, window);
+            for (region, rights) in [
+                (&self.text, self.text_rights),
+                (&self.rodata, Rights::READ),
+                (&this.private, Rights::READ_WRITE),
             ] {
-                for page in range.pages() {
+                for page in region.pages() {
                     must(
-                        page,
-                        platform.set_rights(page, PageSize::Small, vmpl(level), rights),
+                        &page,
+                        platform.set_rights(&page, PageSize::Small, vmpl(level), rights),
                     )?;
                 }
             }
@@ -152,7 +152,7 @@ impl Levels {
         const EFER_SCE: u64 = 1 << 0;
 
         let this = &self.levels[level.index()];
-        let cr3 = paging::cr3(this.idle_root);
+        let cr3 = paging::cr3(this.idle.root());
         let mut vmsa = Vmsa::long_mode(vmpl(level), RESTRICTED_FEATURES, cr3, IMAGE_BASE);
         vmsa.cr4 |= CR4_OSFXSR_OSXMMEXCPT_FSGSBASE_OSXSAVE;
         vmsa.efer |= EFER_SCE;
@@ -160,10 +160,10 @@ impl Levels {
         vmsa.rsp = block_address(slot) + BLOCK_SIZE;
         vmsa.tsc_aux = tsc_aux;
 
-        let page = this.vmsas[slot];
+        let page = &this.vmsas[slot];
         platform.write(page, &vmsa);
         must(page, platform.make_vmsa(page, Rights::NONE))?;
-        Ok(page)
+        Ok(page.start())
     }
 }
 
@@ -178,25 +178,21 @@ impl Level {
             .collect::<Result<_, _>>()?;
         let shared = arena.shared(vcpus as u64 * 2 * PAGE_SIZE)?;
 
-        let idle_root = arena.private_page()?;
-        let proxy_table = paging::next_table(arena, paging::slot(idle_root, PROXY_SLOT))?;
-        let (text, rodata) = (parameters.proxy_text(), parameters.proxy_rodata());
-        paging::map(arena, idle_root, IMAGE_BASE, text, Flags::TEXT)?;
-        paging::map(
-            arena,
-            idle_root,
-            IMAGE_BASE + text.len(),
-            rodata,
-            Flags::READ_ONLY,
-        )?;
-
-        for (slot, ghcb) in shared.pages().step_by(2).enumerate() {
-            map_block(arena, idle_root, slot, ghcb, ghcb + PAGE_SIZE)?;
-        }
+        let ((idle, proxy_table), private) = arena.gather(|arena| {
+            let idle = PageTables::new(arena)?;
+            let proxy_table = idle.child(arena, PROXY_SLOT)?;
+            let (text, rodata) = (parameters.proxy_text(), parameters.proxy_rodata());
+            idle.map(arena, IMAGE_BASE, text, Flags::TEXT)?;
+            idle.map(arena, IMAGE_BASE + text.len(), rodata, Flags::READ_ONLY)?;
+            for (slot, ghcb) in shared.pages().step_by(2).enumerate() {
+                map_block(arena, &idle, slot, ghcb, ghcb + PAGE_SIZE)?;
+            }
+            Ok((idle, proxy_table))
+        })?;
         Ok(Self {
             memory: GpaRange::between(shared.start(), arena.next()),
-            private: GpaRange::between(idle_root, arena.next()),
-            idle_root,
+            private,
+            idle,
             proxy_table,
             vmsas,
             created: Once::new(),
@@ -210,7 +206,7 @@ fn block_address(slot: usize) -> u64 {
 
 fn map_block(
     arena: &mut Arena<impl Platform>,
-    root: Gpa,
+    tables: &PageTables,
     slot: usize,
     ghcb: Gpa,
     doorbell: Gpa,
@@ -218,12 +214,14 @@ fn map_block(
     let base = block_address(slot);
     for (part, page) in [(block::GHCB, ghcb), (block::DOORBELL, doorbell)] {
         let page = GpaRange::between(page, page + PAGE_SIZE);
-        paging::map(arena, root, base + part.start, page, Flags::SHARED)?;
+        tables.map(arena, base + part.start, page, Flags::SHARED)?;
     }
 
     let mut map_private = |part: Range<u64>| {
         let memory = arena.private(part.end - part.start)?;
-        paging::map(arena, root, base + part.start, memory, Flags::DATA).map(|()| memory)
+        tables
+            .map(arena, base + part.start, memory.range(), Flags::DATA)
+            .map(|()| memory)
     };
     map_private(block::TRAP_STACKS)?;
     map_private(block::STACK)?;
@@ -233,8 +231,8 @@ fn map_block(
         slot: slot as u64,
         ghcb_gpa: ghcb.0,
         doorbell_gpa: doorbell.0,
-        idle_root: paging::cr3(root),
+        idle_root: paging::cr3(tables.root()),
     };
-    arena.platform.write(state.start(), &boot);
+    arena.platform.write(&state, &boot);
     Ok(())
 }

@@ -6,32 +6,34 @@ use vmpl_snp::ghcb::Width;
 use vmpl_snp::{Gpa, GpaRange, HostError, PageSize, PageState, Rights, RmpError, Vmpl};
 use zerocopy::{FromBytes, Immutable, IntoBytes};
 
+use crate::Region;
+
 /// The machine, as one vCPU sees it at VMPL0.
 ///
-/// Nothing here checks who owns an address. Touching a private page that is not validated ends
-/// the guest.
+/// Whatever changes private memory, or its state in the RMP, works on the start of a [`Region`], and
+/// panics if that is too short. Touching a private page that is not validated ends the guest.
 pub trait Platform {
     fn read_bytes(&self, from: Gpa, into: &mut [u8]);
-    fn write_bytes(&self, to: Gpa, bytes: &[u8]);
-    fn zero(&self, page: Gpa, size: PageSize);
+    fn write_bytes(&self, to: &Region, bytes: &[u8]);
+    fn zero(&self, page: &Region, size: PageSize);
     /// Atomically sets or clears bits of an aligned word.
-    fn change_bits(&self, word: Gpa, bits: u64, set: bool);
-    /// Turns private memory into a slice. It must not be reached in any other way afterwards.
-    fn lend(&self, range: GpaRange) -> &'static [AtomicU8];
+    fn change_bits(&self, word: &Region, bits: u64, set: bool);
+    /// Turns private memory into a slice, for good.
+    fn atomics(&self, region: Region<'static>) -> &'static [AtomicU8];
 
     fn read_shared(&self, from: Gpa, into: &mut [u8]);
     fn write_shared(&self, to: Gpa, bytes: &[u8]);
 
-    fn pvalidate(&self, page: Gpa, size: PageSize, valid: bool) -> Result<(), RmpError>;
+    fn pvalidate(&self, page: &Region, size: PageSize, valid: bool) -> Result<(), RmpError>;
     /// Also makes the page an ordinary one, if it was a VMSA.
     fn set_rights(
         &self,
-        page: Gpa,
+        page: &Region,
         size: PageSize,
         level: Vmpl,
         rights: Rights,
     ) -> Result<(), RmpError>;
-    fn make_vmsa(&self, page: Gpa, linux_rights: Rights) -> Result<(), RmpError>;
+    fn make_vmsa(&self, page: &Region, linux_rights: Rights) -> Result<(), RmpError>;
     /// Returns when no vCPU has a translation or a right left in its TLB.
     fn flush(&self);
     /// Sleeps until the host wakes this vCPU, for any reason.
@@ -61,7 +63,7 @@ pub trait Platform {
         value
     }
 
-    fn write<T: IntoBytes + Immutable>(&self, to: Gpa, value: &T) {
+    fn write<T: IntoBytes + Immutable>(&self, to: &Region, value: &T) {
         self.write_bytes(to, value.as_bytes());
     }
 }

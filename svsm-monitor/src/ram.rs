@@ -1,4 +1,7 @@
 //! Validates pages, and hands RAM to Linux.
+//!
+//! No address is ever validated twice without being rescinded. Otherwise the host would have two
+//! frames for it, and could swap them unnoticed.
 
 use core::hint::spin_loop;
 use core::iter;
@@ -7,17 +10,17 @@ use core::sync::atomic::Ordering::{Acquire, Relaxed, Release};
 
 use vmpl_snp::{Gpa, GpaRange, PAGE_SIZE, PageSize, PageState, Rights, RmpError, Vmpl};
 
-use crate::pages::{Owner, Pages};
+use crate::memory::{Owner, Pages, Region};
 use crate::{Platform, Reason, Stop};
 
 const BLOCK: u64 = PageSize::Large.bytes();
 
 /// Turns a refusal that only a faulty machine would give into a reason to stop.
-pub fn must(page: Gpa, result: Result<(), RmpError>) -> Result<(), Stop> {
+pub fn must(page: &Region, result: Result<(), RmpError>) -> Result<(), Stop> {
     result.map_err(|error| match error {
         // Our table says otherwise, so this is not the page that we knew at this address.
-        RmpError::UNCHANGED => Reason::PageSwapped.with(page.0),
-        _ => Reason::Rmp.with(page.0),
+        RmpError::UNCHANGED => Reason::PageSwapped.with(page.start().0),
+        _ => Reason::Rmp.with(page.start().0),
     })
 }
 
@@ -33,12 +36,12 @@ impl Validator {
     pub fn validate(
         self,
         platform: &impl Platform,
-        page: Gpa,
+        page: &Region,
         size: PageSize,
     ) -> Result<(), RmpError> {
         platform.pvalidate(page, size, true)?;
         if self.cache_erratum {
-            for part in GpaRange::between(page, page + size.bytes()).pages() {
+            for part in page.range().pages() {
                 platform.read::<u8>(part);
                 platform.read::<u8>(part + (PAGE_SIZE - 1));
             }
@@ -74,21 +77,21 @@ impl Ram {
     pub fn give_to_linux(
         &self,
         platform: &impl Platform,
-        page: Gpa,
+        page: &Region,
         size: PageSize,
     ) -> Result<Result<(), RmpError>, Stop> {
         match self.validator.validate(platform, page, size) {
             Ok(()) => {}
-            Err(RmpError::UNCHANGED) => return Err(Reason::PageSwapped.with(page.0)),
+            Err(RmpError::UNCHANGED) => return Err(Reason::PageSwapped.with(page.start().0)),
             refused => return Ok(refused),
         }
         match platform.set_rights(page, size, Vmpl::One, Rights::all()) {
             // The host may split a large page at any moment.
             Err(RmpError::SIZE_MISMATCH) => {
-                for part in GpaRange::between(page, page + size.bytes()).pages() {
+                for part in page.pages() {
                     must(
-                        part,
-                        platform.set_rights(part, PageSize::Small, Vmpl::One, Rights::all()),
+                        &part,
+                        platform.set_rights(&part, PageSize::Small, Vmpl::One, Rights::all()),
                     )?;
                 }
             }
@@ -134,9 +137,9 @@ impl Ram {
         if claim.owners().all(|owner| owner == Owner::Unvalidated) {
             platform
                 .change_page_states(iter::once((block, PageSize::Large)), PageState::Private)?;
-            match self.give_to_linux(platform, block, PageSize::Large)? {
+            match self.give_to_linux(platform, &claim.region(), PageSize::Large)? {
                 Err(RmpError::SIZE_MISMATCH) => {}
-                result => return must(block, result).map(|()| claim.set(Owner::LINUX)),
+                result => return must(&claim.region(), result).map(|()| claim.set(Owner::LINUX)),
             }
         } else {
             let pages = wanted
@@ -145,7 +148,7 @@ impl Ram {
             platform.change_page_states(pages, PageState::Private)?;
         }
         for index in wanted {
-            let page = address(index);
+            let page = &claim.part(index);
             must(page, self.give_to_linux(platform, page, PageSize::Small)?)?;
             claim.set_part(index, Owner::LINUX);
         }

@@ -9,11 +9,11 @@ use vmpl_snp::vmsa::{EFER_SVME, EXIT_VMGEXIT, Vmsa};
 use vmpl_snp::{Gpa, PageSize, Vmpl};
 
 use crate::calls::{Failure, Progress, Request};
-use crate::pages::Owner;
+use crate::memory::{Owner, Region};
 use crate::{Monitor, Platform, Stop};
 
 /// What other vCPUs know of one.
-pub struct Seat {
+pub struct VcpuSlot {
     pub apic_id: u32,
     pub linux: SpinMutex<Option<LinuxVcpu>>,
 }
@@ -53,7 +53,7 @@ impl<'a, P: Platform> Vcpu<'a, P> {
 
     /// Leaves VMPL0 once, and deals with whatever it finds on its return.
     pub fn step(&mut self) -> Result<(), Stop> {
-        let has_linux = self.seat().linux.lock().is_some();
+        let has_linux = self.own_slot().linux.lock().is_some();
         if !has_linux {
             self.platform.halt();
         } else if self.platform.run_vmpl(Vmpl::One).is_err() {
@@ -63,23 +63,24 @@ impl<'a, P: Platform> Vcpu<'a, P> {
         self.serve()
     }
 
-    pub(crate) fn seat(&self) -> &'a Seat {
-        &self.monitor.seats[self.slot]
+    pub(crate) fn own_slot(&self) -> &'a VcpuSlot {
+        &self.monitor.slots[self.slot]
     }
 
     fn serve(&mut self) -> Result<(), Stop> {
         let pages = &self.monitor.ram.pages;
         // The claim keeps another vCPU from deleting the VMSA under us.
-        let claimed = self.seat().linux.lock().and_then(|linux| {
+        let claimed = self.own_slot().linux.lock().and_then(|linux| {
             let claim = pages.try_claim(linux.vmsa, PageSize::Small, |owner| owner == Owner::Vmsa);
             Some((linux, claim.ok()?))
         });
-        let Some((linux, _claim)) = claimed else {
+        let Some((linux, claim)) = claimed else {
             return Ok(());
         };
+        let vmsa = claim.region();
 
         // Otherwise the host could run Linux on another processor in the middle of its own call.
-        set_runnable(self.platform, linux.vmsa, false);
+        set_runnable(self.platform, &vmsa, false);
         if let Some(mut request) = self.pending_request(linux) {
             let status = match self.dispatch(&mut request) {
                 Ok(()) => 0,
@@ -92,12 +93,12 @@ impl<'a, P: Platform> Vcpu<'a, P> {
                 (offset_of!(Vmsa, rdx), request.rdx),
                 (offset_of!(Vmsa, r8), request.r8),
             ] {
-                self.platform.write(linux.vmsa + offset as u64, &value);
+                self.platform.write(&vmsa.at(offset as u64), &value);
             }
             // This fails only if the call took the calling area itself away.
             let _ = self.write_linux(linux.calling_area, &0u8);
         }
-        set_runnable(self.platform, linux.vmsa, true);
+        set_runnable(self.platform, &vmsa, true);
         Ok(())
     }
 
@@ -114,6 +115,6 @@ impl<'a, P: Platform> Vcpu<'a, P> {
     }
 }
 
-pub fn set_runnable(platform: &impl Platform, vmsa: Gpa, runnable: bool) {
-    platform.change_bits(vmsa + offset_of!(Vmsa, efer) as u64, EFER_SVME, runnable);
+pub fn set_runnable(platform: &impl Platform, vmsa: &Region, runnable: bool) {
+    platform.change_bits(&vmsa.at(offset_of!(Vmsa, efer) as u64), EFER_SVME, runnable);
 }

@@ -7,7 +7,7 @@ use zerocopy::{Immutable, IntoBytes};
 
 use crate::launch::Parameters;
 use crate::ram::Ram;
-use crate::{Platform, Stop, layout};
+use crate::{Platform, Region, Stop, layout};
 
 // Offsets in the header of a table.
 const LENGTH: u64 = 4;
@@ -48,19 +48,21 @@ pub fn install(
     apic_ids: impl Iterator<Item = u32>,
 ) -> Result<Gpa, Stop> {
     ram.accept(platform, layout::LINUX_ACPI)?;
-    for (from, to) in parameters.acpi().pages().zip(layout::LINUX_ACPI.pages()) {
-        platform.write(to, &platform.read::<[u8; PAGE_SIZE as usize]>(from));
+    let tables = Region::LINUX_ACPI;
+    for (from, to) in parameters.acpi().pages().zip(tables.pages()) {
+        platform.write(&to, &platform.read::<[u8; PAGE_SIZE as usize]>(from));
     }
 
     let madt = layout::LINUX_MADT;
+    let to = tables.at(madt.0 - tables.start().0);
     let mut len: u32 = platform.read(madt + LENGTH);
     for (uid, apic_id) in (0..).zip(apic_ids) {
-        platform.write(madt + len.into(), &Processor::new(apic_id, uid));
+        platform.write(&to.at(len.into()), &Processor::new(apic_id, uid));
         len += size_of::<Processor>() as u32;
     }
-    platform.write(madt + LENGTH, &len);
+    platform.write(&to.at(LENGTH), &len);
     let bytes = (0..len.into()).map(|n| platform.read::<u8>(madt + n));
     let checksum = bytes.fold(platform.read::<u8>(madt + CHECKSUM), u8::wrapping_sub);
-    platform.write(madt + CHECKSUM, &checksum);
+    platform.write(&to.at(CHECKSUM), &checksum);
     Ok(layout::LINUX_ACPI.start())
 }

@@ -5,7 +5,7 @@ use vmpl_snp::{Gpa, GpaRange, PAGE_SIZE};
 use zerocopy::big_endian::{U16, U32, U64};
 use zerocopy::{FromBytes, FromZeros, Immutable, IntoBytes};
 
-use crate::{Platform, Reason, Stop, layout};
+use crate::{Platform, Reason, Region, Stop, layout};
 
 const DMA_HIGH_PORT: u16 = 0x514;
 const DMA_LOW_PORT: u16 = 0x518;
@@ -72,7 +72,7 @@ impl File {
     pub fn load(
         &self,
         platform: &impl Platform,
-        to: Gpa,
+        to: &Region,
         mut inspect: impl FnMut(&[u8]),
     ) -> Result<(), Stop> {
         let mut reader = self.open(platform)?;
@@ -84,7 +84,7 @@ impl File {
                 let piece = &mut piece[..PAGE_SIZE.min(len - start) as usize];
                 platform.read_shared(BUFFER.start() + start, piece);
                 inspect(piece);
-                platform.write_bytes(to + offset + start, piece);
+                platform.write_bytes(&to.at(offset + start), piece);
             }
         }
         Ok(())

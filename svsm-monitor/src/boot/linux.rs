@@ -5,22 +5,22 @@ use sha2::{Digest, Sha384};
 use vmpl_abi::boot::{RECORD_MASKS, RECORD_POLICY};
 use vmpl_snp::vmsa::{Segment, Vmsa};
 use vmpl_snp::{Gpa, GpaRange, PAGE_SIZE, PageSize, Vmpl};
+use x86_64::structures::gdt::DescriptorFlags;
 use zerocopy::{Immutable, IntoBytes};
 
 use super::fw_cfg::{self, File};
 use super::machine::MemoryMap;
 use super::setup_data::SetupData;
 use super::{acpi, chipset};
-use crate::arena::Arena;
 use crate::calls::CORE_VERSION;
 use crate::launch::{
     Fingerprint, INITRD_FILE, KERNEL_FILE, LINUX_FEATURES, Parameters, SetupHeader,
 };
-use crate::pages::Owner;
+use crate::memory::{Arena, Owner};
 use crate::paging::{self, Flags};
 use crate::ram::Ram;
 use crate::vcpu::LinuxVcpu;
-use crate::{Monitor, Platform, Reason, Stop, layout};
+use crate::{Monitor, Platform, Reason, Region, Stop, layout};
 
 const ENTRY_OFFSET: u64 = 0x200;
 const SETUP_CC_BLOB: u32 = 7;
@@ -38,18 +38,18 @@ pub fn loadable(parameters: &Parameters) -> GpaRange {
     GpaRange::between(Gpa(0), Gpa(u64::from(last) + 1))
 }
 
-/// Returns the boot vCPU. Its VMSA is filled in, and is still an ordinary page.
+/// Returns the boot vCPU, and its VMSA. That is filled in, and is still an ordinary page.
 pub fn load(
     arena: &mut Arena<impl Platform>,
     monitor: &Monitor,
     parameters: &Parameters,
     map: &MemoryMap,
     reserved: GpaRange,
-) -> Result<LinuxVcpu, Stop> {
+) -> Result<(LinuxVcpu, Region<'static>), Stop> {
     let (platform, ram) = (arena.platform, &monitor.ram);
-    let apic_ids = monitor.seats.iter().map(|seat| seat.apic_id);
+    let apic_ids = monitor.slots.iter().map(|slot| slot.apic_id);
     let rsdp = acpi::install(platform, ram, parameters, apic_ids)?;
-    let calling_area = arena.for_linux(ram, PAGE_SIZE)?;
+    let calling_area = arena.for_linux(ram, PAGE_SIZE)?.start();
     let secrets = store(arena, ram, &linux_secrets(platform, reserved, calling_area))?;
     let cpuid = store(arena, ram, &platform.read::<Page>(layout::CPUID))?;
     let blob = store(arena, ram, &SnpBlob::new(secrets, cpuid))?;
@@ -71,36 +71,34 @@ pub fn load(
     let initrd = arena.for_linux(ram, parameters.initrd.size)?;
     if parameters.initrd.size != 0 {
         let reasons = (Reason::InitrdMissing, Reason::InitrdMismatch);
-        load_file(platform, INITRD_FILE, &parameters.initrd, initrd, reasons)?;
+        load_file(platform, INITRD_FILE, &parameters.initrd, &initrd, reasons)?;
     }
 
     let mut header = parameters.setup_header;
     // Linux ignores the initrd of a loader that does not name itself.
     header.type_of_loader = 0xff;
-    header.ramdisk_image.set(initrd.0 as u32);
+    header.ramdisk_image.set(initrd.start().0 as u32);
     header.ramdisk_size.set(parameters.initrd.size as u32);
     header.cmd_line_ptr.set(command_line.0 as u32);
     header.setup_data.set(setup_data.first.0);
-    platform.write(boot_params + SetupHeader::OFFSET as u64, &header);
-    platform.write(boot_params + ACPI_RSDP, &rsdp);
+    platform.write(&boot_params.at(SetupHeader::OFFSET as u64), &header);
+    platform.write(&boot_params.at(ACPI_RSDP), &rsdp);
     let e820 = e820(map, reserved, firmware);
-    platform.write(boot_params + E820_COUNT, &(e820.len() as u8));
-    platform.write_bytes(boot_params + E820_TABLE, e820.as_bytes());
+    platform.write(&boot_params.at(E820_COUNT), &(e820.len() as u8));
+    platform.write_bytes(&boot_params.at(E820_TABLE), e820.as_bytes());
 
     let entry = kernel.0 + ENTRY_OFFSET;
     let mut vmsa = Vmsa::long_mode(Vmpl::One, LINUX_FEATURES, paging::cr3(root), entry);
     vmsa.gdtr = Segment::table(gdt.0, size_of_val(&GDT) as u32);
-    vmsa.rsi = boot_params.0;
-    platform.write(vmsa_page, &vmsa);
+    vmsa.rsi = boot_params.start().0;
+    platform.write(&vmsa_page, &vmsa);
 
-    for (page, owner) in [(secrets, Owner::Secrets), (vmsa_page, Owner::Vmsa)] {
+    for (page, owner) in [(secrets, Owner::Secrets), (vmsa_page.start(), Owner::Vmsa)] {
         let claim = ram.pages.claim(page, PageSize::Small, Owner::is_linux);
         claim.expect("the page was just given to Linux").set(owner);
     }
-    Ok(LinuxVcpu {
-        vmsa: vmsa_page,
-        calling_area,
-    })
+    let vmsa = vmsa_page.start();
+    Ok((LinuxVcpu { vmsa, calling_area }, vmsa_page))
 }
 
 fn store<T: IntoBytes + Immutable>(
@@ -108,9 +106,9 @@ fn store<T: IntoBytes + Immutable>(
     ram: &Ram,
     value: &T,
 ) -> Result<Gpa, Stop> {
-    let address = arena.for_linux(ram, size_of::<T>() as u64)?;
-    arena.platform.write(address, value);
-    Ok(address)
+    let region = arena.for_linux(ram, size_of::<T>() as u64)?;
+    arena.platform.write(&region, value);
+    Ok(region.start())
 }
 
 /// Returns the address of the kernel proper, which has room to unpack itself there.
@@ -125,7 +123,7 @@ fn load_kernel(
     let file = Gpa(kernel.0 - header.setup_size());
     let file = GpaRange::between(file, file + parameters.kernel.size);
     let end = file.end().max(kernel + header.init_size.get().into());
-    arena.take(end.0 - arena.next().0)?;
+    let room = arena.take(end.0 - arena.next().0)?;
 
     ram.accept(arena.platform, file)?;
     let reasons = (Reason::KernelMissing, Reason::KernelMismatch);
@@ -133,7 +131,7 @@ fn load_kernel(
         arena.platform,
         KERNEL_FILE,
         &parameters.kernel,
-        file.start(),
+        &room.at(file.start().0 - room.start().0),
         reasons,
     )?;
     Ok(kernel)
@@ -143,7 +141,7 @@ fn load_file(
     platform: &impl Platform,
     name: &str,
     expected: &Fingerprint,
-    to: Gpa,
+    to: &Region,
     (missing, mismatch): (Reason, Reason),
 ) -> Result<(), Stop> {
     let file = File::find(platform, &fw_cfg::name(name))?.ok_or(missing.with(0))?;
@@ -159,7 +157,12 @@ fn load_file(
 }
 
 /// Code at selector 0x10, and data at 0x18.
-const GDT: [u64; 4] = [0, 0, 0x00af_9b00_0000_ffff, 0x00cf_9300_0000_ffff];
+const GDT: [u64; 4] = [
+    0,
+    0,
+    DescriptorFlags::KERNEL_CODE64.bits(),
+    DescriptorFlags::KERNEL_DATA.bits(),
+];
 
 /// Maps the first 4 GiB as private memory, and returns the root.
 fn identity_map(arena: &mut Arena<impl Platform>, ram: &Ram) -> Result<Gpa, Stop> {

@@ -1,4 +1,7 @@
 //! From the first instruction on the boot vCPU to a Linux that is ready to run.
+//!
+//! The host supplies the memory map, the list of vCPUs, the kernel and the initrd. Each is checked, the
+//! last two against the measured image, before Linux gets to run.
 
 mod acpi;
 mod chipset;
@@ -13,13 +16,12 @@ use spin::mutex::SpinMutex;
 use vmpl_abi::monitor::MAX_VCPUS;
 use vmpl_snp::{Gpa, GpaRange, PageState, Rights, Vmpl};
 
-use crate::arena::{Arena, change_state};
 use crate::launch::{self, LINUX_FEATURES, Parameters, RESTRICTED_FEATURES};
 use crate::levels::Levels;
-use crate::pages::{Owner, Pages};
-use crate::paging::{self, Flags};
+use crate::memory::{Arena, Owner, PageTables, Pages, change_state};
+use crate::paging::Flags;
 use crate::ram::{Ram, must};
-use crate::vcpu::Seat;
+use crate::vcpu::VcpuSlot;
 use crate::{Monitor, Platform, Reason, Stop, layout};
 
 const STACK_SIZE: u64 = 32 << 10;
@@ -46,14 +48,14 @@ pub fn boot<'a>(platform: &impl Platform, shared: &'a Once<Monitor>) -> Result<&
         .collect::<Result<_, _>>()?;
     let reserved = GpaRange::between(layout::BASE, arena.next());
 
-    let mut pages = Pages::new(platform.lend(table));
+    let mut pages = Pages::new(platform.atomics(table));
     for &range in map.ranges() {
         pages.assign(range, Owner::Unvalidated);
     }
     pages.assign(chipset::VGA_HOLE, Owner::Nobody);
     pages.assign(reserved, Owner::Monitor);
     levels.record_owners(&mut pages);
-    let seat = |&apic_id| Seat {
+    let slot = |&apic_id| VcpuSlot {
         apic_id,
         linux: SpinMutex::new(None),
     };
@@ -61,19 +63,19 @@ pub fn boot<'a>(platform: &impl Platform, shared: &'a Once<Monitor>) -> Result<&
         ram: Ram::new(pages, validator, map.end()),
         levels,
         psp: SpinMutex::default(),
-        seats: apic_ids.iter().map(seat).collect(),
+        slots: apic_ids.iter().map(slot).collect(),
     });
 
     // They validate RAM while this vCPU loads Linux.
     for (&apic_id, vmsa) in apic_ids[1..].iter().zip(vmsas) {
         platform.create_ap(apic_id, Vmpl::Zero, vmsa, RESTRICTED_FEATURES)?;
     }
-    let linux = linux::load(&mut arena, monitor, &parameters, &map, reserved)?;
+    let (linux, vmsa) = linux::load(&mut arena, monitor, &parameters, &map, reserved)?;
     monitor.ram.accept_all(platform)?;
 
     // From here on the host can run Linux.
-    must(linux.vmsa, platform.make_vmsa(linux.vmsa, Rights::READ))?;
-    *monitor.seats[0].linux.lock() = Some(linux);
+    must(&vmsa, platform.make_vmsa(&vmsa, Rights::READ))?;
+    *monitor.slots[0].linux.lock() = Some(linux);
     platform.create_ap(apic_ids[0], Vmpl::One, linux.vmsa, LINUX_FEATURES)?;
     Ok(monitor)
 }
@@ -82,20 +84,14 @@ pub fn boot<'a>(platform: &impl Platform, shared: &'a Once<Monitor>) -> Result<&
 fn prepare_vcpu(arena: &mut Arena<impl Platform>, entry: u64, slot: usize) -> Result<Gpa, Stop> {
     // The gaps catch an overflow.
     let address = layout::STACKS_MAP + 2 * STACK_SIZE * slot as u64;
-    let stack = arena.private(STACK_SIZE)?;
-    paging::map(
-        arena,
-        layout::PAGE_TABLES.start(),
-        address,
-        stack,
-        Flags::DATA,
-    )?;
+    let stack = arena.private(STACK_SIZE)?.into_range();
+    PageTables::MONITOR.map(arena, address, stack, Flags::DATA)?;
 
     let vmsa = arena.vmsa_page()?;
     arena.platform.write(
-        vmsa,
+        &vmsa,
         &launch::monitor_vmsa(entry, slot, address + STACK_SIZE),
     );
-    must(vmsa, arena.platform.make_vmsa(vmsa, Rights::NONE))?;
-    Ok(vmsa)
+    must(&vmsa, arena.platform.make_vmsa(&vmsa, Rights::NONE))?;
+    Ok(vmsa.start())
 }

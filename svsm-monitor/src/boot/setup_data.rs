@@ -3,9 +3,9 @@
 use vmpl_snp::{Gpa, GpaRange, PAGE_SIZE};
 use zerocopy::{Immutable, IntoBytes};
 
-use crate::arena::Arena;
+use crate::memory::Arena;
 use crate::ram::Ram;
-use crate::{Platform, Stop};
+use crate::{Platform, Region, Stop};
 
 #[derive(IntoBytes, Immutable)]
 #[repr(C)]
@@ -14,6 +14,8 @@ struct Header {
     kind: u32,
     len: u32,
 }
+
+const HEADER_SIZE: u64 = size_of::<Header>() as u64;
 
 #[derive(Default)]
 pub struct SetupData {
@@ -29,8 +31,8 @@ impl SetupData {
         kind: u32,
         bytes: &[u8],
     ) -> Result<(), Stop> {
-        let data = self.add_zeros(arena, ram, kind, bytes.len() as u64)?;
-        arena.platform.write_bytes(data, bytes);
+        let record = self.add_zeros(arena, ram, kind, bytes.len() as u64)?;
+        arena.platform.write_bytes(&record.at(HEADER_SIZE), bytes);
         Ok(())
     }
 
@@ -42,32 +44,34 @@ impl SetupData {
         kind: u32,
         from: GpaRange,
     ) -> Result<(), Stop> {
-        let data = self.add_zeros(arena, ram, kind, from.len())?;
+        let record = self.add_zeros(arena, ram, kind, from.len())?;
         let mut piece = [0; PAGE_SIZE as usize];
         for offset in (0..from.len()).step_by(piece.len()) {
             let piece = &mut piece[..PAGE_SIZE.min(from.len() - offset) as usize];
             arena.platform.read_bytes(from.start() + offset, piece);
-            arena.platform.write_bytes(data + offset, piece);
+            arena
+                .platform
+                .write_bytes(&record.at(HEADER_SIZE + offset), piece);
         }
         Ok(())
     }
 
-    /// Returns the address of the new record's data.
+    /// Returns the new record.
     fn add_zeros(
         &mut self,
         arena: &mut Arena<impl Platform>,
         ram: &Ram,
         kind: u32,
         len: u64,
-    ) -> Result<Gpa, Stop> {
-        const HEADER_SIZE: u64 = size_of::<Header>() as u64;
+    ) -> Result<Region<'static>, Stop> {
         let header = Header {
             next: self.first,
             kind,
             len: len as u32,
         };
-        self.first = arena.for_linux(ram, HEADER_SIZE + len)?;
-        arena.platform.write(self.first, &header);
-        Ok(self.first + HEADER_SIZE)
+        let record = arena.for_linux(ram, HEADER_SIZE + len)?;
+        arena.platform.write(&record, &header);
+        self.first = record.start();
+        Ok(record)
     }
 }

@@ -8,7 +8,7 @@ use vmpl_snp::{Gpa, PageSize};
 use zerocopy::{FromBytes, IntoBytes};
 
 use super::{Failure, Refusal, Reply};
-use crate::pages::{Claim, ClaimError, Owner, Pages};
+use crate::memory::{Claim, ClaimError, Owner, Pages};
 use crate::{Platform, Vcpu};
 
 /// The start of a list. Its entries follow, within the same page.
@@ -47,7 +47,7 @@ impl<'a, P: Platform> Batch<'a, P> {
         let claim = match self.pages.try_claim(page, size, wanted) {
             Err(ClaimError::Busy) => {
                 // Whoever has it may be waiting for one of ours, or be this very batch.
-                self.settle(false);
+                self.flush(false);
                 self.pages.claim(page, size, wanted)
             }
             result => result.ok(),
@@ -59,7 +59,7 @@ impl<'a, P: Platform> Batch<'a, P> {
         self.stale.push(claim);
     }
 
-    fn settle(&mut self, always_flush: bool) {
+    fn flush(&mut self, always_flush: bool) {
         if always_flush || !self.stale.is_empty() {
             self.platform.flush();
             self.stale.clear();
@@ -93,7 +93,7 @@ impl<'a, P: Platform> Vcpu<'a, P> {
         let result = entries
             .iter()
             .try_for_each(|&entry| apply(&mut batch, entry).map(|()| next += 1));
-        batch.settle(always_flush);
+        batch.flush(always_flush);
 
         // An entry may have taken the list's own page away.
         let recorded = self.write_linux(list + offset_of!(Header, next) as u64, &next);

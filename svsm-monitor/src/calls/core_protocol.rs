@@ -9,7 +9,7 @@ use vmpl_snp::{Gpa, PAGE_SIZE, PageSize, Rights, RmpError, Vmpl};
 use super::batch::{Batch, Header};
 use super::{Failure, Refusal, Reply, Request, attestation, page_argument, require};
 use crate::launch::LINUX_FEATURES;
-use crate::pages::{ClaimError, Owner};
+use crate::memory::{ClaimError, Owner, Region};
 use crate::ram::must;
 use crate::vcpu::{LinuxVcpu, set_runnable};
 use crate::{Platform, Vcpu, levels};
@@ -48,7 +48,7 @@ impl<'a, P: Platform> Vcpu<'a, P> {
 
     fn remap_calling_area(&self, calling_area: Gpa) -> Reply {
         self.write_linux(calling_area, &0u8)?;
-        if let Some(linux) = &mut *self.seat().linux.lock() {
+        if let Some(linux) = &mut *self.own_slot().linux.lock() {
             linux.calling_area = calling_area;
         }
         Ok(None)
@@ -89,6 +89,7 @@ impl<'a, P: Platform> Vcpu<'a, P> {
             return Err(RmpError::SIZE_MISMATCH.into());
         }
 
+        let page = &claim.region();
         if validate {
             self.monitor
                 .ram
@@ -105,20 +106,21 @@ impl<'a, P: Platform> Vcpu<'a, P> {
         Ok(())
     }
 
-    fn finish_rescinding(&self, page: Gpa, size: PageSize) -> Result<(), Failure> {
+    fn finish_rescinding(&self, page: &Region, size: PageSize) -> Result<(), Failure> {
         let result = self
             .revoke_all(page, size)
             .and_then(|()| self.platform.pvalidate(page, size, false));
         if size == PageSize::Large && result == Err(RmpError::SIZE_MISMATCH) {
             // The host has split the page in the meantime.
-            return (0..size.bytes() / PAGE_SIZE)
-                .try_for_each(|n| self.finish_rescinding(page + n * PAGE_SIZE, PageSize::Small));
+            return page
+                .pages()
+                .try_for_each(|part| self.finish_rescinding(&part, PageSize::Small));
         }
         Ok(must(page, result)?)
     }
 
     /// From the top down: a level that still had a right could pass it to one already cleared.
-    fn revoke_all(&self, page: Gpa, size: PageSize) -> Result<(), RmpError> {
+    fn revoke_all(&self, page: &Region, size: PageSize) -> Result<(), RmpError> {
         [Vmpl::One, Vmpl::Two, Vmpl::Three]
             .into_iter()
             .try_for_each(|level| self.platform.set_rights(page, size, level, Rights::NONE))
@@ -127,35 +129,36 @@ impl<'a, P: Platform> Vcpu<'a, P> {
     fn create_vcpu(&self, vmsa: Gpa, calling_area: Gpa, apic_id: u32) -> Reply {
         // An erratum forbids a VMSA at the start of a large page.
         require(!vmsa.is_aligned(PageSize::Large) && vmsa != calling_area)?;
-        let seat = self
+        let slot = self
             .monitor
-            .seats
+            .slots
             .iter()
-            .find(|seat| seat.apic_id == apic_id);
-        let seat = seat.ok_or(Refusal::INVALID_PARAMETER)?;
+            .find(|slot| slot.apic_id == apic_id);
+        let slot = slot.ok_or(Refusal::INVALID_PARAMETER)?;
         self.read_linux::<u8>(calling_area)?;
         let claim = self.claim_linux(vmsa, PAGE_SIZE)?;
 
+        let page = &claim.region();
         // Until nobody else can write the page, checking it would prove nothing.
-        must(vmsa, self.revoke_all(vmsa, PageSize::Small))?;
+        must(page, self.revoke_all(page, PageSize::Small))?;
         self.platform.flush();
         if !self.is_linux_vmsa(vmsa) {
             let lower =
                 LowerLevel::ALL.map(|level| (levels::vmpl(level), claim.grants().of(level)));
             for (level, rights) in lower.into_iter().chain([(Vmpl::One, Rights::all())]) {
                 must(
-                    vmsa,
+                    page,
                     self.platform
-                        .set_rights(vmsa, PageSize::Small, level, rights),
+                        .set_rights(page, PageSize::Small, level, rights),
                 )?;
             }
             return Err(Refusal::INVALID_PARAMETER.into());
         }
 
         // Linux reads the features back when it tells the host.
-        must(vmsa, self.platform.make_vmsa(vmsa, Rights::READ))?;
+        must(page, self.platform.make_vmsa(page, Rights::READ))?;
         claim.set(Owner::Vmsa);
-        *seat.linux.lock() = Some(LinuxVcpu { vmsa, calling_area });
+        *slot.linux.lock() = Some(LinuxVcpu { vmsa, calling_area });
         Ok(None)
     }
 
@@ -179,17 +182,18 @@ impl<'a, P: Platform> Vcpu<'a, P> {
             Err(ClaimError::Busy) => return Err(RmpError::IN_USE.into()),
         };
 
+        let page = &claim.region();
         // The write waits for the VMSA to stop running, and the host cannot start it again.
-        set_runnable(self.platform, vmsa, false);
+        set_runnable(self.platform, page, false);
         if let Err(error) =
             self.platform
-                .set_rights(vmsa, PageSize::Small, Vmpl::One, Rights::all())
+                .set_rights(page, PageSize::Small, Vmpl::One, Rights::all())
         {
-            set_runnable(self.platform, vmsa, true);
+            set_runnable(self.platform, page, true);
             return Err(error.into());
         }
-        for seat in &self.monitor.seats {
-            seat.linux.lock().take_if(|linux| linux.vmsa == vmsa);
+        for slot in &self.monitor.slots {
+            slot.linux.lock().take_if(|linux| linux.vmsa == vmsa);
         }
         claim.set(Owner::LINUX);
         Ok(None)

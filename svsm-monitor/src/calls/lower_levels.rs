@@ -1,4 +1,7 @@
 //! Our own protocol, as [`vmpl_abi::monitor`] defines it.
+//!
+//! Linux decides what a lower level may have, but only of its own pages, and never with supervisor
+//! execute. So the measured proxy is the only code that runs at CPL0 there.
 
 use vmpl_abi::LowerLevel;
 use vmpl_abi::monitor::{
@@ -11,7 +14,7 @@ use super::batch::Header;
 use super::{Refusal, Reply, Request, page_argument, require};
 use crate::launch::RESTRICTED_FEATURES;
 use crate::levels::vmpl;
-use crate::pages::{Claim, Owner};
+use crate::memory::{Claim, Owner};
 use crate::ram::must;
 use crate::{Platform, Vcpu};
 
@@ -64,14 +67,14 @@ impl<P: Platform> Vcpu<'_, P> {
         let table = self.monitor.levels.create(self.platform, level, window)?;
         let table = table.ok_or(Refusal::INVALID_REQUEST)?;
         must(
-            window,
-            self.grant(&claim, window, level, Rights::READ_WRITE),
+            &claim.region(),
+            self.grant(&claim, level, Rights::READ_WRITE),
         )?;
         Ok(Some(table.0))
     }
 
     fn start_vcpu(&mut self, level: LowerLevel, tsc_aux: u32) -> Reply {
-        let apic_id = self.seat().apic_id;
+        let apic_id = self.own_slot().apic_id;
         let progress = &mut self.progress[level.index()];
         if let Progress::Absent = progress {
             let levels = &self.monitor.levels;
@@ -103,14 +106,14 @@ impl<P: Platform> Vcpu<'_, P> {
             let rights = self.requested_rights(entry % PAGE_SIZE)?;
             let claim = batch.claim(page, PageSize::Small, Owner::is_linux)?;
             let before = claim.grants().of(level);
-            self.grant(&claim, page, level, rights)?;
+            self.grant(&claim, level, rights)?;
             if !rights.contains(before) {
                 // VMPL2 can run RMPADJUST, and may have passed the right on.
                 if level == LowerLevel::Two {
                     let below = LowerLevel::Three;
                     must(
-                        page,
-                        self.grant(&claim, page, below, claim.grants().of(below)),
+                        &claim.region(),
+                        self.grant(&claim, below, claim.grants().of(below)),
                     )?;
                 }
                 batch.release_after_flush(claim);
@@ -128,15 +131,9 @@ impl<P: Platform> Vcpu<'_, P> {
         Ok(Rights::from_bits_truncate(bits as u8))
     }
 
-    fn grant(
-        &self,
-        claim: &Claim,
-        page: Gpa,
-        level: LowerLevel,
-        rights: Rights,
-    ) -> Result<(), RmpError> {
+    fn grant(&self, claim: &Claim, level: LowerLevel, rights: Rights) -> Result<(), RmpError> {
         self.platform
-            .set_rights(page, PageSize::Small, vmpl(level), rights)?;
+            .set_rights(&claim.region(), PageSize::Small, vmpl(level), rights)?;
         claim.set(Owner::Linux(claim.grants().with(level, rights)));
         Ok(())
     }

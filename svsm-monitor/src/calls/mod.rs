@@ -11,7 +11,7 @@ use zerocopy::{FromBytes, Immutable, IntoBytes};
 pub use core_protocol::VERSION as CORE_VERSION;
 pub use lower_levels::Progress;
 
-use crate::pages::{Claim, Owner};
+use crate::memory::{Claim, Owner};
 use crate::{Platform, Stop, Vcpu};
 
 /// Linux's registers. A call may change the last three.
@@ -94,8 +94,9 @@ impl<'a, P: Platform> Vcpu<'a, P> {
         to: Gpa,
         value: &T,
     ) -> Result<(), Refusal> {
-        let _claim = self.claim_linux(to, size_of_val(value) as u64)?;
-        self.platform.write_bytes(to, value.as_bytes());
+        let claim = self.claim_linux(to, size_of_val(value) as u64)?;
+        self.platform
+            .write_bytes(&claim.region().at(to.offset()), value.as_bytes());
         Ok(())
     }
 

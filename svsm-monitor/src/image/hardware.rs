@@ -1,14 +1,13 @@
 //! [`Platform`] on an SNP processor.
 //!
-//! Memory safety rests on the library's table of owners, which keeps every address that reaches
-//! this file away from the monitor's stacks and statics.
+//! Memory safety rests on [`Region`], which proves that no Rust object lives in its range.
 
 use core::arch::asm;
 use core::slice;
 use core::sync::atomic::Ordering::SeqCst;
 use core::sync::atomic::{AtomicU8, AtomicU64};
 
-use svsm_monitor::{Platform, layout};
+use svsm_monitor::{Platform, Region, layout};
 use vmpl_snp::ghcb::{Ghcb, Width};
 use vmpl_snp::{
     Gpa, GpaRange, HostError, PAGE_SIZE, PageSize, PageState, Rights, RmpError, Vmpl, insn,
@@ -49,6 +48,11 @@ fn private(start: Gpa, len: usize) -> *mut u8 {
     start.0 as *mut u8
 }
 
+/// The first `len` bytes of `region`.
+fn within(region: &Region, len: usize) -> *mut u8 {
+    private(region.first(len as u64), len)
+}
+
 fn shared(start: Gpa, len: usize) -> *mut u8 {
     private(start, len).wrapping_add(layout::SHARED_MAP as usize)
 }
@@ -80,29 +84,29 @@ impl Platform for Hardware {
         unsafe { copy(private(from, into.len()), into.as_mut_ptr(), into.len()) }
     }
 
-    fn write_bytes(&self, to: Gpa, bytes: &[u8]) {
+    fn write_bytes(&self, to: &Region, bytes: &[u8]) {
         // SAFETY: all RAM is mapped, and no Rust object lives at `to`.
-        unsafe { copy(bytes.as_ptr(), private(to, bytes.len()), bytes.len()) }
+        unsafe { copy(bytes.as_ptr(), within(to, bytes.len()), bytes.len()) }
     }
 
-    fn zero(&self, page: Gpa, size: PageSize) {
+    fn zero(&self, page: &Region, size: PageSize) {
         let len = size.bytes() as usize;
         // SAFETY: all RAM is mapped, and no Rust object lives in the page.
         unsafe {
             asm!(
                 "rep stosq",
                 in("rax") 0u64,
-                inout("rdi") private(page, len) => _,
+                inout("rdi") within(page, len) => _,
                 inout("rcx") len / 8 => _,
                 options(nostack, preserves_flags),
             );
         }
     }
 
-    fn change_bits(&self, word: Gpa, bits: u64, set: bool) {
-        assert!(word.0.is_multiple_of(8));
+    fn change_bits(&self, word: &Region, bits: u64, set: bool) {
+        assert!(word.start().0.is_multiple_of(8));
         // SAFETY: the word is mapped and aligned, and no Rust object lives there.
-        let word = unsafe { AtomicU64::from_ptr(private(word, 8).cast()) };
+        let word = unsafe { AtomicU64::from_ptr(within(word, 8).cast()) };
         if set {
             word.fetch_or(bits, SeqCst);
         } else {
@@ -110,10 +114,10 @@ impl Platform for Hardware {
         }
     }
 
-    fn lend(&self, range: GpaRange) -> &'static [AtomicU8] {
-        let len = range.len() as usize;
-        // SAFETY: the range stays mapped, and from now on is reached only through these atomics.
-        unsafe { slice::from_raw_parts(private(range.start(), len).cast(), len) }
+    fn atomics(&self, region: Region<'static>) -> &'static [AtomicU8] {
+        let len = region.range().len() as usize;
+        // SAFETY: the range stays mapped, and the right to reach it in any other way ends here.
+        unsafe { slice::from_raw_parts(within(&region, len).cast(), len) }
     }
 
     fn read_shared(&self, from: Gpa, into: &mut [u8]) {
@@ -126,14 +130,14 @@ impl Platform for Hardware {
         unsafe { copy(bytes.as_ptr(), shared(to, bytes.len()), bytes.len()) }
     }
 
-    fn pvalidate(&self, page: Gpa, size: PageSize, valid: bool) -> Result<(), RmpError> {
+    fn pvalidate(&self, page: &Region, size: PageSize, valid: bool) -> Result<(), RmpError> {
         // SAFETY: no Rust object lives in the page.
-        unsafe { insn::pvalidate(private(page, size.bytes() as usize), size, valid) }
+        unsafe { insn::pvalidate(within(page, size.bytes() as usize), size, valid) }
     }
 
     fn set_rights(
         &self,
-        page: Gpa,
+        page: &Region,
         size: PageSize,
         level: Vmpl,
         rights: Rights,
@@ -141,7 +145,7 @@ impl Platform for Hardware {
         // SAFETY: no Rust object lives in the page.
         unsafe {
             insn::rmpadjust(
-                private(page, size.bytes() as usize),
+                within(page, size.bytes() as usize),
                 size,
                 level,
                 rights,
@@ -150,8 +154,8 @@ impl Platform for Hardware {
         }
     }
 
-    fn make_vmsa(&self, page: Gpa, linux_rights: Rights) -> Result<(), RmpError> {
-        let page = private(page, PAGE_SIZE as usize);
+    fn make_vmsa(&self, page: &Region, linux_rights: Rights) -> Result<(), RmpError> {
+        let page = within(page, PAGE_SIZE as usize);
         // SAFETY: no Rust object lives in the page, and only our own VMSAs name VMPL0.
         unsafe { insn::rmpadjust(page, PageSize::Small, Vmpl::One, linux_rights, true) }
     }
@@ -162,8 +166,7 @@ impl Platform for Hardware {
     }
 
     fn halt(&self) {
-        // SAFETY: it only waits.
-        unsafe { asm!("hlt", options(nostack, preserves_flags)) }
+        x86_64::instructions::hlt();
     }
 
     fn change_page_states(

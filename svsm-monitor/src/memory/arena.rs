@@ -2,8 +2,10 @@
 
 use vmpl_snp::{Gpa, GpaRange, PAGE_SIZE, PageSize, PageState};
 
+use super::Region;
+use crate::launch::Parameters;
 use crate::ram::{Ram, Validator, must};
-use crate::{Platform, Reason, Stop};
+use crate::{Platform, Reason, Stop, layout};
 
 pub struct Arena<'a, P> {
     pub platform: &'a P,
@@ -12,8 +14,9 @@ pub struct Arena<'a, P> {
 }
 
 impl<'a, P: Platform> Arena<'a, P> {
-    /// No page of `free` may be validated.
+    /// No page of `free` may be validated, and so no other arena can hand it out.
     pub fn new(platform: &'a P, validator: Validator, free: GpaRange) -> Self {
+        assert!(free.is_empty() || free.start() >= layout::PROGRAM.end());
         Self {
             platform,
             validator,
@@ -27,36 +30,54 @@ impl<'a, P: Platform> Arena<'a, P> {
     }
 
     /// Takes whole pages, and leaves them as they are.
-    pub fn take(&mut self, bytes: u64) -> Result<GpaRange, Stop> {
+    pub fn take(&mut self, bytes: u64) -> Result<Region<'static>, Stop> {
         let taken = bytes
             .checked_next_multiple_of(PAGE_SIZE)
             .and_then(|len| GpaRange::checked(self.next(), len))
             .filter(|&taken| self.free.covers(taken))
             .ok_or(Reason::OutOfMemory.with(bytes))?;
         self.free = GpaRange::between(taken.end(), self.free.end());
-        Ok(taken)
+        Ok(Region::new(taken))
     }
 
     /// Zeroed pages on which no other level has a right.
-    pub fn private(&mut self, bytes: u64) -> Result<GpaRange, Stop> {
-        let range = self.take(bytes)?;
-        change_state(self.platform, range, PageState::Private)?;
-        for page in range.pages() {
+    pub fn private(&mut self, bytes: u64) -> Result<Region<'static>, Stop> {
+        let region = self.take(bytes)?;
+        change_state(self.platform, region.range(), PageState::Private)?;
+        for page in region.pages() {
             must(
-                page,
+                &page,
                 self.validator
-                    .validate(self.platform, page, PageSize::Small),
+                    .validate(self.platform, &page, PageSize::Small),
             )?;
         }
-        Ok(range)
+        Ok(region)
     }
 
-    pub fn private_page(&mut self) -> Result<Gpa, Stop> {
-        self.private(PAGE_SIZE).map(GpaRange::start)
+    pub fn private_page(&mut self) -> Result<Region<'static>, Stop> {
+        self.private(PAGE_SIZE)
+    }
+
+    /// Also returns all that `allocate` has taken, which must hold no Rust object.
+    pub fn gather<T>(
+        &mut self,
+        allocate: impl FnOnce(&mut Self) -> Result<T, Stop>,
+    ) -> Result<(T, Region<'static>), Stop> {
+        let start = self.next();
+        let made = allocate(self)?;
+        Ok((made, Region::new(GpaRange::between(start, self.next()))))
+    }
+
+    /// The proxy's text and read-only data, which lie between the monitor's program and the arena.
+    pub fn proxy_image(&self, parameters: &Parameters) -> [Region<'static>; 2] {
+        [parameters.proxy_text(), parameters.proxy_rodata()].map(|range| {
+            assert!(range.start() >= layout::PROGRAM.end() && range.end() <= parameters.end());
+            Region::new(range)
+        })
     }
 
     /// A private page that can become a VMSA.
-    pub fn vmsa_page(&mut self) -> Result<Gpa, Stop> {
+    pub fn vmsa_page(&mut self) -> Result<Region<'static>, Stop> {
         self.avoid_large_boundary()?;
         self.private_page()
     }
@@ -71,7 +92,7 @@ impl<'a, P: Platform> Arena<'a, P> {
 
     /// Zeroed pages that the host can read and write.
     pub fn shared(&mut self, bytes: u64) -> Result<GpaRange, Stop> {
-        let range = self.take(bytes)?;
+        let range = self.take(bytes)?.into_range();
         change_state(self.platform, range, PageState::Shared)?;
         for page in range.pages() {
             self.platform.write_shared(page, &[0; PAGE_SIZE as usize]);
@@ -80,10 +101,10 @@ impl<'a, P: Platform> Arena<'a, P> {
     }
 
     /// Zeroed pages of Linux's.
-    pub fn for_linux(&mut self, ram: &Ram, bytes: u64) -> Result<Gpa, Stop> {
-        let range = self.take(bytes)?;
-        ram.accept(self.platform, range)?;
-        Ok(range.start())
+    pub fn for_linux(&mut self, ram: &Ram, bytes: u64) -> Result<Region<'static>, Stop> {
+        let region = self.take(bytes)?;
+        ram.accept(self.platform, region.range())?;
+        Ok(region)
     }
 }
 

@@ -1,15 +1,21 @@
 //! The table that says who owns each page, and locks it.
 //!
+//! It is what keeps Linux from having the monitor validate, overwrite or give away a page that is not
+//! Linux's, and it is believed over the RMP, which the host can change.
+//!
 //! A page's state in the RMP changes only under a [`Claim`], and the monitor touches a page of
 //! Linux's only under one. No vCPU waits for a claim while it holds one that another might wait
 //! for, so there is no deadlock.
 
 use core::hint::spin_loop;
+use core::ops::Range;
 use core::sync::atomic::AtomicU8;
 use core::sync::atomic::Ordering::{Acquire, Relaxed, Release};
 
 use vmpl_abi::LowerLevel;
 use vmpl_snp::{Gpa, GpaRange, PAGE_SIZE, PageSize, Rights};
+
+use super::Region;
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum Owner {
@@ -136,7 +142,7 @@ impl Pages {
         let cells = cells.ok_or(ClaimError::WrongOwner)?;
 
         // It grows with each lock taken, so that an early return releases just those.
-        let mut claim = Claim { cells: &[] };
+        let mut claim = Claim { start, cells: &[] };
         for (index, cell) in cells.iter().enumerate() {
             let byte = cell.load(Relaxed);
             // The owner comes first: a vCPU holds its VMSA's claim throughout a call.
@@ -169,10 +175,34 @@ impl Pages {
 /// The lock on a page of either size.
 #[must_use]
 pub struct Claim<'a> {
+    start: Gpa,
     cells: &'a [AtomicU8],
 }
 
 impl Claim<'_> {
+    /// The right to change the page, for as long as it is locked.
+    ///
+    /// # Panics
+    ///
+    /// Unless all of it is Linux's memory, validated or not, or a VMSA of Linux's.
+    pub fn region(&self) -> Region<'_> {
+        self.parts(0..self.cells.len())
+    }
+
+    /// The same for one 4 KiB of it.
+    pub fn part(&self, index: usize) -> Region<'_> {
+        self.parts(index..index + 1)
+    }
+
+    fn parts(&self, indexes: Range<usize>) -> Region<'_> {
+        self.cells[indexes.clone()].iter().for_each(assert_open);
+        let address = |index: usize| self.start + index as u64 * PAGE_SIZE;
+        Region::new(GpaRange::between(
+            address(indexes.start),
+            address(indexes.end),
+        ))
+    }
+
     /// The owner of each 4 KiB.
     pub fn owners(&self) -> impl Iterator<Item = Owner> + Clone {
         self.cells
@@ -193,8 +223,18 @@ impl Claim<'_> {
     }
 
     pub fn set_part(&self, index: usize, owner: Owner) {
+        assert_open(&self.cells[index]);
         self.cells[index].store(owner.encode() | CLAIMED, Relaxed);
     }
+}
+
+/// The pages of the monitor and of the proxies never change, and never change hands.
+fn assert_open(cell: &AtomicU8) {
+    let owner = Owner::decode(cell.load(Relaxed));
+    assert!(matches!(
+        owner,
+        Owner::Linux(_) | Owner::Unvalidated | Owner::Vmsa
+    ));
 }
 
 impl Drop for Claim<'_> {

@@ -4,7 +4,7 @@ use std::collections::{BTreeMap, BTreeSet};
 use std::sync::atomic::AtomicU8;
 use std::sync::{Arc, Mutex, MutexGuard};
 
-use svsm_monitor::Platform;
+use svsm_monitor::{Platform, Region};
 use vmpl_snp::ghcb::Width;
 use vmpl_snp::{Gpa, GpaRange, HostError, PAGE_SIZE, PageSize, PageState, Rights, RmpError, Vmpl};
 
@@ -192,13 +192,15 @@ impl Platform for Machine {
         into.copy_from_slice(&state.peek(from, into.len()));
     }
 
-    fn write_bytes(&self, to: Gpa, bytes: &[u8]) {
+    fn write_bytes(&self, to: &Region, bytes: &[u8]) {
+        let to = to.first(bytes.len() as u64);
         let mut state = self.state();
         state.check_access(to, bytes.len(), true);
         state.poke(to, bytes);
     }
 
-    fn zero(&self, page: Gpa, size: PageSize) {
+    fn zero(&self, page: &Region, size: PageSize) {
+        let page = page.first(size.bytes());
         let mut state = self.state();
         state.check_access(page, size.bytes() as usize, true);
         for page in parts(page, size) {
@@ -211,12 +213,13 @@ impl Platform for Machine {
         }
     }
 
-    fn change_bits(&self, word: Gpa, bits: u64, set: bool) {
-        let old: u64 = self.read(word);
+    fn change_bits(&self, word: &Region, bits: u64, set: bool) {
+        let old: u64 = self.read(word.start());
         self.write(word, &if set { old | bits } else { old & !bits });
     }
 
-    fn lend(&self, range: GpaRange) -> &'static [AtomicU8] {
+    fn atomics(&self, region: Region<'static>) -> &'static [AtomicU8] {
+        let range = region.range();
         let mut bytes = vec![0; range.len() as usize];
         self.read_bytes(range.start(), &mut bytes);
         bytes
@@ -238,7 +241,8 @@ impl Platform for Machine {
         state.poke(to, bytes);
     }
 
-    fn pvalidate(&self, page: Gpa, size: PageSize, valid: bool) -> Result<(), RmpError> {
+    fn pvalidate(&self, page: &Region, size: PageSize, valid: bool) -> Result<(), RmpError> {
+        let page = page.first(size.bytes());
         let mut state = self.state();
         for page in state.operands(page, size)? {
             let entry = state.rmp.get_mut(&page).filter(|entry| entry.private);
@@ -252,16 +256,18 @@ impl Platform for Machine {
 
     fn set_rights(
         &self,
-        page: Gpa,
+        page: &Region,
         size: PageSize,
         level: Vmpl,
         rights: Rights,
     ) -> Result<(), RmpError> {
         self.reach(Moment::BeforeSetRights(level));
-        self.state().adjust(page, size, level, rights, false)
+        self.state()
+            .adjust(page.first(size.bytes()), size, level, rights, false)
     }
 
-    fn make_vmsa(&self, page: Gpa, linux_rights: Rights) -> Result<(), RmpError> {
+    fn make_vmsa(&self, page: &Region, linux_rights: Rights) -> Result<(), RmpError> {
+        let page = page.first(PAGE_SIZE);
         let mut state = self.state();
         // Before Linux has run, no TLB can hold its rights.
         if state.host.runs == 0 {

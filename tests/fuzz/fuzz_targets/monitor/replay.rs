@@ -7,7 +7,7 @@ use std::sync::LazyLock;
 use std::sync::atomic::{AtomicU8, Ordering::Relaxed};
 
 use svsm_monitor::launch::{Fingerprint, KERNEL_FILE, Parameters};
-use svsm_monitor::{Platform, layout};
+use svsm_monitor::{Platform, Region, layout};
 use vmpl_snp::ghcb::Width;
 use vmpl_snp::{Gpa, GpaRange, HostError, PageSize, PageState, Rights, RmpError, Vmpl};
 use zerocopy::FromZeros;
@@ -85,13 +85,13 @@ macro_rules! delegate {
 impl Platform for Replay {
     delegate! {
         fn read_bytes(from: Gpa, into: &mut [u8]);
-        fn write_bytes(to: Gpa, bytes: &[u8]);
-        fn zero(page: Gpa, size: PageSize);
-        fn change_bits(word: Gpa, bits: u64, set: bool);
+        fn write_bytes(to: &Region, bytes: &[u8]);
+        fn zero(page: &Region, size: PageSize);
+        fn change_bits(word: &Region, bits: u64, set: bool);
         fn write_shared(to: Gpa, bytes: &[u8]);
-        fn pvalidate(page: Gpa, size: PageSize, valid: bool) -> Result<(), RmpError>;
-        fn set_rights(page: Gpa, size: PageSize, level: Vmpl, rights: Rights) -> Result<(), RmpError>;
-        fn make_vmsa(page: Gpa, linux_rights: Rights) -> Result<(), RmpError>;
+        fn pvalidate(page: &Region, size: PageSize, valid: bool) -> Result<(), RmpError>;
+        fn set_rights(page: &Region, size: PageSize, level: Vmpl, rights: Rights) -> Result<(), RmpError>;
+        fn make_vmsa(page: &Region, linux_rights: Rights) -> Result<(), RmpError>;
         fn flush();
         fn halt();
         fn list_apic_ids(shared_page: Gpa) -> Result<(), HostError>;
@@ -101,10 +101,10 @@ impl Platform for Replay {
     }
 
     /// The fake machine's own would leak on every boot.
-    fn lend(&self, range: GpaRange) -> &'static [AtomicU8] {
+    fn atomics(&self, region: Region<'static>) -> &'static [AtomicU8] {
         static TABLE: LazyLock<Box<[AtomicU8]>> =
             LazyLock::new(|| <[AtomicU8]>::new_box_zeroed_with_elems(MEMORY).unwrap());
-        let table = &TABLE[..range.len() as usize];
+        let table = &TABLE[..region.range().len() as usize];
         table.iter().for_each(|byte| byte.store(0, Relaxed));
         table
     }
