@@ -196,12 +196,12 @@ static_assert(sizeof(struct vmpl_hot_ring) == 2056);
 #define VMPL_ENTRIES_BASE 0xfffffe8000000000UL
 #define VMPL_POOL_IN_USE 0x100000000000000UL
 
-struct vmpl_pool_loan {
+struct vmpl_pool_range {
 	u64 base;
 	u32 pages;
 	u32 top;
 };
-static_assert(sizeof(struct vmpl_pool_loan) == 16);
+static_assert(sizeof(struct vmpl_pool_range) == 16);
 
 #define VMPL_WINDOW_SLOT 0x1feUL
 #define VMPL_PROXY_SLOT 0x1ffUL
@@ -282,7 +282,7 @@ struct vmpl_setting {
 	struct vmpl_ids ids;
 	u64 ring;
 	u64 ring_slot;
-	struct vmpl_pool_loan pool;
+	struct vmpl_pool_range pool;
 };
 static_assert(sizeof(struct vmpl_setting) == 168);
 

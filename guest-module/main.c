@@ -1,16 +1,15 @@
 // SPDX-License-Identifier: GPL-2.0
-/* Runs marked tasks at VMPL2 and VMPL3. Start reading at divert.c. */
+/* Runs confined tasks at VMPL2 and VMPL3. README.md maps the folders and the locks. */
 
 #include <linux/cpu.h>
 #include <linux/module.h>
 
-#include "copies.h"
-#include "device.h"
-#include "divert.h"
-#include "hooks.h"
-#include "level.h"
-#include "recheck.h"
+#include "access/hooks.h"
+#include "levels/level.h"
+#include "sandbox/device.h"
 #include "support.h"
+#include "task/divert.h"
+#include "task/recheck.h"
 
 /*
  * The scheduler uses a CPU only after this has succeeded. There is no counterpart for going
@@ -41,21 +40,19 @@ static int __init vmpl_init(void)
 		pr_err("not loading: %s\n", obstacle);
 		return -ENODEV;
 	}
-	err = vmpl_levels_init() ?: vmpl_copies_init();
+	err = vmpl_levels_init();
 	if (err)
 		return err;
 	vmpl_divert_init();
 	err = vmpl_recheck_init();
 	if (err) {
-		pr_err("not loading: cannot use the sys_enter tracepoint (%pe)\n", ERR_PTR(err));
-		vmpl_copies_exit();
+		pr_err("not loading: cannot use the syscall tracepoints (%pe)\n", ERR_PTR(err));
 		return err;
 	}
 
 	err = vmpl_hooks_init();
 	if (err) {
 		vmpl_recheck_exit();
-		vmpl_copies_exit();
 		return err;
 	}
 
@@ -67,7 +64,6 @@ static int __init vmpl_init(void)
 		on_each_cpu(stop_cpu, NULL, true);
 		vmpl_hooks_exit();
 		vmpl_recheck_exit();
-		vmpl_copies_exit();
 		pr_err("not loading: cannot start the proxies or add the device (%pe)\n",
 		       ERR_PTR(err));
 		return err;

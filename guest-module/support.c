@@ -1,5 +1,10 @@
 // SPDX-License-Identifier: GPL-2.0
-/* Checks at load time what the module assumes of the kernel and the machine. */
+/*
+ * Checks at load time what the module assumes of the kernel and the machine.
+ *
+ * Some of that Linux does not promise. If one assumption failed later, a confined task could return
+ * to user mode at VMPL1, and so be free. It is safer not to load.
+ */
 
 #include <linux/cc_platform.h>
 #include <linux/context_tracking_state.h>
@@ -12,10 +17,10 @@
 #include <asm/tlbflush.h>
 
 #include "abi.h"
-#include "divert.h"
-#include "mark.h"
 #include "support.h"
-#include "trap.h"
+#include "task/divert.h"
+#include "task/mark.h"
+#include "task/trap.h"
 
 /* More than the syscall entry code needs to reach its C handler. */
 #define ENTRY_CODE_SIZE 1024

@@ -2,7 +2,7 @@
 /*
  * What a confined task may not do to files, terminals, processes and sockets, where Landlock in
  * Linux 6.12 has no say. Each check sees the object that Linux is about to act on, and never the
- * task's memory.
+ * task's memory, which another thread could change after the check.
  */
 
 #include <linux/fdtable.h>
@@ -14,8 +14,8 @@
 #include <net/inet_sock.h>
 #include <net/rtnetlink.h>
 
-#include "access.h"
-#include "mark.h"
+#include "access/checks.h"
+#include "task/mark.h"
 
 #define CONTROLLING_TERMINAL MKDEV(TTYAUX_MAJOR, 0)
 
@@ -218,10 +218,10 @@ static int refuse_option(struct socket *socket, int level, int name, sockptr_t v
 static void make_mute(struct socket *socket)
 {
 	static struct proto_ops mute[2];
-	static DEFINE_SPINLOCK(copying);
+	static DEFINE_SPINLOCK(mute_lock);
 	struct proto_ops *ops = &mute[socket->ops->family == PF_INET6];
 
-	guard(spinlock)(&copying);
+	guard(spinlock)(&mute_lock);
 	if (!ops->family) {
 		*ops = *socket->ops;
 		ops->bind = refuse_bind;

@@ -1,8 +1,8 @@
 /* SPDX-License-Identifier: GPL-2.0 */
-#ifndef VMPL_ACCESS_H
-#define VMPL_ACCESS_H
+#ifndef VMPL_CHECKS_H
+#define VMPL_CHECKS_H
 
-#include "hooks.h"
+#include "access/hooks.h"
 
 #define VMPL_ACCESS_HOOKS 26
 

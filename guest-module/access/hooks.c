@@ -1,7 +1,7 @@
 // SPDX-License-Identifier: GPL-2.0
 /*
- * Asks access.c before a confined task runs certain functions of Linux. Most are the entry points of
- * the security modules, which Linux calls once it has found the object of a syscall. A loadable
+ * Asks checks.c before a confined task runs certain functions of Linux. Most are the entry points
+ * of the security modules, which Linux calls once it has found the object of a syscall. A loadable
  * module cannot register there, so we attach with ftrace, as a live patch does.
  */
 
@@ -9,8 +9,8 @@
 #include <linux/kprobes.h>
 #include <linux/slab.h>
 
-#include "access.h"
-#include "mark.h"
+#include "access/checks.h"
+#include "task/mark.h"
 
 #if defined(CONFIG_LTO) || !defined(CONFIG_DYNAMIC_FTRACE_WITH_ARGS)
 #error "the hooks need ftrace, and a kernel that inlines no function into another file"

@@ -2,7 +2,7 @@
 #ifndef VMPL_HOOKS_H
 #define VMPL_HOOKS_H
 
-#include "sandbox.h"
+#include "sandbox/sandbox.h"
 
 struct vmpl_hook {
 	/* A function of Linux that returns 0 or an error, and only ever runs for the current task. */

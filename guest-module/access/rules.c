@@ -1,15 +1,15 @@
 // SPDX-License-Identifier: GPL-2.0
 /*
  * A sandbox's rules about files. Like Landlock's, they hang on inodes, so it does not matter by
- * which path, link, mount or descriptor a task gets there. access.c applies them.
+ * which path, link, mount or descriptor a task gets there. checks.c applies them.
  */
 
 #include <linux/file.h>
 #include <linux/slab.h>
 #include <linux/uaccess.h>
 
-#include "rules.h"
-#include "sandbox.h"
+#include "access/rules.h"
+#include "sandbox/sandbox.h"
 
 #define ALL_KINDS \
 	(VMPL_RULE_WRITABLE | VMPL_RULE_IMAGE_WRITABLE | VMPL_RULE_READ_ONLY | VMPL_RULE_PINNED | \
@@ -27,11 +27,11 @@ struct rule {
 	char name[];
 };
 
-static DEFINE_MUTEX(changing);
+static DEFINE_MUTEX(rules_lock);
 
 #define for_each_rule_of(rules, rule, wanted) \
 	hash_for_each_possible_rcu((rules)->table, rule, node, (unsigned long)(wanted), \
-				   lockdep_is_held(&changing)) \
+				   lockdep_is_held(&rules_lock)) \
 		if (rule->inode == (wanted))
 
 static int add(struct vmpl_rules *rules, struct inode *inode, const char *name, u32 kinds)
@@ -39,7 +39,7 @@ static int add(struct vmpl_rules *rules, struct inode *inode, const char *name, 
 	size_t name_size = strlen(name) + 1;
 	struct rule *rule;
 
-	guard(mutex)(&changing);
+	guard(mutex)(&rules_lock);
 	WRITE_ONCE(rules->kinds, rules->kinds | kinds);
 	/* Each task that enters brings the same rules. */
 	for_each_rule_of(rules, rule, inode) {
@@ -84,7 +84,7 @@ static int restrict_sandbox(struct vmpl_rules *rules, const struct vmpl_restrict
 {
 	if (request->flags & ~ALL_RESTRICTIONS || request->reserved)
 		return -EINVAL;
-	guard(mutex)(&changing);
+	guard(mutex)(&rules_lock);
 	WRITE_ONCE(rules->restricted, rules->restricted | request->flags);
 	return 0;
 }
@@ -122,6 +122,7 @@ void vmpl_rules_free(struct vmpl_rules *rules)
 	struct rule *rule;
 	unsigned int bucket;
 
+	might_sleep();
 	hash_for_each_safe(rules->table, bucket, next, rule, node) {
 		struct super_block *sb = rule->inode->i_sb;
 
@@ -135,6 +136,7 @@ u32 vmpl_rules_on(const struct vmpl_rules *rules, const struct inode *inode)
 {
 	const struct rule *rule;
 
+	lockdep_assert_in_rcu_read_lock();
 	for_each_rule_of(rules, rule, inode) {
 		if (!rule->name[0])
 			return READ_ONCE(rule->kinds);
@@ -178,6 +180,7 @@ u32 vmpl_rules_covering(const struct vmpl_rules *rules, struct dentry *dentry)
 	int sequence = 0;
 	u32 kinds;
 
+	lockdep_assert_in_rcu_read_lock();
 	/*
 	 * A walk that raced with a rename may have seen a chain of parents that never existed. The
 	 * second holds the lock, or a task that keeps renaming could keep us here for good.

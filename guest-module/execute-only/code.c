@@ -1,9 +1,10 @@
 // SPDX-License-Identifier: GPL-2.0
 /*
- * Execute-only code.
+ * Keeps a program from reading its own code, where an attacker inside it would look for gadgets.
  *
  * We take over the faults of each mapping of a file's code. A protected page then never gets a PTE
- * of Linux's, so Linux cannot be made to read it on the program's behalf. Only the shadow maps it.
+ * of Linux's, so Linux cannot be made to read it on the program's behalf. Only the shadow maps it,
+ * from a private page on which the RMP gives execute without read.
  */
 
 #include <linux/file.h>
@@ -17,18 +18,18 @@
 #include <linux/sched/task_stack.h>
 #include <asm/insn.h>
 
-#include "code.h"
-#include "copies.h"
-#include "mark.h"
-#include "sandbox.h"
-#include "trap.h"
+#include "execute-only/code.h"
+#include "execute-only/private_page.h"
+#include "sandbox/sandbox.h"
+#include "task/mark.h"
+#include "task/trap.h"
 
 /* How many other mappings may lie among the segments of one file. */
 #define SEGMENT_REACH 16
 
 static const struct vm_operations_struct protected_ops;
 
-static struct vmpl_plan *plan_of(const struct vm_area_struct *vma)
+static struct vmpl_code_map *map_of(const struct vm_area_struct *vma)
 {
 	return vma && vma->vm_ops == &protected_ops ? vma->vm_private_data : NULL;
 }
@@ -41,8 +42,8 @@ static u64 file_offset(const struct vm_area_struct *vma, unsigned long address)
 static void locate(u64 *place, const struct vm_area_struct *vma, unsigned long address)
 {
 	place[0] = address;
-	place[1] = plan_of(vma) ? plan_of(vma)->id : 0;
-	place[2] = plan_of(vma) ? file_offset(vma, address) : 0;
+	place[1] = map_of(vma) ? map_of(vma)->id : 0;
+	place[2] = map_of(vma) ? file_offset(vma, address) : 0;
 }
 
 /* Linux holds the mmap lock for the faults of a VMA that has no map_pages. */
@@ -53,6 +54,7 @@ static void report_violation(const struct vm_fault *fault)
 	struct vmpl_event event = { .action = VMPL_ACTION_VIOLATION, .ip = regs->ip };
 	struct vmpl_sandbox *sandbox;
 
+	mmap_assert_locked(fault->vma->vm_mm);
 	/* A debugger outside the sandbox. */
 	if (!vmpl_sandbox_id(current))
 		return;
@@ -71,9 +73,9 @@ static void report_violation(const struct vm_fault *fault)
 }
 
 /* Linux would map all of a large folio, protected pages too. So it gets a copy of the one page. */
-static vm_fault_t fault_readable_page(const struct vmpl_plan *plan, struct vm_fault *fault)
+static vm_fault_t fault_readable_page(const struct vmpl_code_map *map, struct vm_fault *fault)
 {
-	vm_fault_t result = plan->file_ops->fault(fault);
+	vm_fault_t result = map->file_ops->fault(fault);
 	struct folio *folio;
 	struct page *copy;
 
@@ -95,10 +97,10 @@ static vm_fault_t fault_readable_page(const struct vmpl_plan *plan, struct vm_fa
 
 static vm_fault_t code_fault(struct vm_fault *fault)
 {
-	const struct vmpl_plan *plan = plan_of(fault->vma);
+	const struct vmpl_code_map *map = map_of(fault->vma);
 
-	if (!vmpl_plan_protects(plan, fault->pgoff))
-		return fault_readable_page(plan, fault);
+	if (!vmpl_code_map_protects(map, fault->pgoff))
+		return fault_readable_page(map, fault);
 
 	if (!(fault->flags & FAULT_FLAG_INSTRUCTION))
 		report_violation(fault);
@@ -116,7 +118,7 @@ static int protection_changes(struct vm_area_struct *vma, unsigned long start, u
 			      unsigned long flags)
 {
 	for (unsigned long address = start; flags & VM_WRITE && address < end; address += PAGE_SIZE) {
-		if (vmpl_plan_protects(plan_of(vma), PHYS_PFN(file_offset(vma, address))))
+		if (vmpl_code_map_protects(map_of(vma), PHYS_PFN(file_offset(vma, address))))
 			return -EACCES;
 	}
 	/* Linux tells notifiers of a new protection only where it has page tables. */
@@ -126,14 +128,14 @@ static int protection_changes(struct vm_area_struct *vma, unsigned long start, u
 
 static void mapping_opened(struct vm_area_struct *vma)
 {
-	kref_get(&plan_of(vma)->users);
+	kref_get(&map_of(vma)->users);
 	/* Keeps mlock from faulting the pages in. Fork clears it. */
 	vm_flags_set(vma, VM_LOCKONFAULT);
 }
 
 static void mapping_closed(struct vm_area_struct *vma)
 {
-	vmpl_plan_put(plan_of(vma));
+	vmpl_code_map_put(map_of(vma));
 }
 
 static const struct vm_operations_struct protected_ops = {
@@ -190,8 +192,9 @@ static void unmap_file_pages(struct vm_area_struct *vma)
 	}
 }
 
-static void protect_vma(struct vm_area_struct *vma, struct vmpl_plan *plan)
+static void protect_vma(struct vm_area_struct *vma, struct vmpl_code_map *map)
 {
+	mmap_assert_write_locked(vma->vm_mm);
 	/*
 	 * VM_DONTEXPAND also keeps khugepaged away, which makes PTEs without a fault. Changing flags
 	 * waits for the faults that hold only the VMA's own lock.
@@ -200,11 +203,11 @@ static void protect_vma(struct vm_area_struct *vma, struct vmpl_plan *plan)
 	pin_earlier_segments(vma, false);
 	pin_earlier_segments(vma, true);
 
-	WRITE_ONCE(plan->file_ops, vma->vm_ops);
+	WRITE_ONCE(map->file_ops, vma->vm_ops);
 	if (vma->vm_ops->close)
 		vma->vm_ops->close(vma);
 	vma->vm_ops = &protected_ops;
-	vma->vm_private_data = plan;
+	vma->vm_private_data = map;
 	mapping_opened(vma);
 
 	if (vmpl_linux_maps_any(vma->vm_start, vma->vm_end))
@@ -214,6 +217,7 @@ static void protect_vma(struct vm_area_struct *vma, struct vmpl_plan *plan)
 /* Linux's own execute-only key: pkey_alloc() never hands it out, and pkey_free() refuses it. */
 static int reserve_key(struct mm_struct *mm)
 {
+	mmap_assert_write_locked(mm);
 	for (int key = arch_max_pkey() - 1; key > 0 && mm->context.execute_only_pkey <= 0; key--) {
 		if (!(mm_pkey_allocation_map(mm) & BIT(key))) {
 			mm_set_pkey_allocated(mm, key);
@@ -223,69 +227,70 @@ static int reserve_key(struct mm_struct *mm)
 	return mm->context.execute_only_pkey > 0 ? mm->context.execute_only_pkey : -ENOSPC;
 }
 
-/* Protects what has an answered plan. Returns a plan that is not answered yet, or NULL. */
-static struct vmpl_plan *protect_planned(struct vmpl_plans *plans, struct range range)
+/* Protects the code whose map is known. Returns a map that is still to come, or NULL. */
+static struct vmpl_code_map *protect_answered(struct vmpl_code_maps *maps, struct range range)
 {
-	struct vmpl_plan *unanswered = NULL;
+	struct vmpl_code_map *unanswered = NULL;
 	struct vm_area_struct *vma;
 	VMA_ITERATOR(vmas, current->mm, range.start);
 
 	for_each_vma_range(vmas, vma, range.end) {
-		struct vmpl_plan *plan;
+		struct vmpl_code_map *map;
 
 		if (!is_unprotected_code(vma))
 			continue;
 		cond_resched();
-		plan = fatal_signal_pending(current) ? ERR_PTR(-EINTR) :
-						       vmpl_plan_for(plans, vma->vm_file);
-		if (IS_ERR(plan))
-			return unanswered ?: plan;
-		if (vmpl_plan_is_answered(plan))
-			protect_vma(vma, plan);
+		map = fatal_signal_pending(current) ? ERR_PTR(-EINTR) :
+						       vmpl_code_map_for(maps, vma->vm_file);
+		if (IS_ERR(map))
+			return unanswered ?: map;
+		if (vmpl_code_map_is_answered(map))
+			protect_vma(vma, map);
 		else
-			swap(plan, unanswered);
-		if (plan)
-			vmpl_plan_put(plan);
+			swap(map, unanswered);
+		if (map)
+			vmpl_code_map_put(map);
 	}
 	return unanswered;
 }
 
 /* Protects all file code that the current task has in @range, and returns its protection key. */
-int vmpl_code_protect(struct vmpl_plans *plans, struct range range)
+int vmpl_code_protect(struct vmpl_code_maps *maps, struct range range)
 {
 	struct mm_struct *mm = current->mm;
 
 	for (;;) {
-		struct vmpl_plan *unanswered;
+		struct vmpl_code_map *unanswered;
 		int key, err;
 
 		if (mmap_write_lock_killable(mm))
 			return -EINTR;
 		key = reserve_key(mm);
-		unanswered = key > 0 ? protect_planned(plans, range) : NULL;
+		unanswered = key > 0 ? protect_answered(maps, range) : NULL;
 		mmap_write_unlock(mm);
 		if (IS_ERR_OR_NULL(unanswered))
 			return PTR_ERR_OR_ZERO(unanswered) ?: key;
 
-		err = vmpl_plan_wait(plans, unanswered);
-		vmpl_plan_put(unanswered);
+		err = vmpl_code_map_wait(maps, unanswered);
+		vmpl_code_map_put(unanswered);
 		if (err)
 			return err;
 	}
 }
 
-/* Returns the file whose protected code may run at @address. Needs the mmap lock. */
+/* Returns the file whose protected code may run at @address. */
 static struct file *code_at(unsigned long address, pgoff_t *index)
 {
 	struct vm_area_struct *vma = vma_lookup(current->mm, address);
 
-	if (!plan_of(vma) || !(vma->vm_flags & VM_EXEC))
+	mmap_assert_locked(current->mm);
+	if (!map_of(vma) || !(vma->vm_flags & VM_EXEC))
 		return NULL;
 	/* A page that the program has written, and that Linux has swapped out. */
 	if (vmpl_linux_maps_any(address, address + 1))
 		return NULL;
 	*index = PHYS_PFN(file_offset(vma, address));
-	return vmpl_plan_protects(plan_of(vma), *index) ? vma->vm_file : NULL;
+	return vmpl_code_map_protects(map_of(vma), *index) ? vma->vm_file : NULL;
 }
 
 /* As code_at(), but it takes the lock, and a reference to the file. */
@@ -333,6 +338,7 @@ static int map_copy(struct vmpl_space *space, unsigned long address, struct page
 	u64 entry = PFN_PHYS(page_to_pfn(copy)) | _PAGE_ENC | _PAGE_PRESENT | _PAGE_USER | SHADOW_CODE |
 		    (u64)space->code_key << _PAGE_BIT_PKEY_BIT0 | SHADOW_RIGHTS(rights);
 
+	mmap_assert_locked(current->mm);
 	guard(raw_spinlock_irq)(&space->shadow.grants->lock);
 	if (vmpl_space_is_changing(space, address) || vmpl_shadow_entry(&space->shadow, address))
 		return 0;
@@ -352,7 +358,7 @@ enum vmpl_fill vmpl_code_fill(struct vmpl_space *space, unsigned long address)
 		return file ? VMPL_FILL_RETRY : VMPL_FILL_ABSENT;
 
 	/* File systems take their locks before the mmap lock, so read without it and look again. */
-	copy = vmpl_copy_from_file(file, index);
+	copy = vmpl_private_page_read(file, index);
 	if (IS_ERR(copy))
 		return PTR_ERR(copy) == -ENOMEM || signal_pending(current) ? VMPL_FILL_RETRY :
 									     VMPL_FILL_REFUSED;
@@ -362,6 +368,6 @@ enum vmpl_fill vmpl_code_fill(struct vmpl_space *space, unsigned long address)
 			err = map_copy(space, address, copy);
 		mmap_read_unlock(mm);
 	}
-	vmpl_copy_put(copy);
+	vmpl_private_page_put(copy);
 	return vmpl_fill_outcome(err);
 }

@@ -2,11 +2,11 @@
 #ifndef VMPL_CODE_H
 #define VMPL_CODE_H
 
-#include "fault.h"
-#include "plan.h"
+#include "execute-only/code_map.h"
+#include "memory/fault.h"
 
 /* These may sleep. */
-int vmpl_code_protect(struct vmpl_plans *plans, struct range range);
+int vmpl_code_protect(struct vmpl_code_maps *maps, struct range range);
 bool vmpl_code_is_protected(unsigned long address);
 void vmpl_code_read(void *buffer, unsigned long address, size_t size);
 enum vmpl_fill vmpl_code_fill(struct vmpl_space *space, unsigned long address);

@@ -1,46 +1,52 @@
 // SPDX-License-Identifier: GPL-2.0
-/* Asks the supervisor which code pages of a file hold data, so that no ELF is parsed in here. */
+/*
+ * Asks the supervisor which code pages of a file hold data, so that no ELF is parsed in the kernel.
+ *
+ * Anyone may be a supervisor, so an answer is only a bitmap of bounded size, and a query gives no
+ * file that the supervisor could not open by itself.
+ */
 
 #include <linux/file.h>
 #include <linux/slab.h>
 #include <linux/uaccess.h>
 
-#include "plan.h"
+#include "execute-only/code_map.h"
 
 /* Beyond this, the supervisor is asked again about the files that were not used for longest. */
-#define REMEMBERED_PLANS 1024
+#define REMEMBERED_MAPS 1024
 
-void vmpl_plans_init(struct vmpl_plans *plans, wait_queue_head_t *changed)
+void vmpl_code_maps_init(struct vmpl_code_maps *maps, wait_queue_head_t *changed)
 {
-	mutex_init(&plans->lock);
-	hash_init(plans->by_version);
-	INIT_LIST_HEAD(&plans->unanswered);
-	INIT_LIST_HEAD(&plans->answered);
-	plans->changed = changed;
+	mutex_init(&maps->lock);
+	hash_init(maps->by_version);
+	INIT_LIST_HEAD(&maps->unanswered);
+	INIT_LIST_HEAD(&maps->answered);
+	maps->changed = changed;
 }
 
-static void free_plan(struct kref *users)
+static void free_map(struct kref *users)
 {
-	struct vmpl_plan *plan = container_of(users, struct vmpl_plan, users);
+	struct vmpl_code_map *map = container_of(users, struct vmpl_code_map, users);
 
-	if (plan->state == PLAN_QUEUED)
-		path_put(&plan->path);
-	kvfree(plan->readable);
-	kfree(plan);
+	if (map->state == QUERY_QUEUED)
+		path_put(&map->path);
+	kvfree(map->readable);
+	kfree(map);
 }
 
-void vmpl_plan_put(struct vmpl_plan *plan)
+void vmpl_code_map_put(struct vmpl_code_map *map)
 {
-	kref_put(&plan->users, free_plan);
+	might_sleep();
+	kref_put(&map->users, free_map);
 }
 
-void vmpl_plans_free(struct vmpl_plans *plans)
+void vmpl_code_maps_free(struct vmpl_code_maps *maps)
 {
-	struct vmpl_plan *plan, *next;
+	struct vmpl_code_map *map, *next;
 
-	list_splice(&plans->unanswered, &plans->answered);
-	list_for_each_entry_safe(plan, next, &plans->answered, link)
-		vmpl_plan_put(plan);
+	list_splice(&maps->unanswered, &maps->answered);
+	list_for_each_entry_safe(map, next, &maps->answered, link)
+		vmpl_code_map_put(map);
 }
 
 static struct vmpl_file_version version_of(const struct inode *inode)
@@ -51,76 +57,78 @@ static struct vmpl_file_version version_of(const struct inode *inode)
 	};
 }
 
-static bool forget_oldest(struct vmpl_plans *plans)
+static bool forget_oldest(struct vmpl_code_maps *maps)
 {
-	struct vmpl_plan *plan = list_first_entry_or_null(&plans->answered, struct vmpl_plan, link);
+	struct vmpl_code_map *map;
 
-	if (!plan)
+	lockdep_assert_held(&maps->lock);
+	map = list_first_entry_or_null(&maps->answered, struct vmpl_code_map, link);
+	if (!map)
 		return false;
-	list_del(&plan->link);
-	hash_del(&plan->by_version);
-	plans->count--;
-	vmpl_plan_put(plan);
+	list_del(&map->link);
+	hash_del(&map->by_version);
+	maps->count--;
+	vmpl_code_map_put(map);
 	return true;
 }
 
-/* Returns a reference to the plan for @file, and queues a query if there was none. */
-struct vmpl_plan *vmpl_plan_for(struct vmpl_plans *plans, struct file *file)
+/* Returns a reference to the map for @file, and queues a query if there was none. */
+struct vmpl_code_map *vmpl_code_map_for(struct vmpl_code_maps *maps, struct file *file)
 {
 	struct vmpl_file_version version = version_of(file_inode(file));
-	struct vmpl_plan *plan;
+	struct vmpl_code_map *map;
 
-	guard(mutex)(&plans->lock);
-	hash_for_each_possible(plans->by_version, plan, by_version, version.inode) {
-		if (!memcmp(&plan->version, &version, sizeof(version))) {
-			if (plan->state == PLAN_ANSWERED)
-				list_move_tail(&plan->link, &plans->answered);
-			kref_get(&plan->users);
-			return plan;
+	guard(mutex)(&maps->lock);
+	hash_for_each_possible(maps->by_version, map, by_version, version.inode) {
+		if (!memcmp(&map->version, &version, sizeof(version))) {
+			if (map->state == QUERY_ANSWERED)
+				list_move_tail(&map->link, &maps->answered);
+			kref_get(&map->users);
+			return map;
 		}
 	}
 
-	if (plans->last_id == U32_MAX || (plans->count == REMEMBERED_PLANS && !forget_oldest(plans)))
+	if (maps->last_id == U32_MAX || (maps->count == REMEMBERED_MAPS && !forget_oldest(maps)))
 		return ERR_PTR(-ENFILE);
-	plan = kzalloc(sizeof(*plan), GFP_KERNEL_ACCOUNT);
-	if (!plan)
+	map = kzalloc(sizeof(*map), GFP_KERNEL_ACCOUNT);
+	if (!map)
 		return ERR_PTR(-ENOMEM);
-	plan->id = ++plans->last_id;
-	plan->version = version;
-	plan->state = PLAN_QUEUED;
-	plan->path = *file_user_path(file);
-	path_get(&plan->path);
+	map->id = ++maps->last_id;
+	map->version = version;
+	map->state = QUERY_QUEUED;
+	map->path = *file_user_path(file);
+	path_get(&map->path);
 	/* One for the list and one for the caller. */
-	kref_init(&plan->users);
-	kref_get(&plan->users);
+	kref_init(&map->users);
+	kref_get(&map->users);
 
-	list_add_tail(&plan->link, &plans->unanswered);
-	hash_add(plans->by_version, &plan->by_version, version.inode);
-	plans->count++;
-	WRITE_ONCE(plans->queued, plans->queued + 1);
-	wake_up_interruptible(plans->changed);
-	return plan;
+	list_add_tail(&map->link, &maps->unanswered);
+	hash_add(maps->by_version, &map->by_version, version.inode);
+	maps->count++;
+	WRITE_ONCE(maps->queued, maps->queued + 1);
+	wake_up_interruptible(maps->changed);
+	return map;
 }
 
 /* If the supervisor dies instead of answering, SIGKILL ends the wait. */
-int vmpl_plan_wait(struct vmpl_plans *plans, struct vmpl_plan *plan)
+int vmpl_code_map_wait(struct vmpl_code_maps *maps, struct vmpl_code_map *map)
 {
-	return wait_event_interruptible(*plans->changed, vmpl_plan_is_answered(plan)) ? -EINTR : 0;
+	return wait_event_interruptible(*maps->changed, vmpl_code_map_is_answered(map)) ? -EINTR : 0;
 }
 
-/* Moves the path of the oldest queued plan to @path, and returns its id, or zero. */
-static u32 dequeue(struct vmpl_plans *plans, struct path *path, struct vmpl_file_version *version)
+/* Moves the path of the oldest queued map to @path, and returns its id, or zero. */
+static u32 dequeue(struct vmpl_code_maps *maps, struct path *path, struct vmpl_file_version *version)
 {
-	struct vmpl_plan *plan;
+	struct vmpl_code_map *map;
 
-	guard(mutex)(&plans->lock);
-	list_for_each_entry(plan, &plans->unanswered, link) {
-		if (plan->state == PLAN_QUEUED) {
-			plan->state = PLAN_TAKEN;
-			WRITE_ONCE(plans->queued, plans->queued - 1);
-			*path = plan->path;
-			*version = plan->version;
-			return plan->id;
+	guard(mutex)(&maps->lock);
+	list_for_each_entry(map, &maps->unanswered, link) {
+		if (map->state == QUERY_QUEUED) {
+			map->state = QUERY_TAKEN;
+			WRITE_ONCE(maps->queued, maps->queued - 1);
+			*path = map->path;
+			*version = map->version;
+			return map->id;
 		}
 	}
 	return 0;
@@ -140,7 +148,7 @@ static struct file *open_for_supervisor(const struct path *path,
 		     dentry_open(path, O_RDONLY | O_LARGEFILE | O_NONBLOCK, current_cred());
 }
 
-int vmpl_plans_take_query(struct vmpl_plans *plans, struct vmpl_query __user *argument)
+int vmpl_code_maps_take_query(struct vmpl_code_maps *maps, struct vmpl_query __user *argument)
 {
 	struct file *file __free(fput) = NULL;
 	struct vmpl_file_version version;
@@ -150,7 +158,7 @@ int vmpl_plans_take_query(struct vmpl_plans *plans, struct vmpl_query __user *ar
 
 	if (fd < 0)
 		return fd;
-	query.file = dequeue(plans, &path, &version);
+	query.file = dequeue(maps, &path, &version);
 	if (!query.file)
 		return -EAGAIN;
 	file = open_for_supervisor(&path, &version);
@@ -164,11 +172,11 @@ int vmpl_plans_take_query(struct vmpl_plans *plans, struct vmpl_query __user *ar
 	return 0;
 }
 
-int vmpl_plans_answer(struct vmpl_plans *plans, const struct vmpl_answer *answer)
+int vmpl_code_maps_answer(struct vmpl_code_maps *maps, const struct vmpl_answer *answer)
 {
 	size_t size = DIV_ROUND_UP((size_t)answer->pages, 8);
 	u8 *readable __free(kvfree) = NULL;
-	struct vmpl_plan *plan;
+	struct vmpl_code_map *map;
 
 	if (answer->pages > VMPL_MAX_ANSWER_PAGES)
 		return -EINVAL;
@@ -178,14 +186,14 @@ int vmpl_plans_answer(struct vmpl_plans *plans, const struct vmpl_answer *answer
 	if (copy_from_user(readable, u64_to_user_ptr(answer->readable), size))
 		return -EFAULT;
 
-	guard(mutex)(&plans->lock);
-	list_for_each_entry(plan, &plans->unanswered, link) {
-		if (plan->id == answer->file && plan->state == PLAN_TAKEN) {
-			plan->readable = no_free_ptr(readable);
-			plan->pages = answer->pages;
-			list_move_tail(&plan->link, &plans->answered);
-			smp_store_release(&plan->state, PLAN_ANSWERED);
-			wake_up_interruptible(plans->changed);
+	guard(mutex)(&maps->lock);
+	list_for_each_entry(map, &maps->unanswered, link) {
+		if (map->id == answer->file && map->state == QUERY_TAKEN) {
+			map->readable = no_free_ptr(readable);
+			map->pages = answer->pages;
+			list_move_tail(&map->link, &maps->answered);
+			smp_store_release(&map->state, QUERY_ANSWERED);
+			wake_up_interruptible(maps->changed);
 			return 0;
 		}
 	}

@@ -1,6 +1,6 @@
 /* SPDX-License-Identifier: GPL-2.0 */
-#ifndef VMPL_PLAN_H
-#define VMPL_PLAN_H
+#ifndef VMPL_CODE_MAP_H
+#define VMPL_CODE_MAP_H
 
 #include <linux/fs.h>
 #include <linux/hashtable.h>
@@ -9,7 +9,7 @@
 #include "abi.h"
 
 /* Which pages of one version of one file stay readable. Never changes once it is answered. */
-struct vmpl_plan {
+struct vmpl_code_map {
 	struct kref users;
 	struct list_head link;
 	struct hlist_node by_version;
@@ -18,7 +18,7 @@ struct vmpl_plan {
 		u64 device, inode, size, changed_seconds, changed_nanoseconds;
 	} version;
 
-	enum { PLAN_QUEUED, PLAN_TAKEN, PLAN_ANSWERED } state;
+	enum { QUERY_QUEUED, QUERY_TAKEN, QUERY_ANSWERED } state;
 	/* Held while queued. */
 	struct path path;
 	u8 *readable;
@@ -28,8 +28,9 @@ struct vmpl_plan {
 	const struct vm_operations_struct *file_ops;
 };
 
-/* The plans of one sandbox. */
-struct vmpl_plans {
+/* The code maps of one sandbox. */
+struct vmpl_code_maps {
+	/* Guards all below, and each map until it is answered. */
 	struct mutex lock;
 	DECLARE_HASHTABLE(by_version, 7);
 	/* In the order of the queries, and of the last use. */
@@ -41,22 +42,22 @@ struct vmpl_plans {
 };
 
 /* These may sleep. */
-void vmpl_plans_init(struct vmpl_plans *plans, wait_queue_head_t *changed);
-void vmpl_plans_free(struct vmpl_plans *plans);
-struct vmpl_plan *vmpl_plan_for(struct vmpl_plans *plans, struct file *file);
-int vmpl_plan_wait(struct vmpl_plans *plans, struct vmpl_plan *plan);
-void vmpl_plan_put(struct vmpl_plan *plan);
-int vmpl_plans_take_query(struct vmpl_plans *plans, struct vmpl_query __user *argument);
-int vmpl_plans_answer(struct vmpl_plans *plans, const struct vmpl_answer *answer);
+void vmpl_code_maps_init(struct vmpl_code_maps *maps, wait_queue_head_t *changed);
+void vmpl_code_maps_free(struct vmpl_code_maps *maps);
+struct vmpl_code_map *vmpl_code_map_for(struct vmpl_code_maps *maps, struct file *file);
+int vmpl_code_map_wait(struct vmpl_code_maps *maps, struct vmpl_code_map *map);
+void vmpl_code_map_put(struct vmpl_code_map *map);
+int vmpl_code_maps_take_query(struct vmpl_code_maps *maps, struct vmpl_query __user *argument);
+int vmpl_code_maps_answer(struct vmpl_code_maps *maps, const struct vmpl_answer *answer);
 
-static inline bool vmpl_plan_is_answered(const struct vmpl_plan *plan)
+static inline bool vmpl_code_map_is_answered(const struct vmpl_code_map *map)
 {
-	return smp_load_acquire(&plan->state) == PLAN_ANSWERED;
+	return smp_load_acquire(&map->state) == QUERY_ANSWERED;
 }
 
-static inline bool vmpl_plan_protects(const struct vmpl_plan *plan, pgoff_t page)
+static inline bool vmpl_code_map_protects(const struct vmpl_code_map *map, pgoff_t page)
 {
-	return page >= plan->pages || !(plan->readable[page / 8] & BIT(page % 8));
+	return page >= map->pages || !(map->readable[page / 8] & BIT(page % 8));
 }
 
 #endif

@@ -20,9 +20,9 @@
 #include <linux/sched/task_stack.h>
 #include <linux/uaccess.h>
 
-#include "code.h"
-#include "trap.h"
-#include "unwinder.h"
+#include "execute-only/code.h"
+#include "execute-only/unwinder.h"
+#include "task/trap.h"
 
 /* mov $__NR_rt_sigreturn, %rax; syscall */
 static const u8 sigreturn[] = { 0x48, 0xc7, 0xc0, 0x0f, 0, 0, 0, 0x0f, 0x05 };
@@ -118,6 +118,7 @@ bool vmpl_answer_unwinder(struct vmpl_space *space, unsigned long address)
 {
 	struct pt_regs *regs = current_pt_regs();
 
+	lockdep_assert_irqs_disabled();
 	if (!user_64bit_mode(regs) || is_other_instruction(space, regs->ip))
 		return false;
 	return with_interrupts(complete_comparison(regs, address));

@@ -2,7 +2,7 @@
 #ifndef VMPL_UNWINDER_H
 #define VMPL_UNWINDER_H
 
-#include "space.h"
+#include "memory/space.h"
 
 /* Called, and returns, with interrupts off. It may sleep. */
 bool vmpl_answer_unwinder(struct vmpl_space *space, unsigned long address);

@@ -1,6 +1,6 @@
 // SPDX-License-Identifier: GPL-2.0
 /*
- * Runs one read, write or seek for a task that stands still, with that task's descriptors, memory,
+ * Runs one read, write or seek for a task that waits for it, with that task's descriptors, memory,
  * memory limit, keys and credentials as they are now. Whatever would depend on who calls, raise a
  * signal or wait for a peer is declined before it has had any effect.
  */
@@ -20,7 +20,7 @@
 #include <asm/pkru.h>
 #include <asm/unistd.h>
 
-#include "hot_io.h"
+#include "fast-paths/hot_io.h"
 
 /* Beyond this the switch is no part of the cost, and a signal should be able to cut the call short. */
 #define MAX_TRANSFER SZ_256K
@@ -191,6 +191,9 @@ long vmpl_hot_io(struct task_struct *caller, const struct vmpl_hot_slot *call)
 	const struct cred *own;
 	struct file *file;
 
+	might_sleep();
+	if (WARN_ON_ONCE(!(current->flags & PF_KTHREAD) || current->mm))
+		return VMPL_DECLINED;
 	if (call->number >= BITS_PER_LONG || !(VMPL_HOT_CALLS & BIT(call->number)))
 		return VMPL_DECLINED;
 	/* Another thread can unmap a buffer after we have looked, and so let a stack grow into it. */

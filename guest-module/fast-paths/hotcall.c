@@ -2,8 +2,10 @@
 /*
  * The hotcall worker: a kernel thread, so the program has no thread that it did not make.
  *
- * It may act for a task only while that task is lent a slot. That rests on the private loans and
- * not on the ring, in which a broken proxy can write anything at any time.
+ * It acts with a task's memory and credentials, so it may do that only while the task is in its
+ * level and owns a slot. That rests on our private record of the owners and not on the ring, in
+ * which a broken proxy can write anything at any time. Otherwise the worker could be made to act
+ * for a task that has exited or has become another.
  */
 
 #include <linux/kthread.h>
@@ -12,7 +14,7 @@
 #include <linux/sched/signal.h>
 #include <linux/sched/stat.h>
 
-#include "hotcall.h"
+#include "fast-paths/hotcall.h"
 
 /* Waking costs more than a call saves, so it takes this many to wake the worker. */
 #define MISSES_TO_WAKE 16
@@ -22,13 +24,13 @@
 static bool poll_slot(struct vmpl_hotcalls *hot, unsigned int number)
 {
 	struct vmpl_hot_slot *slot = &hot->ring->slots[number];
-	struct vmpl_hot_loan *loan = &hot->loans[number];
+	struct vmpl_hot_owner *owner = &hot->owners[number];
 	long result = VMPL_DECLINED;
 	struct task_struct *caller;
 
 	if (READ_ONCE(slot->state) != VMPL_HOT_POSTED)
 		return false;
-	caller = xchg(&loan->caller, NULL);
+	caller = xchg(&owner->caller, NULL);
 	if (!caller)
 		return false;
 
@@ -37,13 +39,13 @@ static bool poll_slot(struct vmpl_hotcalls *hot, unsigned int number)
 
 		barrier();
 		result = vmpl_hot_io(caller, &call);
-		WRITE_ONCE(loan->result, result);
+		WRITE_ONCE(owner->result, result);
 		WRITE_ONCE(slot->result, result);
 		smp_store_release(&slot->state,
 				  result == VMPL_DECLINED ? VMPL_HOT_DECLINED : VMPL_HOT_DONE);
 	}
 	scoped_guard(spinlock, &hot->kill_lock) {
-		smp_store_release(&loan->caller, caller);
+		smp_store_release(&owner->caller, caller);
 		if (signal_pending(current))
 			flush_signals(current);
 	}
@@ -69,12 +71,12 @@ static void poll_ring(struct vmpl_hotcalls *hot)
 
 	while (has_cpu_to_itself(hot) && !kthread_should_stop() &&
 	       local_clock() - last_call < IDLE_NS) {
-		unsigned long lent = READ_ONCE(hot->lent);
+		unsigned long in_use = READ_ONCE(hot->in_use);
 		unsigned int number;
 
 		if (!READ_ONCE(hot->ring->polling))
 			WRITE_ONCE(hot->ring->polling, true);
-		for_each_set_bit(number, &lent, VMPL_HOT_SLOTS) {
+		for_each_set_bit(number, &in_use, VMPL_HOT_SLOTS) {
 			if (poll_slot(hot, number))
 				last_call = local_clock();
 		}
@@ -99,7 +101,7 @@ static int work(void *data)
 	return 0;
 }
 
-/* Shows the ring at @offset in the window, from where the caller unmaps it. */
+/* Maps the ring at @offset in the window, from where the caller unmaps it. */
 int vmpl_hotcalls_start(struct vmpl_hotcalls *hot, struct vmpl_level *level, unsigned long offset)
 {
 	struct task_struct *worker;
@@ -111,8 +113,8 @@ int vmpl_hotcalls_start(struct vmpl_hotcalls *hot, struct vmpl_level *level, uns
 	hot->ring = (void *)get_zeroed_page(GFP_KERNEL_ACCOUNT);
 	if (!hot->ring)
 		return -ENOMEM;
-	err = vmpl_level_show(level, offset, virt_to_page(hot->ring),
-			      VMPL_RIGHT_READ | VMPL_RIGHT_WRITE);
+	err = vmpl_level_map_window(level, offset, virt_to_page(hot->ring),
+				    VMPL_RIGHT_READ | VMPL_RIGHT_WRITE);
 	if (err)
 		return err;
 	worker = kthread_run(work, hot, "vmpl-hotcalls");
@@ -121,49 +123,53 @@ int vmpl_hotcalls_start(struct vmpl_hotcalls *hot, struct vmpl_level *level, uns
 	return PTR_ERR_OR_ZERO(worker);
 }
 
-/* No slot may be lent, and the ring must be out of the window. */
+/* The ring must be out of the window. */
 void vmpl_hotcalls_free(struct vmpl_hotcalls *hot)
 {
+	might_sleep();
+	WARN_ON_ONCE(hot->in_use);
 	if (hot->worker)
 		kthread_stop(hot->worker);
 	free_page((unsigned long)hot->ring);
 }
 
 /* Returns the slot's number, or -1 if there is none. */
-int vmpl_hotcalls_lend(struct vmpl_hotcalls *hot)
+int vmpl_hotcalls_get_slot(struct vmpl_hotcalls *hot)
 {
+	lockdep_assert_irqs_disabled();
 	for (unsigned int number = 0; hot->worker && number < VMPL_HOT_SLOTS; number++) {
-		if (test_and_set_bit_lock(number, &hot->lent))
+		if (test_and_set_bit_lock(number, &hot->in_use))
 			continue;
 		WRITE_ONCE(hot->ring->slots[number].state, VMPL_HOT_IDLE);
-		hot->loans[number].result = VMPL_DECLINED;
-		smp_store_release(&hot->loans[number].caller, current);
+		hot->owners[number].result = VMPL_DECLINED;
+		smp_store_release(&hot->owners[number].caller, current);
 		return number;
 	}
 	return -1;
 }
 
-/* Ends the loan, and gives the result of its last call. Fails while the worker is using it. */
-bool vmpl_hotcalls_take_back(struct vmpl_hotcalls *hot, unsigned int slot, long *result)
+/* Frees the slot, and gives the result of its last call. Fails while the worker is using it. */
+bool vmpl_hotcalls_put_slot(struct vmpl_hotcalls *hot, unsigned int slot, long *result)
 {
-	if (!xchg(&hot->loans[slot].caller, NULL))
+	if (!xchg(&hot->owners[slot].caller, NULL))
 		return false;
-	*result = hot->loans[slot].result;
-	clear_bit_unlock(slot, &hot->lent);
+	*result = hot->owners[slot].result;
+	clear_bit_unlock(slot, &hot->in_use);
 	return true;
 }
 
-/* As vmpl_hotcalls_take_back(), but waits. The worker uses the task's memory, so even a kill must. */
+/* As vmpl_hotcalls_put_slot(), but waits. The worker uses the task's memory, so even a kill must. */
 long vmpl_hotcalls_wait(struct vmpl_hotcalls *hot, unsigned int slot)
 {
 	long result;
 
-	if (wait_event_killable(hot->served, vmpl_hotcalls_take_back(hot, slot, &result))) {
+	might_sleep();
+	if (wait_event_killable(hot->served, vmpl_hotcalls_put_slot(hot, slot, &result))) {
 		scoped_guard(spinlock, &hot->kill_lock) {
-			if (!READ_ONCE(hot->loans[slot].caller))
+			if (!READ_ONCE(hot->owners[slot].caller))
 				send_sig(SIGKILL, hot->worker, 1);
 		}
-		wait_event(hot->served, vmpl_hotcalls_take_back(hot, slot, &result));
+		wait_event(hot->served, vmpl_hotcalls_put_slot(hot, slot, &result));
 	}
 	return result;
 }

@@ -1,12 +1,17 @@
 // SPDX-License-Identifier: GPL-2.0
-/* Decides when the proxy may serve a call that Linux's syscall entry then never sees. */
+/*
+ * Decides, for one entry to the level, which fast paths the proxy may use.
+ *
+ * Linux's syscall entry never sees a call that takes one. So none is offered while a seccomp
+ * filter, a tracer or the audit system watches the task: it would be a way around them.
+ */
 
 #include <linux/cred.h>
 #include <linux/seccomp.h>
 #include <linux/smp.h>
 #include <asm/unistd.h>
 
-#include "shortcuts.h"
+#include "fast-paths/offer.h"
 
 #define WATCHERS									\
 	(SYSCALL_WORK_SECCOMP | SYSCALL_WORK_SYSCALL_TRACE | SYSCALL_WORK_SYSCALL_EMU |	\
@@ -33,33 +38,34 @@ static bool describe_ids(struct vmpl_ids *ids)
 	return max(max(ids->uid, ids->euid), max(ids->gid, ids->egid)) != U32_MAX;
 }
 
-struct vmpl_shortcuts vmpl_shortcuts_offer(struct vmpl_sandbox *sandbox, struct vmpl_space *space,
-					   struct vmpl_setting *setting)
+struct vmpl_offer vmpl_offer_make(struct vmpl_sandbox *sandbox, struct vmpl_space *space,
+				  struct vmpl_setting *setting)
 {
-	struct vmpl_shortcuts lent = { .slot = -1 };
-	struct vmpl_pool_loan pool = {};
+	struct vmpl_offer offer = { .slot = -1 };
+	struct vmpl_pool_range pool = {};
 
+	lockdep_assert_irqs_disabled();
 	if (!is_watched(sandbox, space)) {
 		if (describe_ids(&setting->ids))
 			setting->mode |= VMPL_MODE_ANSWER;
-		vmpl_pool_lend(&space->pool, &space->shadow, &pool);
+		vmpl_pool_offer(&space->pool, &space->shadow, &pool);
 		/* The worker must not see memory that Linux has yet to catch up with. */
-		if (pool.pages || !space->pool.loan.top)
-			lent.slot = vmpl_hotcalls_lend(&sandbox->hotcalls);
+		if (pool.pages || !space->pool.range.top)
+			offer.slot = vmpl_hotcalls_get_slot(&sandbox->hotcalls);
 	}
-	lent.pool = pool.pages;
+	offer.pool = pool.pages;
 	setting->pool = pool;
-	setting->ring = lent.slot < 0 ? 0 : sandbox->hotcalls.ring_address;
-	setting->ring_slot = lent.slot;
-	return lent;
+	setting->ring = offer.slot < 0 ? 0 : sandbox->hotcalls.ring_address;
+	setting->ring_slot = offer.slot;
+	return offer;
 }
 
 /* Afterwards @sandbox may be gone. */
-static long take_slot_back(struct vmpl_sandbox *sandbox, unsigned int slot)
+static long put_slot(struct vmpl_sandbox *sandbox, unsigned int slot)
 {
 	long result;
 
-	if (vmpl_hotcalls_take_back(&sandbox->hotcalls, slot, &result))
+	if (vmpl_hotcalls_put_slot(&sandbox->hotcalls, slot, &result))
 		return result;
 	kref_get(&sandbox->users);
 	local_irq_enable();
@@ -70,25 +76,26 @@ static long take_slot_back(struct vmpl_sandbox *sandbox, unsigned int slot)
 }
 
 /*
- * Ends the loans, and finishes a hotcall: @exit is then a yield or, if the worker has declined, a
+ * Takes the offer back, and finishes a hotcall: @exit is then a yield or, if the worker has declined, a
  * syscall. It may sleep, and afterwards @sandbox may be gone.
  */
-void vmpl_shortcuts_end(struct vmpl_shortcuts lent, struct vmpl_sandbox *sandbox,
-			struct vmpl_space *space, struct pt_regs *regs, struct vmpl_exit *exit)
+void vmpl_offer_end(struct vmpl_offer offer, struct vmpl_sandbox *sandbox,
+		    struct vmpl_space *space, struct pt_regs *regs, struct vmpl_exit *exit)
 {
 	u32 number = exit->reason == VMPL_EXIT_SYSCALL ? regs->ax : U32_MAX;
 
-	if (lent.pool)
-		space->pool.loan.top = min(exit->pool_top, space->pool.loan.pages);
+	lockdep_assert_irqs_disabled();
+	if (offer.pool)
+		space->pool.range.top = min(exit->pool_top, space->pool.range.pages);
 	if (number == __NR_munmap && sandbox->pool_pages)
 		data_race(space->pool.unmappings++);
 
-	if (lent.slot >= 0) {
+	if (offer.slot >= 0) {
 		long result;
 
 		if (number < BITS_PER_LONG && VMPL_HOT_CALLS & BIT(number))
 			vmpl_hotcalls_miss(&sandbox->hotcalls);
-		result = take_slot_back(sandbox, lent.slot);
+		result = put_slot(sandbox, offer.slot);
 		if (exit->reason == VMPL_EXIT_HOTCALL && result == VMPL_DECLINED) {
 			exit->reason = VMPL_EXIT_SYSCALL;
 		} else if (exit->reason == VMPL_EXIT_HOTCALL) {

@@ -3,7 +3,7 @@
  * The memory pool: pages granted ahead, at addresses where Linux has nothing.
  *
  * What the proxy maps and unmaps between two entries to Linux costs nothing. What is still mapped
- * at an entry is settled first: Linux maps it at the same address and gets its contents, and the
+ * at an entry is synced first: Linux maps it at the same address and gets its contents, and the
  * pool moves up past it. So Linux never serves the task while their views differ.
  *
  * The proxy says which pages are in use. A lie changes only the task's own memory.
@@ -16,19 +16,19 @@
 #include <linux/sched/signal.h>
 #include <linux/sizes.h>
 
-#include "pool.h"
+#include "fast-paths/pool.h"
 
 /* More than a loader makes. */
 #define UNMAPPINGS_FOR_A_POOL 8
 /* Where the pool starts, below the mappings that Linux places. It is as random as they are. */
 #define DISTANCE SZ_64G
-/* Half of Linux's default limit, which settling must not run into. */
+/* Half of Linux's default limit, which a sync must not run into. */
 #define MAX_MAPPINGS (DEFAULT_MAX_MAP_COUNT / 2)
 #define BATCH 32
 
-static unsigned long end_of(const struct vmpl_pool_loan *loan)
+static unsigned long end_of(const struct vmpl_pool_range *range)
 {
-	return loan->base + PFN_PHYS(loan->pages);
+	return range->base + PFN_PHYS(range->pages);
 }
 
 /* Whether a plain anonymous mapping would succeed, and only the current task could see it. */
@@ -51,21 +51,22 @@ static unsigned long obstacle_in(unsigned long start, unsigned long end)
 /* The program may have had Linux map something there, and a fault may then have replaced an entry. */
 static bool is_whole(const struct vmpl_pool *pool, const struct vmpl_shadow *shadow)
 {
-	return pool->loan.pages && shadow->pool_pages == pool->loan.pages &&
-	       !obstacle_in(pool->loan.base, end_of(&pool->loan));
+	return pool->range.pages && shadow->pool_pages == pool->range.pages &&
+	       !obstacle_in(pool->range.base, end_of(&pool->range));
 }
 
-bool vmpl_pool_needs_care(const struct vmpl_pool *pool, const struct vmpl_shadow *shadow)
+bool vmpl_pool_needs_placing(const struct vmpl_pool *pool, const struct vmpl_shadow *shadow)
 {
-	return pool->unmappings >= UNMAPPINGS_FOR_A_POOL && !pool->abandoned && !pool->loan.top &&
+	return pool->unmappings >= UNMAPPINGS_FOR_A_POOL && !pool->abandoned && !pool->range.top &&
 	       task_suits() && !is_whole(pool, shadow);
 }
 
-void vmpl_pool_lend(const struct vmpl_pool *pool, const struct vmpl_shadow *shadow,
-		    struct vmpl_pool_loan *loan)
+void vmpl_pool_offer(const struct vmpl_pool *pool, const struct vmpl_shadow *shadow,
+		     struct vmpl_pool_range *range)
 {
-	if (pool->loan.pages && task_suits() && is_whole(pool, shadow))
-		*loan = pool->loan;
+	lockdep_assert_irqs_disabled();
+	if (pool->range.pages && task_suits() && is_whole(pool, shadow))
+		*range = pool->range;
 }
 
 static struct page *page_of(u64 entry)
@@ -96,24 +97,24 @@ static int grant_pages(struct vmpl_shadow *shadow, unsigned long start, unsigned
 
 static void drop_pages(struct vmpl_pool *pool, struct vmpl_shadow *shadow)
 {
-	vmpl_shadow_unmap_pool(shadow, pool->loan.base, end_of(&pool->loan));
-	pool->loan = (struct vmpl_pool_loan){};
+	vmpl_shadow_unmap_pool(shadow, pool->range.base, end_of(&pool->range));
+	pool->range = (struct vmpl_pool_range){};
 }
 
 /* Moves the free pool up. A page keeps its rights, since it is at its new place before it leaves. */
 static int move_to(struct vmpl_pool *pool, struct vmpl_shadow *shadow, unsigned long base)
 {
-	struct vmpl_pool_loan *loan = &pool->loan;
-	unsigned long left = min(base, end_of(loan)), to = max(base, end_of(loan));
+	struct vmpl_pool_range *range = &pool->range;
+	unsigned long left = min(base, end_of(range)), to = max(base, end_of(range));
 	int err = 0;
 
-	for (unsigned long from = loan->base; !err && from < left; from += PAGE_SIZE) {
+	for (unsigned long from = range->base; !err && from < left; from += PAGE_SIZE) {
 		u64 entry = vmpl_shadow_pool_entry(shadow, from).own;
 
-		err = vmpl_shadow_install(shadow, to + from - loan->base, &entry, 1);
+		err = vmpl_shadow_install(shadow, to + from - range->base, &entry, 1);
 	}
-	vmpl_shadow_unmap_pool(shadow, loan->base, left);
-	loan->base = base;
+	vmpl_shadow_unmap_pool(shadow, range->base, left);
+	range->base = base;
 	return err;
 }
 
@@ -137,9 +138,9 @@ static int make(struct vmpl_pool *pool, struct vmpl_shadow *shadow, unsigned int
 
 	drop_pages(pool, shadow);
 	vmpl_shadow_link(shadow, VMPL_SELF_SLOT, vmpl_shadow_root(shadow));
-	pool->loan = (struct vmpl_pool_loan){ base, base ? pages : 0 };
-	while (!err && base < end_of(&pool->loan)) {
-		unsigned long next = min(ALIGN(base + 1, BATCH * PAGE_SIZE), end_of(&pool->loan));
+	pool->range = (struct vmpl_pool_range){ base, base ? pages : 0 };
+	while (!err && base < end_of(&pool->range)) {
+		unsigned long next = min(ALIGN(base + 1, BATCH * PAGE_SIZE), end_of(&pool->range));
 
 		err = grant_pages(shadow, base, PHYS_PFN(next - base));
 		base = next;
@@ -162,7 +163,8 @@ static void place(struct vmpl_pool *pool, struct vmpl_shadow *shadow, unsigned i
 /* Makes the pool, or moves it out of Linux's way. */
 void vmpl_pool_prepare(struct vmpl_pool *pool, struct vmpl_shadow *shadow, unsigned int pages)
 {
-	place(pool, shadow, pages, pool->loan.base);
+	might_sleep();
+	place(pool, shadow, pages, pool->range.base);
 }
 
 static u64 use_of(struct vmpl_shadow *shadow, unsigned long address)
@@ -197,12 +199,13 @@ static int hand_over(struct vmpl_shadow *shadow, unsigned long start, unsigned l
 }
 
 /* Gives Linux the mappings that the proxy has made. After an error the task's memory is not whole. */
-int vmpl_pool_settle(struct vmpl_pool *pool, struct vmpl_shadow *shadow)
+int vmpl_pool_sync(struct vmpl_pool *pool, struct vmpl_shadow *shadow)
 {
-	unsigned long start = pool->loan.base, top = start + PFN_PHYS(pool->loan.top);
+	unsigned long start = pool->range.base, top = start + PFN_PHYS(pool->range.top);
 	int err = 0;
 
-	pool->loan.top = 0;
+	might_sleep();
+	pool->range.top = 0;
 	while (!err && start < top) {
 		u64 use = use_of(shadow, start);
 		unsigned long end = start + PAGE_SIZE;
@@ -217,6 +220,6 @@ int vmpl_pool_settle(struct vmpl_pool *pool, struct vmpl_shadow *shadow)
 	if (err)
 		drop_pages(pool, shadow);
 	else
-		place(pool, shadow, pool->loan.pages, top + PAGE_SIZE);
+		place(pool, shadow, pool->range.pages, top + PAGE_SIZE);
 	return err;
 }

@@ -1,14 +1,18 @@
 // SPDX-License-Identifier: GPL-2.0
 /*
- * The RMP has one set of rights for each page and level, but many shadow entries may map a page.
- * So each right is counted, and the monitor hears only when a count leaves or reaches zero.
+ * A level has a right on a page of Linux's exactly as long as some shadow entry needs it.
+ *
+ * A right that outlived its entries would let a proxy that has been taken over reach whatever Linux
+ * next puts in the page. The RMP has one set of rights for each page and level, but many entries
+ * may map a page. So each right is counted, and the monitor hears only when a count leaves or
+ * reaches zero.
  */
 
 #include <linux/mm.h>
 #include <linux/vmalloc.h>
 
-#include "grants.h"
-#include "monitor.h"
+#include "levels/grants.h"
+#include "levels/monitor.h"
 
 struct vmpl_page_uses {
 	u32 read, write, execute;
@@ -37,6 +41,7 @@ static void send_batch(struct vmpl_grants *grants)
 {
 	struct vmpl_rights_list *list = grants->list;
 
+	lockdep_assert_held(&grants->lock);
 	while ((list->count || list->flags) && vmpl_monitor_set_rights(list)) {
 		/* Not an entry's fault, so rights that Linux needs gone may remain. */
 		if (list->next >= list->count)
@@ -84,6 +89,7 @@ bool vmpl_grants_hold(struct vmpl_grants *grants, unsigned long pfn, unsigned in
 {
 	const struct vmpl_page_uses *uses;
 
+	lockdep_assert_held(&grants->lock);
 	if (!rights)
 		return true;
 	if (pfn >= grants->page_count)
@@ -98,13 +104,18 @@ bool vmpl_grants_hold(struct vmpl_grants *grants, unsigned long pfn, unsigned in
 
 void vmpl_grants_release(struct vmpl_grants *grants, unsigned long pfn, unsigned int rights)
 {
-	if (rights)
-		count(grants, pfn, rights, -1);
+	lockdep_assert_held(&grants->lock);
+	/* A count that wrapped would give the right back. */
+	if (!rights || WARN_ON_ONCE(pfn >= grants->page_count ||
+				    rights & ~rights_in_use(&grants->uses[pfn])))
+		return;
+	count(grants, pfn, rights, -1);
 }
 
 /* Drops a reference to @page, but not before the rights released so far are gone. */
 void vmpl_grants_retire(struct vmpl_grants *grants, struct page *page)
 {
+	lockdep_assert_held(&grants->lock);
 	if (grants->retired_count == ARRAY_SIZE(grants->retired))
 		send_batch(grants);
 	grants->retired[grants->retired_count++] = page;
@@ -112,6 +123,7 @@ void vmpl_grants_retire(struct vmpl_grants *grants, struct page *page)
 
 void vmpl_grants_flush_tlbs(struct vmpl_grants *grants)
 {
+	lockdep_assert_held(&grants->lock);
 	grants->list->flags |= VMPL_LIST_FLUSH;
 }
 

@@ -1,19 +1,25 @@
 // SPDX-License-Identifier: GPL-2.0
-/* Brings up the lower levels. They stay until the guest stops. */
+/*
+ * Brings up the lower levels. They stay until the guest stops.
+ *
+ * Each has a window: the part of every shadow, for CPL0 only, through which the proxy sees the few
+ * pages of Linux's that it needs. Those are the run pages, the compiled policies and the hotcall
+ * rings.
+ */
 
 #include <linux/mem_encrypt.h>
 #include <linux/mm.h>
 #include <asm/msr.h>
 
-#include "level.h"
-#include "monitor.h"
+#include "levels/level.h"
+#include "levels/monitor.h"
 
 struct vmpl_level vmpl_levels[VMPL_LEVEL_COUNT];
 bool vmpl_rmp_execute_only __ro_after_init;
 
 /* Maps @page for the proxy, at @offset in the window. */
-int vmpl_level_show(struct vmpl_level *level, unsigned long offset, struct page *page,
-		    unsigned int rights)
+int vmpl_level_map_window(struct vmpl_level *level, unsigned long offset, struct page *page,
+			  unsigned int rights)
 {
 	u64 entry = PFN_PHYS(page_to_pfn(page)) | _PAGE_ENC | _PAGE_PRESENT | _PAGE_NX |
 		    (rights & VMPL_RIGHT_WRITE ? _PAGE_RW : 0) | SHADOW_RIGHTS(rights);
@@ -55,8 +61,8 @@ static int __init create_level(struct vmpl_level *level)
 		if (!page)
 			return -ENOMEM;
 		level->run_by_slot[slot] = page_address(page);
-		err = vmpl_level_show(level, slot * PAGE_SIZE, page,
-				      VMPL_RIGHT_READ | VMPL_RIGHT_WRITE);
+		err = vmpl_level_map_window(level, slot * PAGE_SIZE, page,
+					    VMPL_RIGHT_READ | VMPL_RIGHT_WRITE);
 	}
 	return err;
 }
@@ -88,11 +94,12 @@ int __init vmpl_levels_init(void)
 	return 0;
 }
 
-/* Starts the proxies of the calling CPU. Interrupts are off. */
+/* Starts the proxies of the calling CPU. */
 int vmpl_levels_start_cpu(void)
 {
 	unsigned int cpu = smp_processor_id();
 
+	lockdep_assert_irqs_disabled();
 	for_each_level(level) {
 		u64 slot;
 		int err = vmpl_monitor_start_vcpu(level->vmpl, vdso_encode_cpunode(cpu, numa_node_id()),

@@ -2,7 +2,7 @@
 #ifndef VMPL_LEVEL_H
 #define VMPL_LEVEL_H
 
-#include "shadow.h"
+#include "memory/shadow.h"
 
 #define VMPL_FIRST_LEVEL 2
 #define VMPL_LEVEL_COUNT 2
@@ -28,8 +28,8 @@ extern bool vmpl_rmp_execute_only;
 
 int vmpl_levels_init(void);
 int vmpl_levels_start_cpu(void);
-int vmpl_level_show(struct vmpl_level *level, unsigned long offset, struct page *page,
-		    unsigned int rights);
+int vmpl_level_map_window(struct vmpl_level *level, unsigned long offset, struct page *page,
+			  unsigned int rights);
 int vmpl_level_init_shadow(struct vmpl_level *level, struct vmpl_shadow *shadow);
 
 #endif

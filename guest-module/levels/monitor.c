@@ -1,12 +1,17 @@
 // SPDX-License-Identifier: GPL-2.0
-/* Switches between levels, and calls the monitor. */
+/*
+ * Switches between levels, and calls the monitor.
+ *
+ * The host makes each switch, and may skip or repeat it. A revocation that we only believed done
+ * would leave a level with a freed page, so we go by the calling area, which is private memory.
+ */
 
 #include <linux/mm.h>
 #include <linux/percpu.h>
 #include <asm/msr.h>
 #include <asm/sev.h>
 
-#include "monitor.h"
+#include "levels/monitor.h"
 
 #define SVSM_CORE_QUERY_PROTOCOL 6
 #define OUR_CALL(number) ((u64)VMPL_PROTOCOL << 32 | (number))
@@ -19,6 +24,7 @@ static DEFINE_PER_CPU(struct svsm_ca *, calling_area);
  */
 static void request_level(unsigned int vmpl, struct svsm_call *call)
 {
+	lockdep_assert_irqs_disabled();
 	native_wrmsrl(MSR_AMD64_SEV_ES_GHCB, GHCB_MSR_VMPL_REQ_LEVEL((u64)vmpl));
 	asm volatile("rep; vmmcall"
 		     : "+a"(call->rax), "+c"(call->rcx), "+d"(call->rdx) : : "memory");

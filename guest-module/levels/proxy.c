@@ -1,5 +1,11 @@
 // SPDX-License-Identifier: GPL-2.0
-/* Requests to this CPU's proxy. What it answers is copied once, and only the copy is used. */
+/*
+ * Requests to this CPU's proxy.
+ *
+ * The proxy may have been taken over, and can then write its run page from any vCPU at any time. So
+ * what it answers is copied once, and only the copy is used. Its verdict on a syscall is believed:
+ * the module has no policy of its own.
+ */
 
 #include <linux/mem_encrypt.h>
 #include <linux/moduleparam.h>
@@ -7,10 +13,10 @@
 #include <asm/pkru.h>
 #include <asm/unistd.h>
 
-#include "monitor.h"
-#include "proxy.h"
-#include "shortcuts.h"
-#include "state.h"
+#include "fast-paths/offer.h"
+#include "levels/monitor.h"
+#include "levels/proxy.h"
+#include "task/state.h"
 
 /* About the shortest whose exits, at their published cost, take less than 1% of a processor. */
 static unsigned int slice_us = 1250;
@@ -26,6 +32,7 @@ static u32 slice_ns(void)
 
 static struct vmpl_run *this_run_page(const struct vmpl_sandbox *sandbox)
 {
+	lockdep_assert_irqs_disabled();
 	return sandbox->level->run_by_cpu[smp_processor_id()];
 }
 
@@ -73,7 +80,7 @@ static struct vmpl_exit request(struct vmpl_sandbox *sandbox, struct vmpl_run *r
 }
 
 /*
- * Lends the current task to the proxy. Returns false if what comes back is no task. It may sleep
+ * Has the proxy run the current task. Returns false if what comes back is no task. It may sleep
  * once it has the task back, and afterwards @sandbox may be gone.
  */
 bool vmpl_proxy_run(struct vmpl_sandbox *sandbox, struct vmpl_space *space, struct pt_regs *regs,
@@ -81,7 +88,7 @@ bool vmpl_proxy_run(struct vmpl_sandbox *sandbox, struct vmpl_space *space, stru
 {
 	struct vmpl_run *run = this_run_page(sandbox);
 	unsigned int key = space->code_key;
-	struct vmpl_shortcuts shortcuts;
+	struct vmpl_offer offer;
 	bool sound;
 
 	run->setting.root = vmpl_shadow_root(&space->shadow) | sme_me_mask;
@@ -90,16 +97,16 @@ bool vmpl_proxy_run(struct vmpl_sandbox *sandbox, struct vmpl_space *space, stru
 	run->setting.mode = vmpl_events_mode(&sandbox->events);
 	vmpl_state_describe_cpu(&run->setting);
 	vmpl_probes_arm(&space->probes, &run->setting);
-	shortcuts = vmpl_shortcuts_offer(sandbox, space, &run->setting);
-	vmpl_state_lend(run, regs);
+	offer = vmpl_offer_make(sandbox, space, &run->setting);
+	vmpl_state_save(run, regs);
 
 	atomic_inc(&space->shadow.users);
 	smp_mb__after_atomic();
 	*exit = request(sandbox, run, VMPL_WORK_RUN);
 	atomic_dec(&space->shadow.users);
 
-	sound = vmpl_state_take_back(run, regs);
-	vmpl_shortcuts_end(shortcuts, sandbox, space, regs, exit);
+	sound = vmpl_state_restore(run, regs);
+	vmpl_offer_end(offer, sandbox, space, regs, exit);
 	return sound;
 }
 

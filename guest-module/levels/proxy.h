@@ -2,8 +2,8 @@
 #ifndef VMPL_PROXY_H
 #define VMPL_PROXY_H
 
-#include "sandbox.h"
-#include "space.h"
+#include "memory/space.h"
+#include "sandbox/sandbox.h"
 
 /* Both need interrupts off. They pass on the policy's events, and end the sandbox if it says so. */
 bool vmpl_proxy_run(struct vmpl_sandbox *sandbox, struct vmpl_space *space, struct pt_regs *regs,

@@ -2,6 +2,10 @@
 /*
  * Fills a shadow from Linux's page tables, as a CPU fills its TLB: it takes no reference, sets the
  * accessed and dirty bits, and leaves to Linux whatever the tables do not allow.
+ *
+ * The address and the access come from the proxy, and may be lies. They get it nothing that the
+ * task's own tables do not give user mode, so this is where a program's reach into memory is
+ * decided.
  */
 
 #include <linux/mem_encrypt.h>
@@ -9,7 +13,7 @@
 #include <asm/pvclock.h>
 #include <asm/trap_pf.h>
 
-#include "fault.h"
+#include "memory/fault.h"
 
 /* The aligned run of pages that one fault maps, where Linux has them already. */
 #define FAULT_AROUND 32
@@ -26,6 +30,7 @@ static struct linux_entry walk(unsigned long address)
 {
 	u64 *table = (u64 *)current->mm->pgd;
 
+	lockdep_assert_irqs_disabled();
 	for (unsigned int shift = P4D_SHIFT;; shift -= PMD_SHIFT - PAGE_SHIFT) {
 		u64 *at = &table[(address >> shift) % PTRS_PER_PTE];
 		u64 value = READ_ONCE(*at);
@@ -102,9 +107,10 @@ enum vmpl_fill vmpl_fill_outcome(int map_error)
 	return map_error == -ENOMEM ? VMPL_FILL_NO_TABLE : VMPL_FILL_REFUSED;
 }
 
-/* Maps what Linux has in the range, as far as that is easy. Interrupts are off. */
+/* Maps what Linux has in the range, as far as that is easy. */
 void vmpl_fill_present(struct vmpl_space *space, unsigned long start, unsigned long end)
 {
+	lockdep_assert_irqs_disabled();
 	guard(raw_spinlock)(&space->shadow.grants->lock);
 
 	while (start < end) {
@@ -120,7 +126,7 @@ void vmpl_fill_present(struct vmpl_space *space, unsigned long start, unsigned l
 	}
 }
 
-/* Maps the page at @address for the access in @error_code. Interrupts are off. */
+/* Maps the page at @address for the access in @error_code. */
 enum vmpl_fill vmpl_fill(struct vmpl_space *space, unsigned long address, u64 error_code)
 {
 	unsigned long first = ALIGN_DOWN(address, FAULT_AROUND * PAGE_SIZE);
@@ -129,6 +135,7 @@ enum vmpl_fill vmpl_fill(struct vmpl_space *space, unsigned long address, u64 er
 	u64 entries[FAULT_AROUND], wanted;
 	struct linux_entry entry;
 
+	lockdep_assert_irqs_disabled();
 	if (address >= TASK_SIZE_MAX)
 		return VMPL_FILL_ABSENT;
 

@@ -2,7 +2,7 @@
 #ifndef VMPL_FAULT_H
 #define VMPL_FAULT_H
 
-#include "space.h"
+#include "memory/space.h"
 
 enum vmpl_fill {
 	/* Mapped, or in flux: the task should try again. */

@@ -1,32 +1,36 @@
 // SPDX-License-Identifier: GPL-2.0
 /*
- * A task that writes its way up through memory would leave its level for every page. So we map
- * ahead of it, the further the longer it has gone on, and have Linux allocate what is not there yet.
+ * Read-ahead, for write faults.
+ *
+ * A task that writes its way up through memory would leave its level for every page. So we map a
+ * window ahead of it, the larger the longer it has gone on, and have Linux allocate what is not
+ * there yet.
  */
 
 #include <linux/mm.h>
 #include <linux/userfaultfd_k.h>
 
-#include "stride.h"
-#include "trap.h"
+#include "memory/fault_ahead.h"
+#include "task/trap.h"
 
 /* In pages. */
 #define SHORTEST_RUN 8
-#define LONGEST_STRIDE 128
+#define LONGEST_WINDOW 128
 
 /* How many pages just below @page the task can write. */
 static unsigned long run_before(struct vmpl_shadow *shadow, unsigned long page)
 {
 	unsigned long run = 0;
 
+	lockdep_assert_irqs_disabled();
 	guard(raw_spinlock)(&shadow->grants->lock);
-	while (2 * run < LONGEST_STRIDE && PFN_PHYS(run) < page &&
+	while (2 * run < LONGEST_WINDOW && PFN_PHYS(run) < page &&
 	       vmpl_shadow_entry(shadow, page - PFN_PHYS(run + 1)) & _PAGE_RW)
 		run++;
 	return run;
 }
 
-static unsigned long stride_after(unsigned long run)
+static unsigned long window_after(unsigned long run)
 {
 	return run < SHORTEST_RUN ? 0 : PFN_PHYS(2 * run);
 }
@@ -49,7 +53,7 @@ static unsigned long populate(unsigned long start, unsigned long run)
 		return start;
 	vma = vma_lookup(mm, start);
 	if (is_plain(vma))
-		end = min(vma->vm_end, start + stride_after(min(run, PHYS_PFN(start - vma->vm_start))));
+		end = min(vma->vm_end, start + window_after(min(run, PHYS_PFN(start - vma->vm_start))));
 	while (at < end && !vmpl_linux_maps_any(at, at + 1) &&
 	       !(handle_mm_fault(vma, at, FAULT_FLAG_WRITE, NULL) & VM_FAULT_ERROR))
 		at += PAGE_SIZE;
@@ -66,7 +70,7 @@ enum vmpl_fill vmpl_fill_ahead(struct vmpl_space *space, unsigned long address, 
 	if (address >= TASK_SIZE_MAX || (fill != VMPL_FILL_RETRY && fill != VMPL_FILL_ABSENT))
 		return fill;
 	run = run_before(&space->shadow, page);
-	end = page + stride_after(run);
+	end = page + window_after(run);
 	if (end > page && fill == VMPL_FILL_ABSENT)
 		end = with_interrupts(populate(page, run));
 	if (end == page)

@@ -1,8 +1,8 @@
 /* SPDX-License-Identifier: GPL-2.0 */
-#ifndef VMPL_STRIDE_H
-#define VMPL_STRIDE_H
+#ifndef VMPL_FAULT_AHEAD_H
+#define VMPL_FAULT_AHEAD_H
 
-#include "fault.h"
+#include "memory/fault.h"
 
 enum vmpl_fill vmpl_fill_ahead(struct vmpl_space *space, unsigned long address, enum vmpl_fill fill);
 

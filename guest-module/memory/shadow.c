@@ -1,18 +1,21 @@
 // SPDX-License-Identifier: GPL-2.0
 /*
- * Shadow page tables. An entry holds its RMP rights for as long as it exists: they are granted
- * before it is written and revoked when it is cleared.
+ * Shadow page tables, as in KVM: the level runs on these, and never sees Linux's.
+ *
+ * They keep apart the sandboxes that share a level. An entry holds its RMP rights for as long as it
+ * exists: they are granted before it is written and revoked when it is cleared.
  *
  * The CPU needs write access to the tables that it walks, so the proxy can change them. Each table
- * therefore has a private twin, and we believe only that.
+ * therefore has a private copy, and we believe only that. Otherwise a forged entry would have us
+ * revoke the wrong page, or follow a pointer of the proxy's choosing.
  */
 
 #include <linux/mem_encrypt.h>
 #include <linux/mm.h>
 #include <linux/slab.h>
 
-#include "copies.h"
-#include "shadow.h"
+#include "execute-only/private_page.h"
+#include "memory/shadow.h"
 
 #define LEVEL_BITS 9
 #define TABLE_RIGHTS (VMPL_RIGHT_READ | VMPL_RIGHT_WRITE)
@@ -21,6 +24,7 @@
 #define UNMAP_BUDGET 2048
 
 struct shadow_table {
+	/* The table that the CPU walks, and our copy of it. */
 	u64 *walked;
 	union {
 		u64 *entries;
@@ -114,6 +118,7 @@ int vmpl_shadow_init(struct vmpl_shadow *shadow, struct vmpl_grants *grants,
 /* Lets the level walk the root. */
 int vmpl_shadow_open(struct vmpl_shadow *shadow)
 {
+	lockdep_assert_irqs_enabled();
 	guard(raw_spinlock_irq)(&shadow->grants->lock);
 	return grant_table(shadow->grants, shadow->root);
 }
@@ -122,6 +127,7 @@ int vmpl_shadow_add_spare(struct vmpl_shadow *shadow)
 {
 	struct shadow_table *table = alloc_table(GFP_KERNEL_ACCOUNT);
 
+	might_sleep();
 	if (!table)
 		return -ENOMEM;
 	free_table(xchg(&shadow->spare, table));
@@ -133,7 +139,7 @@ phys_addr_t vmpl_shadow_root(const struct vmpl_shadow *shadow)
 	return __pa(shadow->root->walked);
 }
 
-/* Puts a table into the root, for CPL0 only. It gets no twin. */
+/* Puts a table into the root, for CPL0 only. It gets no private copy. */
 void vmpl_shadow_link(struct vmpl_shadow *shadow, unsigned int slot, phys_addr_t table)
 {
 	shadow->root->walked[slot] = table | _KERNPG_TABLE;
@@ -163,6 +169,7 @@ static struct shadow_table *find_leaf(struct vmpl_shadow *shadow, unsigned long 
 {
 	struct shadow_table *table = shadow->root;
 
+	lockdep_assert_held(&shadow->grants->lock);
 	for (unsigned int shift = shadow->root_shift; table && shift > PAGE_SHIFT;
 	     shift -= LEVEL_BITS)
 		table = table->children[slot_of(address, shift)];
@@ -173,6 +180,7 @@ static struct shadow_table *make_leaf(struct vmpl_shadow *shadow, unsigned long 
 {
 	struct shadow_table *table = shadow->root;
 
+	lockdep_assert_held(&shadow->grants->lock);
 	for (unsigned int shift = shadow->root_shift; shift > PAGE_SHIFT; shift -= LEVEL_BITS) {
 		unsigned int slot = slot_of(address, shift);
 		int err = table->children[slot] ? 0 : add_child(shadow, table, slot);
@@ -188,13 +196,14 @@ static void release_entry(struct vmpl_shadow *shadow, u64 entry)
 {
 	struct vmpl_grants *grants = shadow->grants;
 
+	lockdep_assert_held(&shadow->grants->lock);
 	vmpl_grants_release(grants, entry_pfn(entry), entry_rights(entry));
 	if (entry & OWN_PAGE) {
 		struct page *page = pfn_to_page(entry_pfn(entry));
 
 		if (entry & SHADOW_CODE) {
 			get_page(page);
-			vmpl_copy_put(page);
+			vmpl_private_page_put(page);
 		} else {
 			shadow->pool_pages--;
 		}
@@ -208,7 +217,7 @@ static void hold_own_page(struct vmpl_shadow *shadow, u64 entry)
 	struct page *page = pfn_to_page(entry_pfn(entry));
 
 	if (entry & SHADOW_CODE) {
-		vmpl_copy_get(page);
+		vmpl_private_page_get(page);
 	} else {
 		get_page(page);
 		shadow->pool_pages++;
@@ -230,6 +239,8 @@ int vmpl_shadow_map(struct vmpl_shadow *shadow, unsigned long start, const u64 *
 
 	if (IS_ERR(leaf))
 		return PTR_ERR(leaf);
+	if (WARN_ON_ONCE(slot + count > PTRS_PER_PTE))
+		return -EFAULT;
 	if (!grant_entries(shadow->grants, entries, count))
 		return -EFAULT;
 
@@ -258,6 +269,7 @@ int vmpl_shadow_install(struct vmpl_shadow *shadow, unsigned long start, const u
 {
 	int err;
 
+	might_sleep();
 	do {
 		scoped_guard(raw_spinlock_irq, &shadow->grants->lock)
 			err = vmpl_shadow_map(shadow, start, entries, count);
@@ -393,6 +405,7 @@ void vmpl_shadow_close(struct vmpl_shadow *shadow)
 /* The shadow must not be open. */
 void vmpl_shadow_free(struct vmpl_shadow *shadow)
 {
+	WARN_ON_ONCE(shadow->root->used || atomic_read(&shadow->users));
 	free_table(shadow->spare);
 	free_table(shadow->root);
 }

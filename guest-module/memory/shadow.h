@@ -4,7 +4,7 @@
 
 #include <linux/pgtable.h>
 
-#include "grants.h"
+#include "levels/grants.h"
 
 /* An entry is an x86 PTE whose software bits say which RMP rights it holds. */
 #define SHADOW_RIGHTS_SHIFT 9

@@ -1,11 +1,17 @@
 // SPDX-License-Identifier: GPL-2.0
-/* Keeps a shadow for each confined address space, and empties it as Linux changes its own tables. */
+/*
+ * Keeps a shadow for each confined address space, and empties it as Linux changes its own tables.
+ *
+ * This MMU notifier is what keeps a program from a page that Linux has freed, moved or made
+ * read-only. It needs nothing from the proxy, and neither sleeps nor allocates, so no program can
+ * hold it up. While a change is under way, its range cannot be mapped again.
+ */
 
 #include <linux/hashtable.h>
 #include <linux/mm.h>
 #include <linux/slab.h>
 
-#include "space.h"
+#include "memory/space.h"
 
 /* An entry of new_code is the first page's number, above this many bits for the number of pages. */
 #define PAGE_COUNT_BITS 27
@@ -41,7 +47,8 @@ static void change_ends(struct mmu_notifier *notifier, const struct mmu_notifier
 	struct vmpl_space *space = to_space(notifier);
 
 	guard(raw_spinlock_irqsave)(&space->shadow.grants->lock);
-	space->changes--;
+	if (!WARN_ON_ONCE(!space->changes))
+		space->changes--;
 }
 
 static int clear_young(struct mmu_notifier *notifier, struct mm_struct *mm, unsigned long start,
@@ -137,6 +144,7 @@ int vmpl_space_create(u32 sandbox, struct vmpl_level *level, unsigned int code_k
 	struct vmpl_space *space;
 	int err;
 
+	might_sleep();
 	space = kzalloc(sizeof(*space), GFP_KERNEL_ACCOUNT);
 	if (!space)
 		return -ENOMEM;

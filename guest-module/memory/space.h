@@ -5,9 +5,9 @@
 #include <linux/mmu_notifier.h>
 #include <linux/xarray.h>
 
-#include "level.h"
-#include "pool.h"
-#include "probe.h"
+#include "fast-paths/pool.h"
+#include "levels/level.h"
+#include "observe/probe.h"
 
 /* A process's memory as one sandbox's tasks see it. It lives as long as that memory does. */
 struct vmpl_space {
@@ -36,6 +36,7 @@ int vmpl_space_create(u32 sandbox, struct vmpl_level *level, unsigned int code_k
 
 static inline bool vmpl_space_is_changing(const struct vmpl_space *space, unsigned long address)
 {
+	lockdep_assert_held(&space->shadow.grants->lock);
 	return space->changes && address >= space->change_start && address < space->change_end;
 }
 

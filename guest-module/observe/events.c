@@ -1,16 +1,19 @@
 // SPDX-License-Identifier: GPL-2.0
 /*
- * The queue to the supervisor. Recording never sleeps. A task that is to stand still while the
- * supervisor looks at it gets a mark, and waits before it next runs or enters a syscall. Every task
- * waits there while the queue is backed up, so that a flood slows the sandbox and loses nothing.
+ * The queue to the supervisor.
+ *
+ * A program must not hide a refused call in a flood of others, nor hang itself or the guest by
+ * stopping its supervisor. Recording never sleeps. A task that is to wait while the supervisor
+ * looks at it gets a mark, and waits before it next runs or enters a syscall. Every task waits
+ * there while the queue is backed up, so that a flood slows the sandbox and loses nothing.
  */
 
 #include <linux/pid_namespace.h>
 #include <linux/sched/signal.h>
 #include <linux/timekeeping.h>
 
-#include "events.h"
-#include "mark.h"
+#include "observe/events.h"
+#include "task/mark.h"
 
 /* Waiting costs a switch for each call, so for the proxy's events it is rationed outside a trace. */
 #define INSPECTION_COST (10 * NSEC_PER_MSEC)
@@ -22,13 +25,13 @@
 /* The supervisor may be writing to a pipe that only a waiting task would read. */
 #define STALL_CHECKS 15
 
-void vmpl_events_init(struct vmpl_events *events, u32 create_flags, wait_queue_head_t *news)
+void vmpl_events_init(struct vmpl_events *events, u32 create_flags, wait_queue_head_t *wakeup)
 {
 	events->inspect = create_flags & (VMPL_CREATE_INSPECT | VMPL_CREATE_TRACE);
 	events->trace = create_flags & VMPL_CREATE_TRACE;
 	events->supervisor = get_task_pid(current, PIDTYPE_PID);
 	events->supervisor_ns = get_pid_ns(task_active_pid_ns(current));
-	events->news = news;
+	events->wakeup = wakeup;
 	init_waitqueue_head(&events->releases);
 	spin_lock_init(&events->lock);
 	INIT_KFIFO(events->queue);
@@ -42,6 +45,7 @@ void vmpl_events_free(struct vmpl_events *events)
 
 static u64 taken(const struct vmpl_events *events)
 {
+	lockdep_assert_held(&events->lock);
 	return events->queued - kfifo_len(&events->queue);
 }
 
@@ -77,6 +81,7 @@ u32 vmpl_events_mode(const struct vmpl_events *events)
 /* Takes one wait out of the ration. */
 void vmpl_events_charge(struct vmpl_events *events)
 {
+	lockdep_assert_irqs_disabled();
 	guard(spinlock)(&events->lock);
 	events->charged_at = ktime_get_coarse_ns();
 	WRITE_ONCE(events->inspected_until,
@@ -87,6 +92,7 @@ void vmpl_events_record(struct vmpl_events *events, struct vmpl_event *event, bo
 {
 	unsigned int kept_for_kill = event->action != VMPL_ACTION_KILL;
 
+	lockdep_assert_irqs_disabled();
 	event->tid = task_pid_nr_ns(current, events->supervisor_ns);
 	event->count = max(event->count, 1);
 	event->flags = wait ? VMPL_EVENT_WAITING : 0;
@@ -99,7 +105,7 @@ void vmpl_events_record(struct vmpl_events *events, struct vmpl_event *event, bo
 		else
 			events->dropped += event->count;
 	}
-	wake_up_interruptible(events->news);
+	wake_up_interruptible(events->wakeup);
 }
 
 /*
@@ -124,6 +130,7 @@ void vmpl_events_wait(struct vmpl_events *events)
 	u64 released = READ_ONCE(events->released);
 	unsigned int checks = 0;
 
+	might_sleep();
 	clear_bit(VMPL_MARK_WAITING, vmpl_mark(current));
 	while (!abandon(events, ours) &&
 	       !wait_event_killable_timeout(events->releases, READ_ONCE(events->released) >= ours,

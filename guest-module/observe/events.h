@@ -14,8 +14,9 @@ struct vmpl_events {
 	struct pid *supervisor;
 	struct pid_namespace *supervisor_ns;
 	/* The supervisor waits on the first, and tasks on the second. */
-	wait_queue_head_t *news, releases;
+	wait_queue_head_t *wakeup, releases;
 
+	/* Guards all below. */
 	spinlock_t lock;
 	u64 queued, released, dropped;
 	/* The tasks of the events up to this one may have stopped waiting. */
@@ -29,7 +30,7 @@ struct vmpl_events {
 	DECLARE_KFIFO(queue, struct vmpl_event, 512);
 };
 
-void vmpl_events_init(struct vmpl_events *events, u32 create_flags, wait_queue_head_t *news);
+void vmpl_events_init(struct vmpl_events *events, u32 create_flags, wait_queue_head_t *wakeup);
 void vmpl_events_free(struct vmpl_events *events);
 
 /* For the current task. All but the last need interrupts off. */

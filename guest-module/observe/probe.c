@@ -8,13 +8,14 @@
 #include <linux/mm.h>
 #include <asm/debugreg.h>
 
-#include "probe.h"
+#include "observe/probe.h"
 
 #define SITE_PROBE_SHIFT 56
 
+static DEFINE_MUTEX(probes_lock);
+
 int vmpl_probes_add(struct vmpl_probes *probes, const struct vmpl_probe *request)
 {
-	static DEFINE_MUTEX(adding);
 	struct file *file __free(fput) = fget(request->fd);
 	unsigned int number;
 
@@ -23,7 +24,7 @@ int vmpl_probes_add(struct vmpl_probes *probes, const struct vmpl_probe *request
 	if (request->reserved || !S_ISREG(file_inode(file)->i_mode))
 		return -EINVAL;
 
-	guard(mutex)(&adding);
+	guard(mutex)(&probes_lock);
 	number = probes->count;
 	if (number == VMPL_MAX_PROBES)
 		return -ENOSPC;
@@ -61,6 +62,7 @@ static bool still_hold(const struct vmpl_probes *probes, const struct vmpl_probe
 	struct vm_area_struct *vma;
 	VMA_ITERATOR(vmas, current->mm, changed.start);
 
+	mmap_assert_locked(current->mm);
 	for (unsigned int slot = 0; slot < VMPL_MAX_PROBES; slot++) {
 		u64 site = READ_ONCE(sites->sites[slot]);
 
@@ -87,6 +89,7 @@ int vmpl_probes_locate(const struct vmpl_probes *probes, struct vmpl_probe_sites
 	struct vm_area_struct *vma;
 	VMA_ITERATOR(vmas, mm, 0);
 
+	might_sleep();
 	if (!count)
 		return 0;
 	if (mmap_read_lock_killable(mm))

@@ -1,18 +1,23 @@
 // SPDX-License-Identifier: GPL-2.0
-/* What the proxy cannot see: results and signals. We listen only while a supervisor wants them. */
+/*
+ * What the proxy cannot see: results and signals.
+ *
+ * They are only for the supervisor to show, so a mistake here misleads the user and frees no
+ * program.
+ */
 
 #include <linux/sched/signal.h>
 #include <linux/sched/task_stack.h>
 #include <linux/tracepoint.h>
 #include <linux/uaccess.h>
 
-#include "mark.h"
-#include "sandbox.h"
-#include "trace.h"
+#include "observe/trace.h"
+#include "sandbox/sandbox.h"
+#include "task/mark.h"
 
 static DEFINE_MUTEX(traces_lock);
-/* The sandboxes that need the hooks, and those of them that want every result. */
-static unsigned int listeners, traced;
+/* The sandboxes that want every result and every signal. */
+static unsigned int traced;
 
 struct search {
 	const char *name;
@@ -58,8 +63,11 @@ void vmpl_trace(struct vmpl_event *event)
 	}
 }
 
-static void on_return(struct pt_regs *regs, long result)
+void vmpl_trace_return(const struct pt_regs *regs, long result)
 {
+	/* A call that succeeds must cost next to nothing. */
+	if (likely(!IS_ERR_VALUE(result) && !READ_ONCE(traced)))
+		return;
 	vmpl_trace(&(struct vmpl_event){
 		.action = VMPL_ACTION_RETURN,
 		.number = regs->orig_ax,
@@ -68,13 +76,7 @@ static void on_return(struct pt_regs *regs, long result)
 	});
 }
 
-/* Runs after every syscall of the guest, so one that succeeds must cost next to nothing. */
-static void on_sys_exit(void *unused, struct pt_regs *regs, long result)
-{
-	if (unlikely(IS_ERR_VALUE(result) || READ_ONCE(traced)))
-		on_return(regs, result);
-}
-
+/* Linux holds the siglock. */
 static void on_signal(void *unused, int signal, struct kernel_siginfo *info,
 		      struct k_sigaction *action)
 {
@@ -88,57 +90,28 @@ static void on_signal(void *unused, int signal, struct kernel_siginfo *info,
 	});
 }
 
-static const struct {
-	const char *name;
-	void *handler;
-} hooks[] = {
-	{ "sys_exit", on_sys_exit },
-	{ "signal_deliver", on_signal },
-};
-
-static void unhook(unsigned int count)
-{
-	while (count--)
-		tracepoint_probe_unregister(vmpl_find_tracepoint(hooks[count].name),
-					    hooks[count].handler, NULL);
-}
-
-static int add_listener(void)
-{
-	lockdep_assert_held(&traces_lock);
-	for (unsigned int i = 0; !listeners && i < ARRAY_SIZE(hooks); i++) {
-		struct tracepoint *point = vmpl_find_tracepoint(hooks[i].name);
-		int err = point ? tracepoint_probe_register(point, hooks[i].handler, NULL) : -ENOENT;
-
-		if (err) {
-			unhook(i);
-			return err;
-		}
-	}
-	listeners++;
-	return 0;
-}
-
-static bool listens(const struct vmpl_events *events)
-{
-	return events->trace || events->watched.errnos;
-}
-
 int vmpl_trace_start(const struct vmpl_events *events)
 {
-	int err;
+	struct tracepoint *point;
+	int err = 0;
+
+	if (!events->trace)
+		return 0;
+	point = vmpl_find_tracepoint("signal_deliver");
+	if (!point)
+		return -ENOENT;
 
 	guard(mutex)(&traces_lock);
-	err = events->trace ? add_listener() : 0;
+	if (!traced)
+		err = tracepoint_probe_register(point, on_signal, NULL);
 	if (!err)
-		WRITE_ONCE(traced, traced + events->trace);
+		WRITE_ONCE(traced, traced + 1);
 	return err;
 }
 
 int vmpl_trace_watch(struct vmpl_events *events, const struct vmpl_failures __user *argument)
 {
 	struct vmpl_failures more, *watched = &events->watched;
-	int err;
 
 	if (copy_from_user(&more, argument, sizeof(more)))
 		return -EFAULT;
@@ -146,9 +119,6 @@ int vmpl_trace_watch(struct vmpl_events *events, const struct vmpl_failures __us
 		return -EINVAL;
 
 	guard(mutex)(&traces_lock);
-	err = listens(events) ? 0 : add_listener();
-	if (err)
-		return err;
 	for (unsigned int i = 0; i < ARRAY_SIZE(more.calls); i++)
 		WRITE_ONCE(watched->calls[i], watched->calls[i] | more.calls[i]);
 	WRITE_ONCE(watched->errnos, watched->errnos | more.errnos);
@@ -158,7 +128,9 @@ int vmpl_trace_watch(struct vmpl_events *events, const struct vmpl_failures __us
 void vmpl_trace_stop(const struct vmpl_events *events)
 {
 	guard(mutex)(&traces_lock);
-	WRITE_ONCE(traced, traced - events->trace);
-	if (listens(events) && !--listeners)
-		unhook(ARRAY_SIZE(hooks));
+	if (!events->trace || WARN_ON_ONCE(!traced))
+		return;
+	WRITE_ONCE(traced, traced - 1);
+	if (!traced)
+		tracepoint_probe_unregister(vmpl_find_tracepoint("signal_deliver"), on_signal, NULL);
 }

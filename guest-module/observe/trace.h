@@ -2,7 +2,7 @@
 #ifndef VMPL_TRACE_H
 #define VMPL_TRACE_H
 
-#include "events.h"
+#include "observe/events.h"
 
 struct tracepoint *vmpl_find_tracepoint(const char *name);
 
@@ -13,5 +13,6 @@ void vmpl_trace_stop(const struct vmpl_events *events);
 
 /* Records an event of the current task, if its sandbox is traced or watches for it. */
 void vmpl_trace(struct vmpl_event *event);
+void vmpl_trace_return(const struct pt_regs *regs, long result);
 
 #endif

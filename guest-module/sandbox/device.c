@@ -1,14 +1,20 @@
 // SPDX-License-Identifier: GPL-2.0
-/* /dev/vmpl. A descriptor's private data is the sandbox that it supervises, if any. */
+/*
+ * /dev/vmpl. A descriptor's private data is the sandbox that it supervises, if any.
+ *
+ * Any user may open it, so each argument is copied once and checked. A confined task is refused
+ * even a descriptor that it has inherited: it could answer its own queries, or read its own events
+ * away.
+ */
 
 #include <linux/fs.h>
 #include <linux/poll.h>
 #include <linux/uaccess.h>
 
-#include "device.h"
-#include "mark.h"
-#include "sandbox.h"
-#include "trace.h"
+#include "observe/trace.h"
+#include "sandbox/device.h"
+#include "sandbox/sandbox.h"
+#include "task/mark.h"
 
 static struct vmpl_sandbox *supervised(struct file *file)
 {
@@ -77,7 +83,7 @@ static long answer(struct vmpl_sandbox *sandbox, const struct vmpl_answer __user
 
 	if (copy_from_user(&request, argument, sizeof(request)))
 		return -EFAULT;
-	return vmpl_plans_answer(&sandbox->plans, &request);
+	return vmpl_code_maps_answer(&sandbox->code_maps, &request);
 }
 
 static long add_probe(struct vmpl_sandbox *sandbox, const struct vmpl_probe __user *argument)
@@ -112,7 +118,7 @@ static long device_ioctl(struct file *file, unsigned int command, unsigned long 
 	case VMPL_IOC_STATUS:
 		return sandbox ? status(sandbox, argument) : -EINVAL;
 	case VMPL_IOC_TAKE_QUERY:
-		return sandbox ? vmpl_plans_take_query(&sandbox->plans, argument) : -EINVAL;
+		return sandbox ? vmpl_code_maps_take_query(&sandbox->code_maps, argument) : -EINVAL;
 	case VMPL_IOC_ANSWER:
 		return sandbox ? answer(sandbox, argument) : -EINVAL;
 	case VMPL_IOC_ADD_PROBE:
@@ -141,7 +147,7 @@ static ssize_t device_read(struct file *file, char __user *buffer, size_t size, 
 	while (!vmpl_events_take(&sandbox->events, &event)) {
 		if (file->f_flags & O_NONBLOCK)
 			return -EAGAIN;
-		if (wait_event_interruptible(sandbox->news, !kfifo_is_empty(&sandbox->events.queue)))
+		if (wait_event_interruptible(sandbox->wakeup, !kfifo_is_empty(&sandbox->events.queue)))
 			return -ERESTARTSYS;
 	}
 	do {
@@ -158,9 +164,9 @@ static __poll_t device_poll(struct file *file, poll_table *table)
 
 	if (!sandbox)
 		return EPOLLERR;
-	poll_wait(file, &sandbox->news, table);
+	poll_wait(file, &sandbox->wakeup, table);
 	return (kfifo_is_empty(&sandbox->events.queue) ? 0 : EPOLLIN | EPOLLRDNORM) |
-	       (READ_ONCE(sandbox->plans.queued) ? EPOLLPRI : 0);
+	       (READ_ONCE(sandbox->code_maps.queued) ? EPOLLPRI : 0);
 }
 
 static const struct file_operations device_ops = {

@@ -1,5 +1,11 @@
 // SPDX-License-Identifier: GPL-2.0
-/* A sandbox: a compiled policy on a level, and the tasks that bear its id. */
+/*
+ * A sandbox: a compiled policy on a level, and the tasks that bear its id.
+ *
+ * It lasts only as long as its supervisor's descriptor, and no task outlives it. A task joins with
+ * a ticket that cannot be guessed, and never while an unconfined thread shares its memory unasked,
+ * since it could take that thread over.
+ */
 
 #include <linux/idr.h>
 #include <linux/mm.h>
@@ -8,9 +14,9 @@
 #include <linux/slab.h>
 #include <linux/uaccess.h>
 
-#include "mark.h"
-#include "sandbox.h"
-#include "trace.h"
+#include "observe/trace.h"
+#include "sandbox/sandbox.h"
+#include "task/mark.h"
 
 #define MAX_SANDBOXES 4096
 #define CREATE_FLAGS \
@@ -20,10 +26,12 @@
 
 static DEFINE_XARRAY_ALLOC1(sandboxes);
 static DEFINE_IDA(filter_slots);
+static DEFINE_MUTEX(levels_lock);
 
 /* The result stays valid while interrupts are off, or under rcu_read_lock(). */
 struct vmpl_sandbox *vmpl_sandbox_find(u32 id)
 {
+	RCU_LOCKDEP_WARN(!rcu_read_lock_any_held(), "the sandbox could be freed");
 	return xa_load(&sandboxes, id);
 }
 
@@ -58,8 +66,8 @@ static int load_filter(struct vmpl_sandbox *sandbox, const u8 __user *source)
 		if (copy_from_user(page_address(page), source + at,
 				   min(PAGE_SIZE, sandbox->filter_size - at)))
 			return -EFAULT;
-		err = vmpl_level_show(sandbox->level, filter_offset(sandbox) + at, page,
-				      VMPL_RIGHT_READ);
+		err = vmpl_level_map_window(sandbox->level, filter_offset(sandbox) + at, page,
+					    VMPL_RIGHT_READ);
 		if (err)
 			return err;
 	}
@@ -70,7 +78,7 @@ static void free_sandbox(struct kref *users)
 {
 	struct vmpl_sandbox *sandbox = container_of(users, struct vmpl_sandbox, users);
 
-	vmpl_plans_free(&sandbox->plans);
+	vmpl_code_maps_free(&sandbox->code_maps);
 	vmpl_hotcalls_free(&sandbox->hotcalls);
 	vmpl_rules_free(&sandbox->rules);
 	vmpl_probes_free(&sandbox->probes);
@@ -80,6 +88,7 @@ static void free_sandbox(struct kref *users)
 
 void vmpl_sandbox_put(struct vmpl_sandbox *sandbox)
 {
+	might_sleep();
 	kref_put(&sandbox->users, free_sandbox);
 }
 
@@ -103,10 +112,9 @@ static void dismantle(struct vmpl_sandbox *sandbox)
 /* Counts a sandbox on the level asked for or, for zero, on the first with the fewest. */
 static struct vmpl_level *claim_level(u32 vmpl)
 {
-	static DEFINE_MUTEX(choosing);
 	struct vmpl_level *chosen = NULL;
 
-	guard(mutex)(&choosing);
+	guard(mutex)(&levels_lock);
 	for_each_level(level) {
 		if (vmpl && vmpl != level->vmpl)
 			continue;
@@ -134,9 +142,9 @@ struct vmpl_sandbox *vmpl_sandbox_create(struct vmpl_create *request)
 	if (!sandbox)
 		return ERR_PTR(-ENOMEM);
 	kref_init(&sandbox->users);
-	init_waitqueue_head(&sandbox->news);
-	vmpl_plans_init(&sandbox->plans, &sandbox->news);
-	vmpl_events_init(&sandbox->events, request->flags, &sandbox->news);
+	init_waitqueue_head(&sandbox->wakeup);
+	vmpl_code_maps_init(&sandbox->code_maps, &sandbox->wakeup);
+	vmpl_events_init(&sandbox->events, request->flags, &sandbox->wakeup);
 	err = vmpl_trace_start(&sandbox->events);
 	if (err) {
 		vmpl_sandbox_put(sandbox);
@@ -186,6 +194,7 @@ static void kill_tasks(const struct vmpl_sandbox *sandbox, const struct signal_s
 /* Once this returns, no task of the sandbox runs again. It may be repeated. */
 void vmpl_sandbox_close(struct vmpl_sandbox *sandbox)
 {
+	might_sleep();
 	if (xa_cmpxchg(&sandboxes, sandbox->id, sandbox, NULL, 0) != sandbox)
 		return;
 	/* Waits for every proxy that is running one of its tasks, and for every entry under way. */
@@ -221,6 +230,7 @@ static bool memory_is_shared_outside(u32 id)
 {
 	struct task_struct *process, *thread;
 
+	lockdep_assert_in_rcu_read_lock();
 	for_each_process_thread(process, thread) {
 		if (thread != current && READ_ONCE(thread->mm) == current->mm &&
 		    !(thread->flags & (PF_EXITING | PF_KTHREAD)) &&

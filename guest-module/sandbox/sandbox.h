@@ -2,12 +2,12 @@
 #ifndef VMPL_SANDBOX_H
 #define VMPL_SANDBOX_H
 
-#include "events.h"
-#include "hotcall.h"
-#include "level.h"
-#include "plan.h"
-#include "probe.h"
-#include "rules.h"
+#include "access/rules.h"
+#include "execute-only/code_map.h"
+#include "fast-paths/hotcall.h"
+#include "levels/level.h"
+#include "observe/events.h"
+#include "observe/probe.h"
 
 /* Owned by its supervisor's descriptor. Tasks know only the id, and look it up under RCU. */
 struct vmpl_sandbox {
@@ -17,7 +17,7 @@ struct vmpl_sandbox {
 	u64 secret;
 	struct vmpl_level *level;
 	bool execute_only;
-	struct vmpl_plans plans;
+	struct vmpl_code_maps code_maps;
 	struct vmpl_probes probes;
 	struct vmpl_rules rules;
 	struct vmpl_hotcalls hotcalls;
@@ -25,14 +25,14 @@ struct vmpl_sandbox {
 
 	struct page **filter_pages;
 	u32 filter_size;
-	/* Which part of the window shows the filter and the ring. */
+	/* Which part of the window holds the filter and the ring. */
 	int filter_slot;
 
 	/* The process for whose syscall the sandbox was ended. Only compared. */
 	const struct signal_struct *offender;
 
 	/* For events, queries and answers. */
-	wait_queue_head_t news;
+	wait_queue_head_t wakeup;
 	struct vmpl_events events;
 };
 

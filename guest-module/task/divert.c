@@ -1,6 +1,9 @@
 // SPDX-License-Identifier: GPL-2.0
 /*
- * The module plays the CPU. Whenever Linux is about to return a marked task to user mode, it returns
+ * Keeps a confined task from ever running in user mode at VMPL1, where it could reach all of
+ * Linux's syscalls and read its own code.
+ *
+ * The module plays the CPU. Whenever Linux is about to return such a task to user mode, it returns
  * here instead. We run the task in its level, and enter Linux where the hardware would have: at
  * LSTAR or at an IDT gate, with a user-mode frame. Signals, clone, exec and ptrace need no code of
  * ours, since Linux cannot tell the difference.
@@ -12,9 +15,9 @@
 #include <asm/msr.h>
 #include <asm/trapnr.h>
 
-#include "divert.h"
-#include "mark.h"
-#include "run.h"
+#include "task/divert.h"
+#include "task/mark.h"
+#include "task/run.h"
 
 #define VECTORS_WITH_ERROR_CODE \
 	(BIT(X86_TRAP_NP) | BIT(X86_TRAP_SS) | BIT(X86_TRAP_GP) | BIT(X86_TRAP_PF) | BIT(X86_TRAP_AC))
@@ -60,7 +63,6 @@ static void notrace on_user_return(struct user_return_notifier *notifier)
 
 static DEFINE_PER_CPU(struct user_return_notifier, user_return);
 
-/* These two need interrupts off. */
 void vmpl_divert_start_cpu(void)
 {
 	struct user_return_notifier *notifier = this_cpu_ptr(&user_return);
@@ -75,6 +77,7 @@ void vmpl_divert_stop_cpu(void)
 {
 	struct user_return_notifier *notifier = this_cpu_ptr(&user_return);
 
+	lockdep_assert_irqs_disabled();
 	if (notifier->on_user_return)
 		user_return_notifier_unregister(notifier);
 	notifier->on_user_return = NULL;
@@ -109,6 +112,8 @@ void notrace vmpl_diverted(struct pt_regs *regs, struct vmpl_reentry *reentry)
 {
 	struct vmpl_trap trap;
 
+	/* Linux has told lockdep that interrupts are on, as they would be in user mode. */
+	trace_hardirqs_off();
 	regs->cs = this_cpu_read(task_cs);
 	trap = vmpl_run_task(regs);
 

@@ -1,5 +1,10 @@
 // SPDX-License-Identifier: GPL-2.0
-/* Settles an exception that a task took in its level, or turns it into one for Linux. */
+/*
+ * Handles an exception that a task took in its level, or turns it into one for Linux.
+ *
+ * The proxy names the vector, and may lie. Linux would believe a forged machine check or #VC, and
+ * halt or act on it, so only the vectors that a program can cause are passed on.
+ */
 
 #include <linux/mm.h>
 #include <linux/sched/signal.h>
@@ -10,10 +15,10 @@
 #include <asm/trap_pf.h>
 #include <asm/trapnr.h>
 
-#include "code.h"
-#include "exception.h"
-#include "stride.h"
-#include "unwinder.h"
+#include "execute-only/code.h"
+#include "execute-only/unwinder.h"
+#include "memory/fault_ahead.h"
+#include "task/exception.h"
 
 #define DR6_CAUSES (DR_TRAP_BITS | DR_STEP)
 
@@ -57,16 +62,16 @@ static struct vmpl_trap handle_page_fault(struct vmpl_space *space, const struct
 		fill = vmpl_fill_ahead(space, exit->address, fill);
 	else if (fill == VMPL_FILL_ABSENT && space->code_key &&
 		 vmpl_answer_unwinder(space, exit->address))
-		return CARRY_ON;
+		return NO_TRAP;
 
 	switch (fill) {
 	case VMPL_FILL_RETRY:
-		return CARRY_ON;
+		return NO_TRAP;
 	case VMPL_FILL_NO_TABLE:
 		return vmpl_after_set_up(with_interrupts(vmpl_shadow_add_spare(&space->shadow)));
 	case VMPL_FILL_REFUSED:
 		raise_sigbus(exit->address);
-		return CARRY_ON;
+		return NO_TRAP;
 	case VMPL_FILL_FORBIDDEN:
 		access |= X86_PF_PROT;
 		break;
@@ -81,6 +86,7 @@ static struct vmpl_trap handle_page_fault(struct vmpl_space *space, const struct
 
 void vmpl_map_last_fault(struct vmpl_space *space)
 {
+	lockdep_assert_irqs_disabled();
 	if (this_cpu_read(last_fault.task) != current)
 		return;
 	this_cpu_write(last_fault.task, NULL);
@@ -113,7 +119,7 @@ static struct vmpl_trap emulate_cpuid(struct vmpl_space *space, struct pt_regs *
 	u32 eax = regs->ax, ebx, ecx = regs->cx, edx;
 
 	if (!length)
-		return CARRY_ON;
+		return NO_TRAP;
 	native_cpuid(&eax, &ebx, &ecx, &edx);
 	regs->ax = eax;
 	regs->bx = ebx;
@@ -122,19 +128,22 @@ static struct vmpl_trap emulate_cpuid(struct vmpl_space *space, struct pt_regs *
 	regs->ip += length;
 	regs->flags &= ~X86_EFLAGS_RF;
 	return regs->flags & X86_EFLAGS_TF ? vmpl_trap(X86_TRAP_DB, 0, DR6_RESERVED | DR_STEP) :
-					     CARRY_ON;
+					     NO_TRAP;
 }
 
 /* Without the flag, Linux would take it for a split lock. */
 static struct vmpl_trap alignment_fault(const struct pt_regs *regs, const struct vmpl_exit *exit)
 {
-	return regs->flags & X86_EFLAGS_AC ? vmpl_trap(X86_TRAP_AC, 0, 0) : vmpl_kill_for_nonsense(exit);
+	if (!(regs->flags & X86_EFLAGS_AC))
+		return vmpl_kill_for_bad_exit(exit);
+	return vmpl_trap(X86_TRAP_AC, 0, 0);
 }
 
 /* Passes on only what a program can cause: no NMI, machine check, double fault or interrupt. */
 struct vmpl_trap vmpl_handle_exception(struct vmpl_space *space, struct pt_regs *regs,
 				       const struct vmpl_exit *exit)
 {
+	lockdep_assert_irqs_disabled();
 	switch (exit->vector) {
 	case X86_TRAP_PF:
 		return handle_page_fault(space, exit);
@@ -161,5 +170,5 @@ struct vmpl_trap vmpl_handle_exception(struct vmpl_space *space, struct pt_regs 
 	case X86_TRAP_XF:
 		return vmpl_trap(exit->vector, (u16)exit->error_code, 0);
 	}
-	return vmpl_kill_for_nonsense(exit);
+	return vmpl_kill_for_bad_exit(exit);
 }

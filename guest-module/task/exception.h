@@ -2,8 +2,8 @@
 #ifndef VMPL_EXCEPTION_H
 #define VMPL_EXCEPTION_H
 
-#include "space.h"
-#include "trap.h"
+#include "memory/space.h"
+#include "task/trap.h"
 
 struct vmpl_trap vmpl_handle_exception(struct vmpl_space *space, struct pt_regs *regs,
 				       const struct vmpl_exit *exit);

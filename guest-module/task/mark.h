@@ -1,7 +1,8 @@
 /* SPDX-License-Identifier: GPL-2.0 */
 /*
  * All that we keep for a task is in bits of its syscall_work that Linux does not use. Fork copies
- * them and exec keeps them, so confinement is inherited with no hook and no allocation.
+ * them and exec keeps them, so confinement is inherited with no hook and no allocation that could
+ * fail. Nothing ever clears a sandbox's id.
  */
 #ifndef VMPL_MARK_H
 #define VMPL_MARK_H

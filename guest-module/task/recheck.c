@@ -1,18 +1,22 @@
 // SPDX-License-Identifier: GPL-2.0
 /*
- * Linux runs exactly the syscall that the proxy judged. A tracer can rewrite a call after we have
- * forwarded it, so we look again at the sys_enter tracepoint, which comes after ptrace and seccomp.
+ * Linux runs exactly the syscall that the proxy judged.
+ *
+ * A tracer can rewrite a call after we have forwarded it, and a program may trace its own child. So
+ * we look again at the sys_enter tracepoint, which comes after ptrace and seccomp, and have the
+ * proxy judge any call that has changed. The same two hooks tell us when a task may have mapped new
+ * code.
  */
 
 #include <linux/mman.h>
 #include <linux/tracepoint.h>
 #include <asm/unistd.h>
 
-#include "mark.h"
-#include "proxy.h"
-#include "recheck.h"
-#include "space.h"
-#include "trace.h"
+#include "levels/proxy.h"
+#include "memory/space.h"
+#include "observe/trace.h"
+#include "task/mark.h"
+#include "task/recheck.h"
 
 struct call {
 	u64 sandbox, number, args[6];
@@ -34,9 +38,10 @@ static struct call call_in(const struct pt_regs *regs, u64 number)
 	};
 }
 
-/* @regs are as the SYSCALL instruction left them. Interrupts are off. */
+/* @regs are as the SYSCALL instruction left them. */
 void vmpl_recheck_expect(const struct pt_regs *regs)
 {
+	lockdep_assert_irqs_disabled();
 	*this_cpu_ptr(&allowed) = call_in(regs, regs->ax);
 }
 
@@ -87,14 +92,11 @@ static void on_sys_enter(void *unused, struct pt_regs *regs, long number)
 }
 
 /* Notes where the new code is. A tracer gets to change the registers only after this. */
-static void on_sys_exit(void *unused, struct pt_regs *regs, long result)
+static void note_new_code(const struct pt_regs *regs, long result)
 {
-	struct vmpl_space *space;
+	struct vmpl_space *space = vmpl_space_find(vmpl_sandbox_id(current));
 	u32 number = regs->orig_ax;
 
-	if (likely(!test_bit(VMPL_MARK_NEW_CODE, vmpl_mark(current))))
-		return;
-	space = vmpl_space_find(vmpl_sandbox_id(current));
 	if (!space)
 		return;
 	if ((number == __NR_mmap || number == __NR_mremap) && !IS_ERR_VALUE(result))
@@ -102,6 +104,15 @@ static void on_sys_exit(void *unused, struct pt_regs *regs, long result)
 	else
 		/* Even a call that fails may have changed a part of its range. */
 		vmpl_space_note_new_code(space, regs->di, regs->si);
+}
+
+static void on_sys_exit(void *unused, struct pt_regs *regs, long result)
+{
+	if (likely(!vmpl_sandbox_id(current)))
+		return;
+	if (test_bit(VMPL_MARK_NEW_CODE, vmpl_mark(current)))
+		note_new_code(regs, result);
+	vmpl_trace_return(regs, result);
 }
 
 int __init vmpl_recheck_init(void)

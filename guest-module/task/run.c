@@ -1,17 +1,25 @@
 // SPDX-License-Identifier: GPL-2.0
-/* Runs the current task in its level until it has something for Linux to do. */
+/*
+ * Runs the current task in its level until it has something for Linux to do.
+ *
+ * This is KVM's vcpu_run() for a task. Every entry to a level passes step(), so that is where a
+ * task is stopped if its sandbox has ended, or if it has code that is not yet protected.
+ *
+ * Interrupts are off here, which also keeps the sandbox alive: it is freed only after an RCU grace
+ * period. Whoever turns them on must hold a reference, or look the sandbox up again.
+ */
 
 #include <linux/entry-common.h>
 #include <asm/trapnr.h>
 
-#include "code.h"
-#include "exception.h"
-#include "mark.h"
-#include "proxy.h"
-#include "recheck.h"
-#include "run.h"
-#include "state.h"
-#include "trace.h"
+#include "execute-only/code.h"
+#include "levels/proxy.h"
+#include "observe/trace.h"
+#include "task/exception.h"
+#include "task/mark.h"
+#include "task/recheck.h"
+#include "task/run.h"
+#include "task/state.h"
 
 /* As seccomp does, so that a shell sees 128 + SIGSYS. */
 static struct vmpl_trap kill_for_policy(void)
@@ -20,7 +28,7 @@ static struct vmpl_trap kill_for_policy(void)
 	kernel_sigaction(SIGSYS, SIG_DFL);
 	force_sig(SIGSYS);
 	local_irq_disable();
-	return CARRY_ON;
+	return NO_TRAP;
 }
 
 /* Takes the interrupts that waited for the task. PF_VCPU makes a tick count as its user time. */
@@ -39,28 +47,28 @@ static void take_interrupts(void)
 }
 
 /* Lets the supervisor look at the task. */
-static struct vmpl_trap stand_still(void)
+static struct vmpl_trap wait_for_supervisor(void)
 {
 	struct vmpl_sandbox *sandbox = vmpl_sandbox_find(vmpl_sandbox_id(current));
 
 	if (!sandbox)
-		return CARRY_ON;
+		return NO_TRAP;
 	kref_get(&sandbox->users);
 	local_irq_enable();
 	vmpl_events_wait(&sandbox->events);
 	vmpl_sandbox_put(sandbox);
 	local_irq_disable();
-	return CARRY_ON;
+	return NO_TRAP;
 }
 
 /* Linux, or the supervisor, is about to look at the task's memory. Returns false if that is lost. */
-static bool settle_pool(struct vmpl_space *space)
+static bool sync_pool(struct vmpl_space *space)
 {
 	int err;
 
-	if (likely(!space || !space->pool.loan.top))
+	if (likely(!space || !space->pool.range.top))
 		return true;
-	err = with_interrupts(vmpl_pool_settle(&space->pool, &space->shadow));
+	err = with_interrupts(vmpl_pool_sync(&space->pool, &space->shadow));
 	if (!err)
 		return true;
 	if (!fatal_signal_pending(current))
@@ -89,13 +97,13 @@ static struct vmpl_trap run_slice(struct vmpl_sandbox *sandbox, struct vmpl_spac
 
 	vmpl_map_last_fault(space);
 	if (!vmpl_proxy_run(sandbox, space, regs, &exit))
-		return vmpl_kill_for_nonsense(&exit);
+		return vmpl_kill_for_bad_exit(&exit);
 	take_interrupts();
 	waiting = test_bit(VMPL_MARK_WAITING, vmpl_mark(current));
-	if ((waiting || exit.reason == VMPL_EXIT_SYSCALL) && !settle_pool(space))
-		return CARRY_ON;
+	if ((waiting || exit.reason == VMPL_EXIT_SYSCALL) && !sync_pool(space))
+		return NO_TRAP;
 	if (unlikely(waiting))
-		stand_still();
+		wait_for_supervisor();
 
 	switch (exit.reason) {
 	case VMPL_EXIT_SYSCALL:
@@ -105,16 +113,16 @@ static struct vmpl_trap run_slice(struct vmpl_sandbox *sandbox, struct vmpl_spac
 		return trace_fault(vmpl_handle_exception(space, regs, &exit));
 	case VMPL_EXIT_YIELD:
 	case VMPL_EXIT_KILL:
-		return CARRY_ON;
+		return NO_TRAP;
 	}
-	return vmpl_kill_for_nonsense(&exit);
+	return vmpl_kill_for_bad_exit(&exit);
 }
 
 /* Protects and probes the task's new code, and gives its memory a space. Drops @sandbox. */
 static int prepare_memory(struct vmpl_sandbox *sandbox)
 {
 	struct range range = vmpl_space_take_new_code(vmpl_space_find(sandbox->id));
-	int key = sandbox->execute_only ? vmpl_code_protect(&sandbox->plans, range) : 0;
+	int key = sandbox->execute_only ? vmpl_code_protect(&sandbox->code_maps, range) : 0;
 	int err = min(key, 0);
 
 	if (!err && !vmpl_space_find(sandbox->id))
@@ -144,20 +152,20 @@ static struct vmpl_trap step(struct pt_regs *regs, struct vmpl_space **ran_in)
 
 	if (unlikely(test_bit(VMPL_MARK_WAITING, vmpl_mark(current)) ||
 		     vmpl_events_are_backed_up(&sandbox->events)))
-		return stand_still();
+		return wait_for_supervisor();
 
 	space = vmpl_space_find(id);
 	if (unlikely(!space || test_bit(VMPL_MARK_NEW_CODE, vmpl_mark(current)))) {
 		kref_get(&sandbox->users);
 		return vmpl_after_set_up(with_interrupts(prepare_memory(sandbox)));
 	}
-	if (unlikely(vmpl_pool_needs_care(&space->pool, &space->shadow))) {
+	if (unlikely(vmpl_pool_needs_placing(&space->pool, &space->shadow))) {
 		unsigned int pages = sandbox->pool_pages;
 
 		local_irq_enable();
 		vmpl_pool_prepare(&space->pool, &space->shadow, pages);
 		local_irq_disable();
-		return CARRY_ON;
+		return NO_TRAP;
 	}
 	if (unlikely(!vmpl_state_can_run(regs, &error_code)))
 		return vmpl_trap(X86_TRAP_GP, error_code, 0);
@@ -166,15 +174,15 @@ static struct vmpl_trap step(struct pt_regs *regs, struct vmpl_space **ran_in)
 	return run_slice(sandbox, space, regs);
 }
 
-/* Called, and returns, with interrupts off. */
 struct vmpl_trap vmpl_run_task(struct pt_regs *regs)
 {
 	struct vmpl_space *space = NULL;
 	struct vmpl_trap trap;
 
+	lockdep_assert_irqs_disabled();
 	do {
 		trap = step(regs, &space);
 	} while (trap.vector == VMPL_IDLE_VECTOR &&
 		 !(read_thread_flags() & (EXIT_TO_USER_MODE_WORK | _TIF_NEED_FPU_LOAD)));
-	return settle_pool(space) ? trap : CARRY_ON;
+	return sync_pool(space) ? trap : NO_TRAP;
 }

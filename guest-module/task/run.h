@@ -2,7 +2,7 @@
 #ifndef VMPL_RUN_H
 #define VMPL_RUN_H
 
-#include "trap.h"
+#include "task/trap.h"
 
 struct vmpl_trap vmpl_run_task(struct pt_regs *regs);
 

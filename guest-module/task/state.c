@@ -4,6 +4,10 @@
  *
  * On its way to user mode Linux has loaded the task's FPU, PKRU, segment and debug registers into
  * the CPU. We copy them from there and put them back there, so Linux finds what it expects.
+ *
+ * This protects Linux from a proxy that has been taken over. All that comes back is cut down to
+ * what a program could have set for itself; one privileged flag or selector would give it kernel
+ * mode.
  */
 
 #include <linux/sched.h>
@@ -16,7 +20,7 @@
 #include <asm/msr.h>
 #include <asm/tlbflush.h>
 
-#include "state.h"
+#include "task/state.h"
 
 /* What a program can set for itself. */
 #define USER_FLAGS								\
@@ -79,15 +83,16 @@ static void describe_breakpoints(struct vmpl_setting *setting)
 		unsigned long enable = 3UL << (i * DR_ENABLE_SIZE);
 		unsigned long control = 0xfUL << (DR_CONTROL_SHIFT + i * DR_CONTROL_SIZE);
 		unsigned long address = dr7 & enable ? native_get_debugreg(i) : TASK_SIZE_MAX;
-		bool lent = address < TASK_SIZE_MAX;
+		bool in_user = address < TASK_SIZE_MAX;
 
-		setting->breakpoints[i] = lent ? address : 0;
-		setting->dr7 |= lent ? dr7 & (enable | control) : 0;
+		setting->breakpoints[i] = in_user ? address : 0;
+		setting->dr7 |= in_user ? dr7 & (enable | control) : 0;
 	}
 }
 
 void vmpl_state_describe_cpu(struct vmpl_setting *setting)
 {
+	lockdep_assert_irqs_disabled();
 	setting->cr4 = cr4_read_shadow() & MIRRORED_CR4;
 	setting->xcr0 = xgetbv(XCR_XFEATURE_ENABLED_MASK);
 	setting->tsc_aux = vdso_encode_cpunode(smp_processor_id(), numa_node_id());
@@ -96,33 +101,34 @@ void vmpl_state_describe_cpu(struct vmpl_setting *setting)
 	describe_breakpoints(setting);
 }
 
-void vmpl_state_lend(struct vmpl_run *run, const struct pt_regs *regs)
+void vmpl_state_save(struct vmpl_run *run, const struct pt_regs *regs)
 {
-	struct vmpl_regs *lent = &run->regs;
+	struct vmpl_regs *saved = &run->regs;
 	u16 ds, es, fs, gs;
 
-	memcpy(&lent->gprs, regs, sizeof(lent->gprs));
-	lent->rip = regs->ip;
-	lent->rflags = user_flags(regs->flags);
-	lent->rsp = regs->sp;
-	lent->fs_base = rdfsbase();
-	lent->gs_base = native_read_msr(MSR_KERNEL_GS_BASE);
+	lockdep_assert_irqs_disabled();
+	memcpy(&saved->gprs, regs, sizeof(saved->gprs));
+	saved->rip = regs->ip;
+	saved->rflags = user_flags(regs->flags);
+	saved->rsp = regs->sp;
+	saved->fs_base = rdfsbase();
+	saved->gs_base = native_read_msr(MSR_KERNEL_GS_BASE);
 
 	savesegment(ds, ds);
 	savesegment(es, es);
 	savesegment(fs, fs);
 	savesegment(gs, gs);
-	lent->ds = shared_selector(ds);
-	lent->es = shared_selector(es);
-	lent->fs = shared_selector(fs);
-	lent->gs = shared_selector(gs);
+	saved->ds = shared_selector(ds);
+	saved->es = shared_selector(es);
+	saved->fs = shared_selector(fs);
+	saved->gs = shared_selector(gs);
 
 	asm volatile("xsave64 (%0)"
 		     : : "r"((u8 *)run + VMPL_XSAVE_OFFSET), "a"(U32_MAX), "d"(U32_MAX) : "memory");
 }
 
 /* XRSTOR checks the area itself, and can load nothing but a program's own state. */
-static bool take_back_fpu(const struct vmpl_run *run)
+static bool restore_fpu(const struct vmpl_run *run)
 {
 	asm goto("1: xrstor64 (%0)\n" _ASM_EXTABLE(1b, %l[invalid])
 		 : : "r"((const u8 *)run + VMPL_XSAVE_OFFSET), "a"(U32_MAX), "d"(U32_MAX)
@@ -132,7 +138,7 @@ invalid:
 	return false;
 }
 
-#define take_back_selector(name, returned, load) do {			\
+#define restore_selector(name, returned, load) do {			\
 	u16 selector = shared_selector((returned)->name), now;		\
 									\
 	savesegment(name, now);						\
@@ -140,13 +146,14 @@ invalid:
 		load;							\
 } while (0)
 
-/* The proxy may have written anything, and may be writing still. Returns false for nonsense. */
-bool vmpl_state_take_back(const struct vmpl_run *run, struct pt_regs *regs)
+/* The proxy may have written anything, and may be writing still. Fails for an impossible state. */
+bool vmpl_state_restore(const struct vmpl_run *run, struct pt_regs *regs)
 {
 	struct vmpl_regs returned = run->regs;
 
 	barrier();
-	if (!is_canonical(returned.fs_base) || !is_canonical(returned.gs_base) || !take_back_fpu(run))
+	lockdep_assert_irqs_disabled();
+	if (!is_canonical(returned.fs_base) || !is_canonical(returned.gs_base) || !restore_fpu(run))
 		return false;
 
 	memcpy(regs, &returned.gprs, sizeof(returned.gprs));
@@ -154,10 +161,10 @@ bool vmpl_state_take_back(const struct vmpl_run *run, struct pt_regs *regs)
 	regs->flags = user_flags(returned.rflags);
 	regs->sp = returned.rsp;
 
-	take_back_selector(ds, &returned, loadsegment(ds, selector));
-	take_back_selector(es, &returned, loadsegment(es, selector));
-	take_back_selector(fs, &returned, loadsegment(fs, selector));
-	take_back_selector(gs, &returned, native_load_gs_index(selector));
+	restore_selector(ds, &returned, loadsegment(ds, selector));
+	restore_selector(es, &returned, loadsegment(es, selector));
+	restore_selector(fs, &returned, loadsegment(fs, selector));
+	restore_selector(gs, &returned, native_load_gs_index(selector));
 	wrfsbase(returned.fs_base);
 	native_wrmsrl(MSR_KERNEL_GS_BASE, returned.gs_base);
 	return true;

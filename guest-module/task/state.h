@@ -8,8 +8,8 @@
 
 /* Interrupts stay off from the first of these to the end of the last. */
 void vmpl_state_describe_cpu(struct vmpl_setting *setting);
-void vmpl_state_lend(struct vmpl_run *run, const struct pt_regs *regs);
-bool vmpl_state_take_back(const struct vmpl_run *run, struct pt_regs *regs);
+void vmpl_state_save(struct vmpl_run *run, const struct pt_regs *regs);
+bool vmpl_state_restore(const struct vmpl_run *run, struct pt_regs *regs);
 
 bool vmpl_state_can_run(const struct pt_regs *regs, u32 *error_code);
 

@@ -1,5 +1,5 @@
 /* SPDX-License-Identifier: GPL-2.0 */
-/* How a stay in a lower level ends. */
+/* What a task has for Linux when it has left its level. */
 #ifndef VMPL_TRAP_H
 #define VMPL_TRAP_H
 
@@ -25,11 +25,13 @@ static inline struct vmpl_trap vmpl_trap(unsigned int vector, u32 error_code, un
 }
 
 /* Nothing to tell Linux. If it has work of its own, it gets this as an empty exception. */
-#define CARRY_ON vmpl_trap(VMPL_IDLE_VECTOR, 0, 0)
+#define NO_TRAP vmpl_trap(VMPL_IDLE_VECTOR, 0, 0)
 
 /* For work that may sleep. The task may be on another CPU afterwards, and its sandbox gone. */
 #define with_interrupts(work) ({		\
+	lockdep_assert_irqs_disabled();		\
 	local_irq_enable();			\
+	might_sleep();				\
 	typeof(work) outcome = (work);		\
 	local_irq_disable();			\
 	outcome;				\
@@ -49,10 +51,10 @@ static inline void vmpl_send_fault(int signal, int code, unsigned long address)
 static inline struct vmpl_trap vmpl_kill_task(void)
 {
 	send_sig(SIGKILL, current, 1);
-	return CARRY_ON;
+	return NO_TRAP;
 }
 
-static inline struct vmpl_trap vmpl_kill_for_nonsense(const struct vmpl_exit *exit)
+static inline struct vmpl_trap vmpl_kill_for_bad_exit(const struct vmpl_exit *exit)
 {
 	pr_err_ratelimited("killing %s[%d]: the proxy returned nonsense (exit %u, vector %u)\n",
 			   current->comm, task_pid_nr(current), exit->reason, exit->vector);
@@ -63,7 +65,7 @@ static inline struct vmpl_trap vmpl_kill_for_nonsense(const struct vmpl_exit *ex
 static inline struct vmpl_trap vmpl_after_set_up(int result)
 {
 	if (result >= 0 || result == -EINTR || result == -ENOMEM)
-		return CARRY_ON;
+		return NO_TRAP;
 	pr_err_ratelimited("killing %s[%d]: cannot confine its memory (%pe)\n", current->comm,
 			   task_pid_nr(current), ERR_PTR(result));
 	return vmpl_kill_task();

@@ -1,6 +1,6 @@
 //! The ring through which a worker on another vCPU serves calls while the caller stays in its level.
 //!
-//! A sandbox has one, in the window. The module lends a task an idle slot for each stay.
+//! A sandbox has one, in the window. The module gives a task an idle slot for each entry to the level.
 //!
 //! | From | To | By | Means |
 //! |---|---|---|---|
@@ -11,6 +11,12 @@
 //! | `TAKEN` | `DECLINED` | worker | nothing has happened: it goes the ordinary way |
 //! | `DONE`, `DECLINED` | `IDLE` | proxy or module | |
 
+use syscalls::x86_64::Sysno;
+
+const fn bit(call: Sysno) -> u64 {
+    1 << call as u32
+}
+
 shared! {
     pub const HOT_IDLE: u32 = 0;
     pub const HOT_POSTED: u32 = 1;
@@ -18,8 +24,9 @@ shared! {
     pub const HOT_DONE: u32 = 3;
     pub const HOT_DECLINED: u32 = 4;
 
-    /// A bit for each call that may be posted: read, write, lseek, pread64, pwrite64, readv, writev.
-    pub const HOT_CALLS: u64 = 0b11 | 1 << 8 | 0b1111 << 17;
+    /// A bit for each call that may be posted.
+    pub const HOT_CALLS: u64 = bit(Sysno::read) | bit(Sysno::write) | bit(Sysno::lseek)
+        | bit(Sysno::pread64) | bit(Sysno::pwrite64) | bit(Sysno::readv) | bit(Sysno::writev);
     pub const HOT_SLOTS: usize = 32;
 
     ---

@@ -16,9 +16,9 @@ shared! {
 
     ---
 
-    pub struct Pool as "vmpl_pool_loan" {
+    pub struct Pool as "vmpl_pool_range" {
         pub base: u64,
-        /// Zero if the task has no pool in this stay.
+        /// Zero if the task has no pool for this entry.
         pub pages: u32,
         /// No page from this one on is in use.
         pub top: u32,

@@ -1,4 +1,4 @@
-//! The run page, through which the module lends a task to the proxy and gets it back.
+//! The run page, through which the module has the proxy run a task, much as `KVM_RUN` runs a vCPU.
 //!
 //! Each vCPU has one per level. The module fills it, raises `request`, and switches to the level
 //! until `done` equals `request`: the host may skip or repeat a switch, and only this private
@@ -114,7 +114,7 @@ shared! {
         /// `MODE_*` bits.
         pub mode: u32,
         pub ids: Ids,
-        /// The address of the sandbox's ring in the window, or 0 for no hotcalls in this stay.
+        /// The address of the sandbox's ring in the window, or 0 for no hotcalls until the next exit.
         pub ring: u64,
         pub ring_slot: u64,
         pub pool: Pool,
