@@ -64,7 +64,8 @@ impl Guest {
         let pages = levels.iter().flat_map(Grants::keys).copied();
         let unmapped: Vec<u64> = pages.filter(|p| !census.mapped.contains_key(p)).collect();
         publish(&dir.join("pages"), &unmapped).expect("the directory is ours");
-        let flags: Vec<u64> = serde_json::from_str(&job.wait().ok()).expect("the pages' flags");
+        let flags: Vec<u64> =
+            serde_json::from_str(&job.wait().expect_success()).expect("the pages' flags");
         let flags = unmapped.into_iter().zip(flags).collect();
 
         match levels.map(|grants| account(&grants, &census, &flags)) {

@@ -44,7 +44,7 @@ impl Output {
 
     /// Fails the test unless the command succeeded, and returns its standard output.
     #[track_caller]
-    pub fn ok(self) -> String {
+    pub fn expect_success(self) -> String {
         self.exits(0).out()
     }
 }

@@ -7,6 +7,7 @@ use std::panic::{self, AssertUnwindSafe};
 use std::path::{Path, PathBuf};
 use std::process::ExitCode;
 use std::sync::OnceLock;
+use std::time::Instant;
 
 use libtest_mimic::{Arguments, Trial};
 
@@ -64,6 +65,7 @@ pub fn trial(name: impl Into<String>, body: impl FnOnce(&Test) + Send + 'static)
     let name = name.into();
     Trial::test(name.clone(), move || {
         let test = Test::new(PLACES.get().expect("trials run under `main`"), &name);
+        let start = Instant::now();
         let panicked = panic::catch_unwind(AssertUnwindSafe(|| body(&test))).err();
         let message = panicked.map(|payload| match payload.downcast::<String>() {
             Ok(text) => *text,
@@ -72,7 +74,9 @@ pub fn trial(name: impl Into<String>, body: impl FnOnce(&Test) + Send + 'static)
                 .unwrap_or(&"panicked")
                 .to_string(),
         });
-        Ok(test.finish(Vec::from_iter(message))?)
+        let outcome = test.finish(Vec::from_iter(message));
+        eprint!("{name}: {:.1} s ", start.elapsed().as_secs_f64());
+        Ok(outcome?)
     })
 }
 

@@ -190,7 +190,7 @@ impl Test {
                 .arg(self.dist().join("lib"))
                 .arg("-lvmpl"),
         };
-        self.run(&mut gcc, b"").ok();
+        self.run(&mut gcc, b"").expect_success();
         program
     }
 

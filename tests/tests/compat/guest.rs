@@ -146,7 +146,7 @@ fn execute(t: &Test, inputs: &Inputs, program: &Program, vmpl: &str) -> (u8, Str
         .guest()
         .start_with(script, b"", program.limit + CLEAN_UP)
         .wait()
-        .ok();
+        .expect_success();
     let (status, log) = printed.split_once('\n').expect("the status comes first");
     (status.parse().expect("it is a number"), log.into())
 }

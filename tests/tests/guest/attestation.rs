@@ -63,16 +63,18 @@ fn assert_fails(output: Output, checks: &str) {
 fn the_monitors_report_verifies_only_as_what_it_is(t: &Test) {
     let (first, second) = (attest("first"), attest("evidence"));
     t.sh(format!("taskset 1 {first} & taskset 2 {second} && wait $!"))
-        .ok();
-    assert_eq!(t.sh(format!("ls {REPORTS}")).ok(), "");
-    verify(t, "first", &[]).ok();
+        .expect_success();
+    assert_eq!(t.sh(format!("ls {REPORTS}")).expect_success(), "");
+    verify(t, "first", &[]).expect_success();
 
     let with = |name, value| verify(t, "evidence", &[(name, value)]);
-    let verdict = with("--min-tcb", None).ok();
+    let verdict = with("--min-tcb", None).expect_success();
     assert!(verdict.contains("\nwarn  tcb "), "{verdict}");
-    let verdict = with("--min-tcb", Some("snp=31,microcode=225")).ok();
+    let verdict = with("--min-tcb", Some("snp=31,microcode=225")).expect_success();
     assert!(verdict.contains("\nok    tcb "), "{verdict}");
-    let digest = t.vmpl(["image", "measure", "--digest", &image(t)]).ok();
+    let digest = t
+        .vmpl(["image", "measure", "--digest", &image(t)])
+        .expect_success();
     assert!(
         verdict.contains(&format!("ok    digest     {digest}")),
         "{verdict}"
@@ -86,7 +88,7 @@ fn the_monitors_report_verifies_only_as_what_it_is(t: &Test) {
         ("--image", None),
         ("--digest", Some(digest.trim())),
     ];
-    verify(t, "evidence", &by_digest).ok();
+    verify(t, "evidence", &by_digest).expect_success();
     assert_fails(verify_whole(t, "evidence", &by_digest), "scope");
     assert_fails(verify_whole(t, "evidence", &[]), "scope");
 
@@ -109,7 +111,7 @@ fn the_monitors_report_verifies_only_as_what_it_is(t: &Test) {
     );
     assert_fails(verify(t, "altered", &[]), "nonce");
     t.write("marked", format!("\u{feff}{evidence}"));
-    verify(t, "marked", &[]).ok();
+    verify(t, "marked", &[]).expect_success();
     t.write("truncated", &evidence[..evidence.len() / 2]);
     assert_fails(verify(t, "truncated", &[]), "format");
 }
@@ -118,7 +120,7 @@ fn the_monitors_report_verifies_only_as_what_it_is(t: &Test) {
 fn own_initrd(t: &Test, root: &Path) -> Vec<u8> {
     let mut initrd = Vec::new();
     let mut find = Command::new("find");
-    let names = t.run(find.arg(".").current_dir(root), b"").ok();
+    let names = t.run(find.arg(".").current_dir(root), b"").expect_success();
     for name in names.lines() {
         let (path, entry) = (root.join(name), cpio::NewcBuilder::new(name));
         let (mode, contents) = match fs::read_link(&path) {
@@ -141,7 +143,7 @@ fn only_a_guest_that_starts_its_own_system_passes_whole(t: &Test) {
     let installed = t.dist().join("share/vmpl/initrd");
     let mut cpio = Command::new("cpio");
     cpio.args(["-id", "--quiet", "-F"]).arg(&installed);
-    t.run(cpio.current_dir(&root), b"").ok();
+    t.run(cpio.current_dir(&root), b"").expect_success();
     std::os::unix::fs::symlink("/vmpl", root.join("run/vmpl")).unwrap();
     let vmpl = t.dist().join("bin/vmpl").display().to_string();
     for program in ["/bin/sh", "/bin/mount", "/bin/cat", "/bin/stty", &vmpl] {
@@ -162,16 +164,16 @@ fn only_a_guest_that_starts_its_own_system_passes_whole(t: &Test) {
     t.write("own", own_initrd(t, &root));
     let build = |options: &[&str]| {
         let command = [&["image", "build", "-o", "my.igvm"], options].concat();
-        t.vmpl(command).ok()
+        t.vmpl(command).expect_success()
     };
     build(&["--initrd=own"]);
     let chip = format!("--machine=chip={}", t.chip().display());
     let options = ["--standalone", "--image=my.igvm", "--initrd=own", &chip];
-    let console = t.vmpl([&["boot"], &options[..]].concat()).ok();
+    let console = t.vmpl([&["boot"], &options[..]].concat()).expect_success();
     let (start, end) = console.find('{').zip(console.rfind('}')).expect(&console);
     t.write("evidence", &console[start..=end]);
     let whole = || verify_whole(t, "evidence", &[("--image", Some("my.igvm"))]);
-    let verdict = whole().ok();
+    let verdict = whole().expect_success();
     assert!(verdict.contains("\nok    scope "), "{verdict}");
 
     t.write("policy.toml", "version = 1");
@@ -204,24 +206,24 @@ fn attest_on_own_chip(t: &Test) {
     let chip = format!("--machine=chip={}/chip", t.dir().display());
     let command = attest("evidence");
     t.vmpl(["boot", &chip].into_iter().chain(command.split(' ')))
-        .ok();
+        .expect_success();
 }
 
 fn copy(t: &Test, from: &Path, to: &str) {
     let mut cp = Command::new("cp");
     t.run(cp.arg("-rT").arg(from).arg(t.dir().join(to)), b"")
-        .ok();
+        .expect_success();
 }
 
 fn old_or_unmitigated_firmware_fails_the_floor(t: &Test) {
-    t.sh(attest("/dev/null")).ok();
+    t.sh(attest("/dev/null")).expect_success();
     copy(t, &t.chip(), "chip");
     for (firmware, checks) in [("unmitigated", "fixes"), ("old", "tcb, fixes")] {
         t.write("chip/firmware", firmware);
         attest_on_own_chip(t);
         assert_fails(verify(t, "evidence", &[]), checks);
     }
-    let verdict = verify(t, "evidence", &[("--min-tcb", Some("snp=24"))]).ok();
+    let verdict = verify(t, "evidence", &[("--min-tcb", Some("snp=24"))]).expect_success();
     assert!(verdict.contains("\nwarn  tcb "), "{verdict}");
 }
 
@@ -233,11 +235,11 @@ fn what_version_0_1_stored_still_opens(t: &Test) {
     );
     let mut gzip = Command::new("gzip");
     gzip.args(["-d", "vmpl.igvm.gz", "own.igvm.gz"]);
-    t.run(gzip.current_dir(t.dir()), b"").ok();
+    t.run(gzip.current_dir(t.dir()), b"").expect_success();
     let root = ("--root", Some("chip/ark.pem"));
     let floor = ("--min-tcb", Some("snp=24"));
     let stored = [root, floor, ("--image", Some("vmpl.igvm"))];
-    verify(t, "evidence.json", &stored).ok();
+    verify(t, "evidence.json", &stored).expect_success();
     assert_fails(verify_whole(t, "evidence.json", &stored), "scope");
     assert_fails(verify(t, "evidence.json", &[root, stored[2]]), "tcb, fixes");
 
@@ -255,7 +257,9 @@ fn what_version_0_1_stored_still_opens(t: &Test) {
     // QEMU does not load it in the file's order. With no kernel, its monitor stops at once.
     t.vmpl(["emulate", "vmpl.igvm", "--trace", "trace"]);
     let trace = fs::read_to_string(t.dir().join("trace")).unwrap();
-    let digest = t.vmpl(["image", "measure", "--digest", "vmpl.igvm"]).ok();
+    let digest = t
+        .vmpl(["image", "measure", "--digest", "vmpl.igvm"])
+        .expect_success();
     assert!(
         trace.contains(&format!("launch digest {digest}")),
         "{trace}"
@@ -264,7 +268,7 @@ fn what_version_0_1_stored_still_opens(t: &Test) {
     assert!(!evidence.contains(digest.trim()));
 
     attest_on_own_chip(t);
-    verify(t, "evidence", &[root, floor]).ok();
+    verify(t, "evidence", &[root, floor]).expect_success();
     assert_fails(verify(t, "evidence", &[root]), "tcb, fixes");
 }
 
@@ -276,7 +280,7 @@ fn linuxs_own_report_is_for_vmpl1(t: &Test) {
         echo 1 >$r/privlevel; cat $r/outblob >report; cat $r/provider; grep -ac TEST-VCEK $r/auxblob",
         attest("/dev/null")
     );
-    assert_eq!(t.sh(script).ok(), "sev_guest\n1\n");
+    assert_eq!(t.sh(script).expect_success(), "sev_guest\n1\n");
     let [ask, vcek] = ["ask.pem", "vcek.pem"].map(|name| t.chip().join(name));
     let options = [
         ("--nonce", Some("00")),
@@ -292,13 +296,13 @@ fn a_sandbox_gets_no_report_and_no_key(t: &Test) {
     // The second run finds configfs as another program would have mounted it.
     let load = attest("/dev/null");
     t.sh(format!("{load} && chmod 755 {REPORTS} && {load}"))
-        .ok();
+        .expect_success();
     let answers = |entry: &str| -> Vec<String> {
         let script = format!(
             "set -e; mkdir {REPORTS}/other; trap 'rmdir {REPORTS}/other' EXIT
             cp sev_guest all.toml /tmp; cd /tmp; {entry} ./sev_guest; rm sev_guest all.toml"
         );
-        let output = t.sh(script).ok();
+        let output = t.sh(script).expect_success();
         let answers = output.lines().filter_map(|line| line.split_once(": "));
         answers.map(|(_, answer)| answer.into()).collect()
     };
@@ -350,7 +354,7 @@ fn certificates_can_be_named_when_the_host_has_none(t: &Test) {
         read line </tmp/started; {}; echo >/tmp/loaded; wait",
         attest("evidence")
     );
-    let seen = guest.sh(script).ok();
+    let seen = guest.sh(script).expect_success();
     assert_eq!(
         seen,
         "sh: 2: cannot open /dev/sev-guest: Permission denied\n"
@@ -359,7 +363,7 @@ fn certificates_can_be_named_when_the_host_has_none(t: &Test) {
     assert_fails(verify(t, "evidence", &[]), "chain, signature, tcb");
     let [ask, vcek] = ["ask.pem", "vcek.pem"].map(|name| t.chip().join(name));
     let named = [("--certs", ask.to_str()), ("--certs", vcek.to_str())];
-    verify(t, "evidence", &named).ok();
+    verify(t, "evidence", &named).expect_success();
 }
 
 fn a_host_that_drops_requests_does_not_cost_the_key(t: &Test) {
@@ -372,7 +376,7 @@ fn a_host_that_drops_requests_does_not_cost_the_key(t: &Test) {
     assert!(output.err().contains("got no report"), "{output:?}");
     let [ask, vcek] = ["ask.pem", "vcek.pem"].map(|name| t.chip().join(name));
     let named = [("--certs", ask.to_str()), ("--certs", vcek.to_str())];
-    verify(t, "evidence", &named).ok();
+    verify(t, "evidence", &named).expect_success();
 }
 
 fn bad_arguments_are_no_verdict(t: &Test) {

@@ -36,7 +36,7 @@ const PROGRAMS: &str = concat!(env!("CARGO_MANIFEST_DIR"), "/programs");
 pub fn on_host(t: &Test, script: &str) -> String {
     let mut sh = Command::new("sh");
     t.run(sh.args(["-ec", script]).current_dir(t.dir()), b"")
-        .ok()
+        .expect_success()
 }
 
 pub fn json_lines(t: &Test, name: &str) -> Vec<Value> {
@@ -69,7 +69,10 @@ fn code_cannot_be_read_in_the_program_its_libraries_or_its_children(t: &Test) {
 
     let children = "sh -c './peek; a=$?; ./peek libc.so.6 malloc; b=$?; ./peek libm.so.6 cbrt; \
                     echo $a $b $?' | tail -1";
-    let statuses = |options| t.sh(format!("vmpl run {options} -- {children}")).ok();
+    let statuses = |options| {
+        t.sh(format!("vmpl run {options} -- {children}"))
+            .expect_success()
+    };
     assert_eq!(statuses(""), "139 139 139\n");
     assert_eq!(statuses("--execute-only off --report report"), "0 0 0\n");
     assert_eq!(json_lines(t, "report")[0]["protection"], "off");
@@ -104,7 +107,7 @@ fn the_suggested_exception_allows_the_read_and_no_other(t: &Test) {
     t.write("p.toml", policy);
     for mode in ["auto", "strict"] {
         let peek = format!("vmpl run -p p.toml --execute-only {mode} -- ./peek libc.so.6");
-        t.sh(format!("{peek} malloc")).ok();
+        t.sh(format!("{peek} malloc")).expect_success();
         t.sh(format!("{peek} printf")).exits(SIGSEGV);
     }
 }
@@ -147,7 +150,7 @@ fn libraries_with_tables_in_their_code_give_their_normal_results(t: &Test) {
 
 fn gcc_compiles_a_variable(t: &Test) {
     t.write("a.c", "int answer = 42;\n");
-    let assembly = t.sh("vmpl run -- gcc -S -o - a.c").ok();
+    let assembly = t.sh("vmpl run -- gcc -S -o - a.c").expect_success();
     assert!(assembly.contains(".long\t42"), "{assembly}");
 }
 
@@ -157,7 +160,7 @@ fn a_rewritten_program_never_runs_its_old_code(t: &Test) {
     let script = "p=$(mktemp -p /dev/shm); chmod +x $p
         run() { cat $1 >$p; vmpl run --execute-only strict -- $p; printf $?; }
         run 3; run 3; run 4; echo 2 >/proc/sys/vm/drop_caches; run 4; run 3; rm $p";
-    assert_eq!(t.sh(script).ok(), "33443");
+    assert_eq!(t.sh(script).expect_success(), "33443");
 }
 
 fn python_speaks_tls(t: &Test) {
@@ -236,14 +239,14 @@ fn a_library_with_text_relocations_loads(t: &Test) {
     t.compile("peek", Link::Dynamic);
     t.write("f.c", r#"void f(void) { __asm__("movabs $f, %rax"); }"#);
     on_host(t, "gcc -shared -z notext -o f.so f.c");
-    t.sh("vmpl run -- ./peek ./f.so f").ok();
+    t.sh("vmpl run -- ./peek ./f.so f").expect_success();
 }
 
 fn code_is_mapped_while_the_supervisor_is_stopped(t: &Test) {
     let wake = "until read _ _ state _ </proc/$PPID/stat && [ $state = T ]; do :; done; \
                 env kill -CONT $$";
     t.sh(format!("vmpl run -- sh -c '({wake}) & kill -STOP $$'"))
-        .ok();
+        .expect_success();
 }
 
 fn the_library_writes_the_log_and_the_report(t: &Test) {
@@ -281,7 +284,11 @@ fn the_host_gets_the_log_and_the_report_and_the_program_cannot(t: &Test) {
     let mut command = t.vmpl_command();
     command.current_dir(&inner).args(["run", "-p", "../p.toml"]);
     command.args(["--log", "../log", "--report", "../report"]);
-    assert_eq!(t.run(command.args(["sh", "-c", script]), b"").ok(), "");
+    assert_eq!(
+        t.run(command.args(["sh", "-c", script]), b"")
+            .expect_success(),
+        ""
+    );
 
     let log = json_lines(t, "log");
     assert!(log.iter().all(|line| line["version"] == 1));

@@ -75,7 +75,8 @@ fn by_level(counter: &Value) -> [u64; 4] {
 fn write_data(t: &Test) -> String {
     let data = String::from_iter((0..20_000u64).map(|n| format!("{}\n", n * n)));
     t.write("data", &data);
-    t.run(&mut Command::new("sha256sum"), data.as_bytes()).ok()
+    t.run(&mut Command::new("sha256sum"), data.as_bytes())
+        .expect_success()
 }
 
 /// A syscall that is lost, repeated or given wrong data changes the digest.
@@ -140,7 +141,10 @@ fn results_are_right_under_all_that_can_be_survived(t: &Test) {
     let option = "--machine=virtual-tsc-aux=on";
     let (output, counters) = boot(t, option, &rules.join("+"), &script);
     let denials = output.err().matches("Read-only file system").count();
-    assert_eq!(output.ok(), format!("{digest}{digest}warned 0\n"));
+    assert_eq!(
+        output.expect_success(),
+        format!("{digest}{digest}warned 0\n")
+    );
     assert!(denials == 2 && !t.dir().join("denied").exists());
 
     for (mode, levels) in [
@@ -169,7 +173,7 @@ fn hidden_ram_and_vcpus_go_unused(t: &Test) {
     let digest = write_data(t);
     let script = format!("vmpl run -- sh -c '{DIGEST}'; nproc");
     let (output, counters) = boot(t, "--memory=512M", "map-short+vcpus-short", &script);
-    assert_eq!(output.ok(), format!("{digest}1\n"));
+    assert_eq!(output.expect_success(), format!("{digest}1\n"));
     let linux_mib = by_level(&counters["granted_peak"])[1] / 256;
     assert!((240..=256).contains(&linux_mib), "{linux_mib} MiB");
 }

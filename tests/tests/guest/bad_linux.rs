@@ -25,7 +25,7 @@ fn bad_calls_and_races_change_nothing(t: &Test) {
         "insmod bad-linux.ko forbidden={}; dmesg | grep bad-linux:",
         pages.join(",")
     );
-    let log = guest.sh(script).ok();
+    let log = guest.sh(script).expect_success();
     assert!(log.ends_with(" answers, 0 wrong\n"), "{log}");
 
     let after = guest.counters();
@@ -36,5 +36,5 @@ fn bad_calls_and_races_change_nothing(t: &Test) {
     assert_eq!(after.rmp_faults, before.1.rmp_faults);
     assert_eq!(guest.grants(), before.0);
     let both_levels = "for level in 2 3; do vmpl run --level $level -- echo $level; done";
-    assert_eq!(guest.sh(both_levels).ok(), "2\n3\n");
+    assert_eq!(guest.sh(both_levels).expect_success(), "2\n3\n");
 }

@@ -28,7 +28,7 @@ fn among_bystanders(guest: &Guest, script: &str, limit: Duration) -> String {
         set +e; (set -e\n{script}\n) 8<&- 9<&-; status=$?; set -e
         kill $second $third; wait $second; wait $third; cat <&8; cat <&9; exit $status"
     );
-    let output = guest.start_with(script, b"", limit).wait().ok();
+    let output = guest.start_with(script, b"", limit).wait().expect_success();
     let mut lines: Vec<_> = output.lines().collect();
     for rounds in lines.split_off(lines.len() - 2) {
         assert!(
@@ -94,7 +94,7 @@ fn random_instructions_and_syscalls_harm_nobody_else(t: &Test) {
     guest.sh("touch written").exits(1);
     guest
         .sh("mkdir -m 777 /run/wild && cp run_wild all.toml /run/wild")
-        .ok();
+        .expect_success();
     let share = t.dir().parent().unwrap().display();
     for (case, level) in [("random_instructions", 2), ("random_syscalls", 3)] {
         let script = format!(

@@ -60,7 +60,7 @@ pub fn assert_message(output: Output, status: i32, part: &str) {
 }
 
 fn the_guest_has_what_programs_need_and_no_more(t: &Test) {
-    let sh = |script: &str| t.sh(script).ok();
+    let sh = |script: &str| t.sh(script).expect_success();
     assert_eq!(sh("id -un; nproc; ls /sys/class/net"), "root\n2\nlo\n");
     assert_eq!(
         sh("stat -fc %T /tmp /proc /sys /sys/fs/cgroup /dev/pts /dev/shm /dev/mqueue"),
@@ -159,7 +159,7 @@ fn shares_hold_against_root_and_writes_arrive(t: &Test) {
         "--share=deep/hooks:ro",
     ];
     let output = t.run(&mut boot_sh(t, &shares, &script), b"");
-    assert_eq!(output.ok(), "1\n1\n1\n1\n1\ndirty\n");
+    assert_eq!(output.expect_success(), "1\n1\n1\n1\n1\ndirty\n");
     assert_eq!(fs::read(writable.path().join("copy")).unwrap(), b"given\n");
     assert!(fs::read(t.dir().join("mapped")).unwrap() == vec![1; 1 << 23]);
 }
@@ -179,7 +179,7 @@ fn a_caller_need_not_be_root(t: &Test) {
         Command::new("cp").arg("-r").arg(t.dist()).arg(path("dist")),
         b"",
     )
-    .ok();
+    .expect_success();
     for name in ["work", "work/inner", "outer"] {
         fs::create_dir(path(name)).unwrap();
         chown(path(name), Some(uid), None).unwrap();
@@ -200,7 +200,7 @@ fn a_caller_need_not_be_root(t: &Test) {
     }
     let output = t.run(&mut command, b"");
     assert_eq!(output.err(), EMULATED);
-    assert_eq!(output.ok(), "1\n1\n1\n0\n0\n");
+    assert_eq!(output.expect_success(), "1\n1\n1\n0\n0\n");
     assert_eq!(path("work/made/file").metadata().unwrap().uid(), uid);
 }
 
@@ -371,7 +371,7 @@ fn a_bad_image_is_one_message(t: &Test) {
 
     let dist = t.dir().join("dist");
     t.run(Command::new("cp").arg("-r").arg(t.dist()).arg(&dist), b"")
-        .ok();
+        .expect_success();
     fs::remove_file(dist.join("share/vmpl/vmlinuz")).unwrap();
     let mut moved = Command::new(dist.join("bin/vmpl"));
     let output = t.run(moved.args(["boot", "true"]).current_dir(t.dir()), b"");

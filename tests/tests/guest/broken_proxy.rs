@@ -40,7 +40,7 @@ fn a_broken_proxy_stays_in_its_level(t: &Test) {
         PAGE=/tmp/vmpl1 ./mutiny stand_by >vmpl1 2>&1 &
         PAGE=/tmp/vmpl3 {CONFINE} --level 3 -- ./mutiny stand_by >vmpl3 2>&1 &"
     );
-    guest.sh(script).ok();
+    guest.sh(script).expect_success();
     wait_until("both stand by", || {
         !scene.said("vmpl1").is_empty() && !scene.said("vmpl3").is_empty()
     });
@@ -91,7 +91,9 @@ impl Scene<'_> {
     /// The output of a case that passes, and how many of VMPL2's accesses the RMP refused.
     fn witnessed(&self, case: &str, pages: &[u64]) -> (String, u64) {
         let before = self.guest.counters().rmp_faults;
-        let output = self.mutiny(case, pages.iter().map(u64::to_string)).ok();
+        let output = self
+            .mutiny(case, pages.iter().map(u64::to_string))
+            .expect_success();
         let after = self.guest.counters().rmp_faults;
         assert_eq!([after[0], after[1], after[3]], [0; 3]);
         (output, after[2] - before[2])
@@ -113,7 +115,7 @@ impl Scene<'_> {
     /// How each task ended whose run page was forged: its status, or minus its signal.
     fn forge<'a>(&self, forgeries: impl IntoIterator<Item = &'a Forgery>) -> Vec<i32> {
         let lines = forgeries.into_iter().map(line);
-        let output = self.mutiny("forge", lines).ok();
+        let output = self.mutiny("forge", lines).expect_success();
         output.lines().map(|end| end.parse().unwrap()).collect()
     }
 
@@ -133,7 +135,7 @@ fn what_is_granted_works(scene: &Scene) {
 
 fn linuxs_memory_is_out_of_reach(scene: &Scene) {
     let script = "grep 'Kernel [a-z]*$' /proc/iomem | cut -d- -f1";
-    let kernel = scene.guest.sh(script).ok();
+    let kernel = scene.guest.sh(script).expect_success();
     let mut pages: Vec<u64> = kernel.split_whitespace().map(hex).collect();
     assert_eq!(pages.len(), 4, "code, rodata, data and bss: {kernel}");
     pages.push(scene.frame_of("vmpl1"));
@@ -313,7 +315,7 @@ fn random_answers_cost_only_the_task(scene: &Scene) {
 }
 
 fn those_who_stood_by_are_unharmed(scene: &Scene) {
-    scene.guest.sh("touch /tmp/dismissed").ok();
+    scene.guest.sh("touch /tmp/dismissed").expect_success();
     for bystander in ["vmpl1", "vmpl3"] {
         wait_until("it leaves", || scene.said(bystander).lines().count() > 1);
         assert_eq!(scene.said(bystander).lines().nth(1), Some("unharmed"));

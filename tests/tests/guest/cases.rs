@@ -9,7 +9,7 @@ use vmpl_tests::{Link, Test};
 pub fn build(t: &Test, program: &str) -> Vec<String> {
     let names = t
         .run(&mut Command::new(t.compile(program, Link::Dynamic)), b"")
-        .ok();
+        .expect_success();
     assert!(!names.is_empty(), "{program} has no cases");
     names.lines().map(str::to_owned).collect()
 }
@@ -25,7 +25,7 @@ pub fn add_swap_and_huge_pages(t: &Test) {
         "[ -e /dev/ram0 ] || { insmod brd.ko rd_nr=1 rd_size=262144 && mkswap /dev/ram0 && \
         swapon /dev/ram0 && echo 4 >/proc/sys/vm/nr_hugepages; }",
     )
-    .ok();
+    .expect_success();
 }
 
 /// Makes a cgroup, and returns a script that moves its shell there.
@@ -34,6 +34,6 @@ pub fn limit_memory(t: &Test, name: &str, memory: &str, swap: &str) -> String {
         "cd /sys/fs/cgroup && echo +memory >cgroup.subtree_control && mkdir -p {name} && \
         echo {memory} >{name}/memory.max && echo {swap} >{name}/memory.swap.max"
     ))
-    .ok();
+    .expect_success();
     format!("echo $$ >/sys/fs/cgroup/{name}/cgroup.procs")
 }

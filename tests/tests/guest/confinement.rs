@@ -28,7 +28,7 @@ const SET_UP_SYSCALLS: u64 = 1500;
 /// Runs a script, and returns its output with the syscalls that it made at each level.
 fn syscalls_of(guest: &Guest, script: &str) -> (String, [u64; 4]) {
     let before = guest.counters().syscalls;
-    let output = guest.sh(script).ok();
+    let output = guest.sh(script).expect_success();
     let after = guest.counters().syscalls;
     (
         output,
@@ -57,7 +57,7 @@ fn python_prints_a_digest_from_the_host(t: &Test) {
     assert_eq!(output.err().lines().count(), 1, "{}", output.err());
     assert!(output.err().contains("emulated"));
     assert_eq!(
-        output.ok(),
+        output.expect_success(),
         "ba7816bf8f01cfea414140de5dae2223b00361a396177a9cb410ff61f20015ad\n"
     );
 
@@ -70,15 +70,18 @@ fn python_prints_a_digest_from_the_host(t: &Test) {
 }
 
 fn linux_runs_at_vmpl1(t: &Test) {
-    let log = t.sh("dmesg").ok();
+    let log = t.sh("dmesg").expect_success();
     assert!(log.contains("SNP running at VMPL1"), "{log}");
 }
 
 fn a_static_binary_and_a_pipeline_run(t: &Test) {
     t.compile("syscalls", Link::Static);
-    assert_eq!(t.sh("vmpl run -- ./syscalls 3").ok(), "3 syscalls\n");
+    assert_eq!(
+        t.sh("vmpl run -- ./syscalls 3").expect_success(),
+        "3 syscalls\n"
+    );
     let pipeline = "vmpl run -- sh -c 'seq 1000 | sort -rn | sed -n 2p | tr 9 n'";
-    assert_eq!(t.sh(pipeline).ok(), "nnn\n");
+    assert_eq!(t.sh(pipeline).expect_success(), "nnn\n");
 }
 
 fn a_programs_syscalls_are_made_at_vmpl2(t: &Test) {
@@ -118,10 +121,13 @@ fn a_call_that_a_tracer_rewrote_is_judged_again(t: &Test) {
         t.write("policy.toml", policy_for("mkdir", action));
         t.sh("vmpl run -p policy.toml -- ./confined rewrite_a_syscall")
     };
-    assert_eq!(rewrite("action = 'deny'\nerrno = 'EROFS'").ok(), "EROFS\n");
+    assert_eq!(
+        rewrite("action = 'deny'\nerrno = 'EROFS'").expect_success(),
+        "EROFS\n"
+    );
     rewrite("action = 'kill'").exits(159);
     assert!(!t.dir().join("made").exists());
-    assert_eq!(rewrite("action = 'log'").ok(), "done\n");
+    assert_eq!(rewrite("action = 'log'").expect_success(), "done\n");
     assert!(t.dir().join("made").exists());
 }
 
@@ -139,7 +145,7 @@ fn the_vdso_needs_no_switch(t: &Test) {
 fn only_a_programs_own_pages_are_granted(t: &Test) {
     t.compile("confined", Link::Dynamic);
     t.sh("vmpl run --level 2 -- ./confined map_and_unmap >log 2>&1 &")
-        .ok();
+        .expect_success();
     let [mapped, unmapped] = ["mapped", "unmapped"].map(|stage| {
         wait_until(stage, || t.dir().join(stage).exists());
         let [account, _] = t.guest().audit();
@@ -175,7 +181,7 @@ fn sixty_four_sandboxes_keep_their_own_policies(t: &Test) {
         until [ $(wc -l </tmp/ready) = 64 ]; do sleep 1; done; \
         head -c 64 /dev/zero >&3; wait; rm /tmp/go /tmp/ready");
 
-    let reports: BTreeSet<_> = output.ok().lines().map(str::to_owned).collect();
+    let reports: BTreeSet<_> = output.expect_success().lines().map(str::to_owned).collect();
     assert_eq!(reports, (61..=124).map(|n| format!("{n} {n}")).collect());
     assert_eq!(t.guest().counters().granted_pages[2..], baseline[2..]);
 }
@@ -187,12 +193,15 @@ fn spinning_sandboxes_starve_nobody(t: &Test) {
         sleep 1; /bin/echo linux; vmpl run -- /bin/echo sandbox; \
         kill $spinners; for pid in $spinners; do wait $pid; echo $?; done",
     );
-    assert_eq!(output.ok(), "linux\nsandbox\n143\n143\n143\n143\n");
+    assert_eq!(
+        output.expect_success(),
+        "linux\nsandbox\n143\n143\n143\n143\n"
+    );
 }
 
 fn what_is_refused_fails_cleanly(t: &Test) {
     t.compile("confined", Link::Dynamic);
-    let output = t.sh("vmpl run -- ./confined be_refused").ok();
+    let output = t.sh("vmpl run -- ./confined be_refused").expect_success();
     assert_eq!(
         output,
         "modify_ldt: ENOSYS\niopl: EPERM\nioperm: EPERM\nio_uring: ENOSYS\n"
@@ -210,7 +219,7 @@ fn every_cpu_count_confines(t: &Test) {
                 .sh(format!(
                     "cd /sys/devices/system/cpu/cpu{last}; echo 0 >online && echo 1 >online"
                 ))
-                .ok();
+                .expect_success();
         }
         let script = format!(
             "for cpu in $(seq 0 {last}); do taskset -c $cpu vmpl run -- ./syscalls 1000 || exit; done"

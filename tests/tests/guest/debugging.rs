@@ -45,7 +45,7 @@ fn gdb_breaks_watches_steps_and_unwinds(t: &Test) {
         gdb -q -nx -batch -x commands -p $(cat pid) ./debuggee 2>&1; wait $!");
     assert!(t.guest().counters().syscalls[2] > before);
 
-    let transcript = output.ok();
+    let transcript = output.expect_success();
     let mut rest = transcript.as_str();
     for expected in [
         "Breakpoint 1, ",

@@ -27,7 +27,7 @@ fn checks<'a>(report: &'a str, verdict: &str) -> Vec<&'a str> {
 }
 
 fn the_host_checks_itself_and_then_a_guest(t: &Test) {
-    let report = t.alone(|| t.vmpl(["doctor"])).ok();
+    let report = t.alone(|| t.vmpl(["doctor"])).expect_success();
     let mut expected = "host hardware files emulator virtiofsd guest snp module landlock policy \
         protection cgroup vmpl2 vmpl3 masks invlpgb digest levels pending flush fault-tick"
         .to_owned();
@@ -57,7 +57,7 @@ fn a_missing_file_fails_on_the_host(t: &Test) {
 fn a_missing_module_fails_and_a_missing_cgroup_warns(t: &Test) {
     let report = t.sh(format!("{WITHOUT_DEVICE} vmpl doctor")).exits(1).out();
     assert_eq!(checks(&report, "FAIL"), ["module"], "{report}");
-    let report = t.sh(format!("{AS_USER} vmpl doctor")).ok();
+    let report = t.sh(format!("{AS_USER} vmpl doctor")).expect_success();
     assert_eq!(checks(&report, "warn"), ["cgroup"], "{report}");
 }
 
@@ -78,7 +78,7 @@ fn other_masks_and_a_wrong_digest_are_found(t: &Test) {
     for answer in [
         "4 refused with code 2",
         "not enabled at VMPL1",
-        digest.ok().trim(),
+        digest.expect_success().trim(),
     ] {
         assert!(report.contains(answer), "{report}");
     }

@@ -35,7 +35,7 @@ for path, mode in ("script.py", "a"), ("/etc/hostname", "r"):
 "#,
     );
     let output = t.sh("mkdir out; vmpl run -p python.toml -- python3 script.py");
-    assert_eq!(output.ok(), "refused\nrefused\n");
+    assert_eq!(output.expect_success(), "refused\nrefused\n");
     assert_eq!(fs::read(t.dir().join("out/result")).unwrap(), b"ABC");
 }
 
@@ -47,7 +47,7 @@ fn a_script_can_use_the_standard_library(t: &Test) {
     let job = t.guest().start_with(script, b"", Duration::from_secs(600));
     let output = job.wait();
     assert!(!output.err().contains("Error"), "{output:?}");
-    assert_eq!(output.ok(), "done\n");
+    assert_eq!(output.expect_success(), "done\n");
 }
 
 const STANDARD_LIBRARY: &str = r#"
@@ -115,7 +115,10 @@ fn a_web_server_serves_its_pages_and_nothing_else(t: &Test) {
         vmpl run -p web-server.toml -- node app/server.js >/tmp/serving &
         read _ </tmp/serving; get / | tail -1; kill $!; wait"#,
     );
-    assert_eq!(output.ok(), "page\nHTTP/1.0 404 File not found\r\npage\n");
+    assert_eq!(
+        output.expect_success(),
+        "page\nHTTP/1.0 404 File not found\r\npage\n"
+    );
 }
 
 fn the_others_let_ordinary_work_pass(t: &Test) {
@@ -140,7 +143,7 @@ fn the_others_let_ordinary_work_pass(t: &Test) {
                 "printf 'a\\nb\\n' | vmpl run -p {name} -- {command}"
             ));
             assert!(!output.err().contains("Error"), "{output:?}");
-            assert_eq!(output.ok(), "b\na\n", "{command}");
+            assert_eq!(output.expect_success(), "b\na\n", "{command}");
         }
     }
 }
@@ -160,7 +163,7 @@ fn the_others_keep_a_program_from_files_and_ports(t: &Test) {
             {attempt} serve=7001 -- vmpl run -p {name} -- {attempt} \
             read=mine write=mine connect=7001 exec=/bin/true writable-code"
         ));
-        let found = Vec::from_iter(output.ok().lines().skip(1).map(str::to_owned));
+        let found = Vec::from_iter(output.expect_success().lines().skip(1).map(str::to_owned));
         assert_eq!(found.join(" "), results, "{name}");
     }
 }

@@ -32,7 +32,8 @@ fn the_rmp_stops_a_program_that_opens_every_key(t: &Test) {
     t.write("strict.toml", STRICT);
     t.compile("code", Link::Dynamic);
     let before = t.guest().counters();
-    t.sh("vmpl run -p strict.toml -- ./code read_directly").ok();
+    t.sh("vmpl run -p strict.toml -- ./code read_directly")
+        .expect_success();
     assert_eq!(
         t.guest().counters().rmp_faults,
         before.rmp_faults,
@@ -40,11 +41,11 @@ fn the_rmp_stops_a_program_that_opens_every_key(t: &Test) {
     );
 
     t.sh("vmpl run -p strict.toml -- ./code read_with_every_key_open")
-        .ok();
+        .expect_success();
     let after = t.guest().counters();
     assert!(after.rmp_faults[2] > before.rmp_faults[2]);
     assert_eq!(after.granted_pages[2..], before.granted_pages[2..]);
-    assert_eq!(t.sh("vmpl run -- echo alive").ok(), "alive\n");
+    assert_eq!(t.sh("vmpl run -- echo alive").expect_success(), "alive\n");
 }
 
 fn code_mapped_before_the_library_entered_is_protected(t: &Test) {
@@ -58,7 +59,7 @@ fn code_mapped_before_the_library_entered_is_protected(t: &Test) {
         t.sh(format!(
             "VMPL_POLICY=strict.toml LD_PRELOAD=libvmpl.so ./code {case}"
         ))
-        .ok();
+        .expect_success();
     }
 }
 
@@ -67,7 +68,7 @@ fn hardware_that_refuses_execute_only_is_named(t: &Test) {
     t.write("required.toml", "version = 1\ncode.require_rmp = true");
     t.compile("code", Link::Dynamic);
     t.sh("vmpl run -p required.toml -- ./code read_directly")
-        .ok();
+        .expect_success();
 
     let guest = t.boot(&["--machine", "execute-only=off"]);
     let weaker = guest.sh("vmpl run -- ./code read_directly").exits(0);

@@ -174,7 +174,7 @@ fn only_its_own_terminals_and_processes_are_in_reach(t: &Test) {
         setsid -w vmpl run -- $0 open-terminal=$own' /dev/null",
     )
     .replace("$0", &resources::attempt(t)));
-    assert_eq!(output.ok(), "ok\r\n".repeat(3));
+    assert_eq!(output.expect_success(), "ok\r\n".repeat(3));
 }
 
 fn the_runs_own_files_cannot_be_changed_or_redirected(t: &Test) {
@@ -237,7 +237,8 @@ fn the_runs_own_files_cannot_be_changed_or_redirected(t: &Test) {
 fn ordinary_root_programs_work(t: &Test) {
     check_through(&ENTRIES, t, "ordinary_work", "");
     assert_eq!(
-        t.sh("vmpl run -- unshare -Urpf sh -c 'echo $$'").ok(),
+        t.sh("vmpl run -- unshare -Urpf sh -c 'echo $$'")
+            .expect_success(),
         "1\n"
     );
 }
@@ -258,7 +259,7 @@ fn another_user_loses_the_capabilities_that_lead_to_root(t: &Test) {
             "cd /; setpriv --reuid 12 --inh-caps {given} --ambient-caps {given} \
             {entry} grep CapPrm /proc/self/status"
         ))
-        .ok()
+        .expect_success()
     };
     assert_eq!(permitted(""), "CapPrm:\t0000000000200482\n");
     assert_eq!(permitted("vmpl run --"), "CapPrm:\t0000000000000400\n");

@@ -30,14 +30,15 @@ fn both_sides_see_the_directory_while_a_script_runs(t: &Test) {
         .start("pwd >ready; until [ -e go ]; do sleep 0.1; done");
     wait_until("the script has started", || t.dir().join("ready").exists());
     t.write("go", "");
-    job.wait().ok();
+    job.wait().expect_success();
     let seen = fs::read_to_string(t.dir().join("ready")).unwrap();
     assert_eq!(seen, format!("{}\n", t.dir().display()));
 }
 
 fn counters_are_newer_than_the_last_script(t: &Test) {
     let before = t.guest().counters();
-    t.sh("dd if=/dev/zero of=/dev/null bs=1 count=5000").ok();
+    t.sh("dd if=/dev/zero of=/dev/null bs=1 count=5000")
+        .expect_success();
     let made = t.guest().counters().syscalls[1] - before.syscalls[1];
     assert!(made >= 10_000, "only {made} syscalls were counted");
 }
@@ -45,7 +46,7 @@ fn counters_are_newer_than_the_last_script(t: &Test) {
 /// The check after each test reads the console, and would pass for ever on a silent one.
 fn kernel_warnings_reach_the_console(t: &Test) {
     t.sh("echo '<4>a line at the level of a warning' >/dev/kmsg")
-        .ok();
+        .expect_success();
     wait_until("the console shows the line", || {
         t.guest()
             .console()

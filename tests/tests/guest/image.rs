@@ -28,18 +28,20 @@ fn installed(t: &Test, name: &str) -> PathBuf {
 /// Builds `my.igvm`, and returns what `measure` prints.
 fn build(t: &Test, options: &[&str]) -> String {
     t.vmpl([&["image", "build", "-o", "my.igvm"], options].concat())
-        .ok();
-    t.vmpl(["image", "measure", "my.igvm"]).ok()
+        .expect_success();
+    t.vmpl(["image", "measure", "my.igvm"]).expect_success()
 }
 
 fn the_defaults_give_the_installed_image_and_each_input_shows_in_the_digest(t: &Test) {
     let plain = build(t, &[]);
     let read = |path: PathBuf| fs::read(path).unwrap();
     assert!(read(t.dir().join("my.igvm")) == read(installed(t, "vmpl.igvm")));
-    let digest = t.vmpl(["image", "measure", "--digest", "my.igvm"]).ok();
+    let digest = t
+        .vmpl(["image", "measure", "--digest", "my.igvm"])
+        .expect_success();
     assert!(plain.starts_with(&format!("digest   {digest}")), "{plain}");
     let hash = t.run(Command::new("sha384sum").arg(installed(t, "vmlinuz")), b"");
-    assert!(plain.contains(&format!("kernel   {}", &hash.ok()[..96])));
+    assert!(plain.contains(&format!("kernel   {}", &hash.expect_success()[..96])));
 
     // The lines that differ, by their first words.
     let changed = |before: &str, options: &[&str]| {
@@ -121,7 +123,9 @@ fn the_hosts_acpi_tables_never_reach_linux(t: &Test) {
         dmesg | grep -E 'ACPI.*(Error|Warning)|Firmware (Bug|Warn)|derive routing'
         cd /sys/firmware/acpi/tables; grep -ls 'VMPL Q35' *; ls -d ???? | wc -l; nproc";
     let options = ["boot", "--qemu=./host", "--cpus=3", "--net"];
-    let output = t.vmpl([&options[..], &["sh", "-c", script]].concat()).ok();
+    let output = t
+        .vmpl([&options[..], &["sh", "-c", script]].concat())
+        .expect_success();
     assert!(t.dir().join("offered").exists());
     // The other two of the seven are the FACS, which names no maker, and the directory `data`.
     assert_eq!(output, "APIC\nDSDT\nFACP\nHPET\nMCFG\n7\n3\n");
@@ -194,7 +198,7 @@ fn the_images_policy_binds_every_entry(t: &Test) {
     let named = "denied executing /tmp/outside (not in `exec` in the image's policy)\n";
     assert!(outside.exits(126).err().ends_with(named));
     let steps = guest.sh("./confine_self init=lax.toml mkdir enter mkdir");
-    assert_eq!(steps.ok(), "0\nEEXIST\n0\nEROFS\n");
+    assert_eq!(steps.expect_success(), "0\nEEXIST\n0\nEROFS\n");
 
     // What only the sandbox's own policy refuses is refused too.
     let output =
@@ -231,7 +235,9 @@ fn the_images_limits_bind_a_fresh_guest(t: &Test) {
 
 /// Copies `program` to the same path beneath `root`, with its libraries.
 pub fn copy_program(t: &Test, program: &Path, root: &Path) {
-    let libraries = t.run(Command::new("ldd").arg(program), b"").ok();
+    let libraries = t
+        .run(Command::new("ldd").arg(program), b"")
+        .expect_success();
     let libraries = libraries.split_whitespace().filter(|w| w.starts_with('/'));
     for path in libraries.map(Path::new).chain([program]) {
         let copy = root.join(path.strip_prefix("/").unwrap());
@@ -263,12 +269,14 @@ fn a_system_boots_from_its_own_disk(t: &Test) {
     t.write_script("root/sbin/init", init);
     let mut mke2fs = Command::new("/sbin/mke2fs");
     mke2fs.args(["-q", "-t", "ext4", "-d", "root", "my,disk", "64M"]);
-    t.run(mke2fs.current_dir(t.dir()), b"").ok();
+    t.run(mke2fs.current_dir(t.dir()), b"").expect_success();
 
     assert_message(t.vmpl(["boot", "--disk=my,disk"]), 125, "root=/dev/vda");
     build(t, &["--append=root=/dev/vda rw"]);
     assert_message(t.vmpl(["boot", "--image=my.igvm", "true"]), 125, "--disk");
-    let console = t.vmpl(["boot", "--image=my.igvm", "--disk=my,disk"]).ok();
+    let console = t
+        .vmpl(["boot", "--image=my.igvm", "--disk=my,disk"])
+        .expect_success();
     assert!(console.contains("status 0"), "{console}");
     let mut debugfs = Command::new("/sbin/debugfs");
     debugfs.args(["-R", "cat /note", "my,disk"]);
@@ -281,8 +289,11 @@ fn kvm_prints_its_command_and_says_what_is_missing(t: &Test) {
     let command = t.vmpl(["boot", "--kvm", "--print", "--qemu=./it's", "--disk=a b:ro"]);
     let mut shell = Command::new("sh");
     let words = t
-        .run(shell.current_dir(t.dir()), command.ok().as_bytes())
-        .ok();
+        .run(
+            shell.current_dir(t.dir()),
+            command.expect_success().as_bytes(),
+        )
+        .expect_success();
     let image = format!(
         "\nigvm-cfg,id=igvm,file={}\n",
         installed(t, "vmpl.igvm").display()

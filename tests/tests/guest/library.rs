@@ -32,7 +32,7 @@ fn steps(t: &Test, prefix: &str, steps: &[(&str, &str)]) {
     let names = Vec::from_iter(steps.iter().map(|step| step.0));
     let output = t
         .sh(format!("{prefix} ./confine_self {}", names.join(" ")))
-        .ok();
+        .expect_success();
     assert_eq!(Vec::from_iter(names.into_iter().zip(output.lines())), steps);
 }
 
@@ -45,7 +45,7 @@ fn a_preloaded_mkdir_is_denied(t: &Test) {
          vmpl:   to allow it, add above line 4 the rule { names = [\"mkdir\"], action = \"allow\" }\n"
     );
     assert!(!t.dir().join("x").exists());
-    t.sh("LD_PRELOAD=libvmpl.so mkdir x").ok();
+    t.sh("LD_PRELOAD=libvmpl.so mkdir x").expect_success();
 }
 
 fn children_are_confined_and_do_not_preload_again(t: &Test) {
@@ -54,11 +54,12 @@ fn children_are_confined_and_do_not_preload_again(t: &Test) {
     // bash brings its own getenv and setenv.
     for shell in ["sh", "bash"] {
         assert_eq!(
-            t.sh(format!("{PRELOAD} {shell} -c {script}")).ok(),
+            t.sh(format!("{PRELOAD} {shell} -c {script}"))
+                .expect_success(),
             "unset\n"
         );
         let output = t.sh(format!("{PRELOAD}:libm.so.6 {shell} -c {script}"));
-        assert_eq!(output.ok(), "libm.so.6\n");
+        assert_eq!(output.expect_success(), "libm.so.6\n");
     }
 }
 

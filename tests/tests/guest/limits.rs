@@ -40,7 +40,10 @@ fn run(t: &Test, sections: &str, launch: &str) -> Output {
         beside_policy(t, sections),
         delegate()
     ));
-    assert_eq!(t.sh("find /sys/fs/cgroup -name 'vmpl-*'").ok(), "");
+    assert_eq!(
+        t.sh("find /sys/fs/cgroup -name 'vmpl-*'").expect_success(),
+        ""
+    );
     output
 }
 
@@ -60,7 +63,7 @@ fn a_hog_is_killed_though_there_is_swap(t: &Test) {
         assert!(output.err().contains(line), "{output:?}");
     }
     let unlimited = run(t, "", &format!("{} {steps}", ENTRIES[0]));
-    assert_eq!(unlimited.ok(), "ok\n".repeat(3));
+    assert_eq!(unlimited.expect_success(), "ok\n".repeat(3));
 }
 
 fn node_and_java_run_in_far_less_than_their_address_space(t: &Test) {
@@ -75,7 +78,8 @@ fn node_and_java_run_in_far_less_than_their_address_space(t: &Test) {
     );
     let mut javac = Command::new(JAVA);
     javac.args(["-m", "jdk.compiler/com.sun.tools.javac.Main"]);
-    t.run(javac.arg(t.dir().join("Size.java")), b"").ok();
+    t.run(javac.arg(t.dir().join("Size.java")), b"")
+        .expect_success();
     t.write(
         "p.toml",
         format!("version = 1\nlimits.memory = '{LIMIT_KIB}KiB'"),
@@ -84,7 +88,9 @@ fn node_and_java_run_in_far_less_than_their_address_space(t: &Test) {
         "node -e 'fs.writeSync(1, fs.readFileSync(\"/proc/self/status\"))'",
         &format!("{JAVA} -Xint Size"),
     ] {
-        let status = t.sh(format!("vmpl run -p p.toml -- {program}")).ok();
+        let status = t
+            .sh(format!("vmpl run -p p.toml -- {program}"))
+            .expect_success();
         let mut words = status
             .split_whitespace()
             .skip_while(|&word| word != "VmSize:");
@@ -100,7 +106,7 @@ fn a_fork_bomb_stops_at_the_limit(t: &Test) {
     let line = "vmpl: the sandbox reached its limit of 8 tasks, and Linux refused 8 new processes";
     assert!(output.err().starts_with(line), "{output:?}");
 
-    let unlimited = run(t, "", &launch).ok();
+    let unlimited = run(t, "", &launch).expect_success();
     assert!(unlimited.trim_end_matches(" ok\n").parse::<u32>().unwrap() >= 16);
 }
 
@@ -147,7 +153,7 @@ fn the_callers_tighter_limit_stays(t: &Test) {
         cd /; vmpl run -p $VMPL_POLICY -- cat /sys/fs/cgroup/pids.max /sys/fs/cgroup/memory.max"
     );
     let limits = "limits = { tasks = 100, memory = '64MiB' }";
-    assert_eq!(run(t, limits, &launch).ok(), "20\n67108864\n");
+    assert_eq!(run(t, limits, &launch).expect_success(), "20\n67108864\n");
 }
 
 fn a_limit_that_cannot_be_enforced_stops_the_launch(t: &Test) {
@@ -165,7 +171,7 @@ fn the_cgroup_of_a_killed_supervisor_goes_with_the_next_launch(t: &Test) {
         while [ -n \"$(cat {DELEGATED}/vmpl-$!/cgroup.procs)\" ]; do sleep 0.1; done
         test -d {DELEGATED}/vmpl-$!; vmpl run -p p.toml -- true"
     );
-    run(t, "limits.tasks = 8", &launch).ok();
+    run(t, "limits.tasks = 8", &launch).expect_success();
 }
 
 fn wall_time_ends_every_entry_with_124(t: &Test) {
@@ -189,7 +195,7 @@ fn wall_time_ends_every_entry_with_124(t: &Test) {
                 grep -v Killed | sort >{index} &\n"
             );
         }
-        endings = t.sh(script + "wait; cat ?").ok();
+        endings = t.sh(script + "wait; cat ?").expect_success();
         if endings == expected {
             break;
         }

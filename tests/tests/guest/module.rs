@@ -43,7 +43,7 @@ fn a_failed_self_test_is_refused(t: &Test) {
     t.write("copy.ko", module);
     let output = t.sh("vmpl run -- sh -c 'echo; exec sleep 100' | \
         { read _; insmod copy.ko 2>&1; pkill -x sleep; }; dmesg | tail -n 3");
-    let output = output.ok();
+    let output = output.expect_success();
     assert!(
         output.contains("No such device") && output.contains("not loading: self-test failed"),
         "{output}"
@@ -52,5 +52,5 @@ fn a_failed_self_test_is_refused(t: &Test) {
 
 fn it_cannot_be_unloaded(t: &Test) {
     t.sh("rmmod vmpl").exits(1);
-    assert_eq!(t.sh("vmpl run -- echo still").ok(), "still\n");
+    assert_eq!(t.sh("vmpl run -- echo still").expect_success(), "still\n");
 }

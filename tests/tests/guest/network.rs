@@ -102,7 +102,7 @@ fn a_standalone_guest_reaches_no_more(t: &Test) {
     dial(t, &options);
 
     let printed = t.vmpl([&["boot", "--print", "--net"], &options[..]].concat());
-    let printed = printed.ok();
+    let printed = printed.expect_success();
     for piece in ["-pci,netdev=guest,", "-netdev socket,id=guest,fd=3 "] {
         assert!(printed.contains(piece), "{printed}");
     }

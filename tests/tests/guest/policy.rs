@@ -112,7 +112,7 @@ fn the_default_decides_what_the_policy_never_names(t: &Test) {
         let calls = numbers([libc::SYS_getpid, libc::SYS_umask]);
         t.sh(format!("vmpl run -p p.toml -- ./try_calls {calls}"))
     };
-    assert_eq!(run("allow").ok(), "ok\nok\n");
+    assert_eq!(run("allow").expect_success(), "ok\nok\n");
     assert_eq!(run("kill").exits(159).out(), "ok\n");
     let denied = run("deny").exits(0);
     assert_eq!(denied.out(), "ok\nENOSYS\n");
@@ -137,7 +137,7 @@ fn descendants_stay_under_the_policy(t: &Test) {
     let child = format!("./try_calls {}", libc::SYS_mkdir);
     let script = format!("{child} | cat; env -i setsid -w sh -c \"{child}\"; exec {child}");
     let output = t.sh(format!("vmpl run -p p.toml -- sh -c '{script}'"));
-    assert_eq!(output.ok(), "EROFS\n".repeat(3));
+    assert_eq!(output.expect_success(), "EROFS\n".repeat(3));
 }
 
 fn guarded_calls_fail_even_for_root_with_everything_allowed(t: &Test) {
@@ -173,7 +173,7 @@ fn guarded_calls_fail_even_for_root_with_everything_allowed(t: &Test) {
     let calls = numbers(absent.into_iter().chain(privileged));
     let output = t.sh(format!("vmpl run -p p.toml -- ./try_calls {calls}"));
     let expected = "ENOSYS\n".repeat(absent.len()) + &"EPERM\n".repeat(privileged.len());
-    assert_eq!(output.ok(), expected);
+    assert_eq!(output.expect_success(), expected);
 
     let probes = t.sh(format!("vmpl run -- ./try_calls {}", numbers(absent)));
     assert_eq!(
@@ -189,7 +189,7 @@ fn junk_above_the_number_does_not_hide_a_call(t: &Test) {
     let output = t.sh(format!(
         "./try_calls {calls}; vmpl run -p p.toml -- ./try_calls {calls}"
     ));
-    assert_eq!(output.ok(), "EFAULT\nok\nEROFS\nok\n");
+    assert_eq!(output.expect_success(), "EFAULT\nok\nEROFS\nok\n");
 }
 
 fn arguments_are_judged_as_the_kernel_reads_them(t: &Test) {
@@ -252,7 +252,7 @@ fn a_stopped_sleep_goes_on_though_nobody_listed_restart_syscall(t: &Test) {
         kill -CONT $program
         wait $!"
     ))
-    .ok();
+    .expect_success();
 }
 
 fn a_sandbox_reaches_no_process_outside_it(t: &Test) {
@@ -267,7 +267,10 @@ fn a_sandbox_reaches_no_process_outside_it(t: &Test) {
         ./reach_process $other
         kill $!");
     let (refused, reached) = ("EPERM EACCES EPERM\n", "ok ok ok\n");
-    assert_eq!(output.ok(), refused.repeat(3) + &reached.repeat(2));
+    assert_eq!(
+        output.expect_success(),
+        refused.repeat(3) + &reached.repeat(2)
+    );
 }
 
 fn a_sandbox_cannot_start_another(t: &Test) {
@@ -330,8 +333,13 @@ fn the_host_checks_the_policy_before_it_boots(t: &Test) {
         assert_never_ran(t, t.vmpl(["policy", "check", policy]), reason);
     }
     write_rule(t, &["@chown"], DENY);
-    assert_eq!(t.vmpl(["policy", "check", "p.toml"]).ok(), "p.toml: ok\n");
-    let expanded = t.vmpl(["policy", "check", "p.toml", "--expand"]).ok();
+    assert_eq!(
+        t.vmpl(["policy", "check", "p.toml"]).expect_success(),
+        "p.toml: ok\n"
+    );
+    let expanded = t
+        .vmpl(["policy", "check", "p.toml", "--expand"])
+        .expect_success();
     assert!(expanded.contains(r#"names = ["chown", "fchown", "fchownat", "lchown"]"#));
 }
 
@@ -395,7 +403,7 @@ fn the_host_explains_an_imported_policy(t: &Test) {
         ),
         ("1000", "1000: deny with ENOSYS\ndecided by a guard"),
     ] {
-        let output = explain(call).ok();
+        let output = explain(call).expect_success();
         assert!(output.contains(expected), "{output}");
     }
     for (call, reason) in [

@@ -59,7 +59,7 @@ pub fn assert_steps(t: &Test, sections: &str, launch: &str, steps: &[(&str, &str
     let names = Vec::from_iter(steps.iter().map(|step| step.0));
     let start = beside_policy(t, sections);
     let output = t.sh(format!("{start}{launch} {}", names.join(" ")));
-    let text = output.ok();
+    let text = output.expect_success();
     let lines = Vec::from_iter(text.lines());
     let (own, results) = lines.split_at(lines.len().saturating_sub(steps.len()));
     assert!(own.iter().all(|&line| line == "ok"), "{launch}: {text}");
@@ -158,7 +158,7 @@ fn attributes_change_only_beneath_write(t: &Test) {
             chmod 777 in/f out/f' >/tmp/turn &
         read _ </tmp/turn; echo 2 >/proc/sys/vm/drop_caches; touch in/go; wait; stat -c %a in/f out/f",
     );
-    assert_eq!(output.ok(), "600\n777\n");
+    assert_eq!(output.expect_success(), "600\n777\n");
 }
 
 fn a_path_swapped_by_a_thread_or_a_link_gains_nothing(t: &Test) {
@@ -181,7 +181,7 @@ fn the_first_exec_needs_no_entry(t: &Test) {
         "{start} printf '#!/bin/sh\\necho ran; /bin/true || echo $?' >script; chmod +x script
         PATH=.:$PATH vmpl run -p p.toml -- script"
     ));
-    assert_eq!(output.ok(), "ran\n126\n");
+    assert_eq!(output.expect_success(), "ran\n126\n");
 }
 
 fn proc_self_is_the_program_even_after_linux_drops_its_caches(t: &Test) {
@@ -194,7 +194,7 @@ fn proc_self_is_the_program_even_after_linux_drops_its_caches(t: &Test) {
             "{start} mkfifo ready go; {entry} sh -ec '{program}' <>ready 1<>go &
             read _ <ready; echo 2 >/proc/sys/vm/drop_caches; echo >go; wait $!"
         ))
-        .ok();
+        .expect_success();
     }
 }
 
@@ -302,7 +302,8 @@ fn interfaces_can_be_listed_under_any_net(t: &Test) {
     t.write("net.toml", "version = 1\n[net]");
     let list = "node -p 'os.networkInterfaces().lo.map(it => it.address).join()'";
     assert_eq!(
-        t.sh(format!("vmpl run -p net.toml -- {list}")).ok(),
+        t.sh(format!("vmpl run -p net.toml -- {list}"))
+            .expect_success(),
         "127.0.0.1,::1\n"
     );
 
@@ -315,10 +316,10 @@ fn interfaces_can_be_listed_under_any_net(t: &Test) {
     );
     let mut javac = Command::new("java");
     javac.args(["-m", "jdk.compiler/com.sun.tools.javac.Main", "List.java"]);
-    t.run(javac.current_dir(t.dir()), b"").ok();
+    t.run(javac.current_dir(t.dir()), b"").expect_success();
     assert_eq!(
         t.sh("vmpl run -p net.toml -- java -Xint -XX:+UseSerialGC List")
-            .ok(),
+            .expect_success(),
         "2"
     );
 }
@@ -345,7 +346,8 @@ fn an_executable_stack_stops_the_launch(t: &Test) {
     let mut gcc = Command::new("gcc");
     gcc.args(["-xc", "-", "-zexecstack", "-o", "stack"])
         .current_dir(t.dir());
-    t.run(&mut gcc, b"int main(void) { return 7; }").ok();
+    t.run(&mut gcc, b"int main(void) { return 7; }")
+        .expect_success();
     t.write("p.toml", "version = 1\ncode.jit = false");
     for entry in ["vmpl run -p p.toml --", "env LD_PRELOAD=libvmpl.so"] {
         let output = t.sh(format!("VMPL_POLICY=p.toml {entry} ./stack"));

@@ -20,7 +20,7 @@ fn rights_follow_every_change_of_memory(t: &Test) {
     cases::add_swap_and_huge_pages(t);
     t.sh("mkfifo /tmp/audited; \
         vmpl run --level 3 --execute-only strict -- ./changes change_memory <>/tmp/audited >log 2>&1 &")
-        .ok();
+        .expect_success();
 
     let changes = "start munmap mprotect truncation swap-out fork exit exec".split(' ');
     let mut after = BTreeMap::new();
@@ -32,9 +32,9 @@ fn rights_follow_every_change_of_memory(t: &Test) {
         assert_eq!(idle, Account::default());
         assert!(account.code_copies > 0, "{change}: {account:?}");
         after.insert(change, account);
-        t.sh("echo >/tmp/audited").ok();
+        t.sh("echo >/tmp/audited").expect_success();
     }
-    t.sh("rm /tmp/audited").ok();
+    t.sh("rm /tmp/audited").expect_success();
 
     // The audits would also pass if a change had done nothing.
     for (before, change) in [

@@ -29,13 +29,17 @@ fn churn_ends_with_no_warning_and_no_grant(t: &Test) {
         grep -E '^pg(steal|majfault) ' /sys/fs/cgroup/soak/memory.stat && grep NMI /proc/interrupts"
     );
     let limit = Duration::from_secs(seconds + 240);
-    let report = t.guest().start_with(script, b"", limit).wait().ok();
+    let report = t
+        .guest()
+        .start_with(script, b"", limit)
+        .wait()
+        .expect_success();
     eprint!("\n{report}");
     assert!(!report.contains("pgsteal 0\n"), "memory was never short");
 
     let taint: u64 = t
         .sh("cat /proc/sys/kernel/tainted")
-        .ok()
+        .expect_success()
         .trim()
         .parse()
         .unwrap();

@@ -23,7 +23,7 @@ fn round_trips(t: &Test, speed: &str, command: &str) -> u64 {
     t.sh(format!(
         "TIMES=100 vmpl run -p p.toml --level 2 --execute-only off -- {command}"
     ))
-    .ok();
+    .expect_success();
     sample() - before
 }
 
@@ -53,7 +53,9 @@ fn a_worker_serves_writes_and_then_sleeps(t: &Test) {
         round_trips(t, FAST_PATHS, "./hotcalls many_writes") < 15_000
     });
     let state = "./hotcalls many_writes; until ps -o state= -C vmpl-hotcalls | grep I; do :; done";
-    let printed = t.sh(format!("vmpl run -p p.toml -- sh -c '{state}'")).ok();
+    let printed = t
+        .sh(format!("vmpl run -p p.toml -- sh -c '{state}'"))
+        .expect_success();
     assert_eq!(printed, "I\n");
     assert_eq!(t.sh("ps -C vmpl-hotcalls").status, 1);
 }
@@ -64,6 +66,6 @@ fn with_one_vcpu_calls_take_the_ordinary_path(t: &Test) {
     let guest = t.boot(&["--cpus", "1"]);
     guest
         .sh("TIMES=100 vmpl run -p p.toml --level 2 -- ./hotcalls many_writes")
-        .ok();
+        .expect_success();
     assert!(guest.counters().entries[2] >= 20_000);
 }

@@ -49,7 +49,7 @@ fn only_the_descriptors_asked_for_are_inherited(t: &Test) {
         vmpl run -- {list}
         vmpl run --keep-fd 7 -- {list} <&-"
     ));
-    assert_eq!(output.ok(), "012\n127\n");
+    assert_eq!(output.expect_success(), "012\n127\n");
 }
 
 fn the_program_has_the_callers_signal_state(t: &Test) {
@@ -58,16 +58,18 @@ fn the_program_has_the_callers_signal_state(t: &Test) {
         "env --default-signal",
         "env --ignore-signal=PIPE,CHLD,HUP --block-signal=USR1",
     ] {
-        let confined = t.sh(format!("{caller} vmpl run -- {show}")).ok();
-        assert_eq!(confined, t.sh(format!("{caller} {show}")).ok());
+        let confined = t
+            .sh(format!("{caller} vmpl run -- {show}"))
+            .expect_success();
+        assert_eq!(confined, t.sh(format!("{caller} {show}")).expect_success());
     }
 }
 
 fn a_shell_sees_the_same_job_with_and_without_the_sandbox(t: &Test) {
     t.compile("job_shell", Link::Static);
-    let native = t.sh("./job_shell").ok();
+    let native = t.sh("./job_shell").expect_success();
     assert!(native.ends_with("Ctrl-C: ended by INT\n"), "{native}");
-    assert_eq!(t.sh("./job_shell vmpl run --").ok(), native);
+    assert_eq!(t.sh("./job_shell vmpl run --").expect_success(), native);
 }
 
 // In the next two, a surviving sleep would hold the output open until the test's time is up.
@@ -104,7 +106,7 @@ fn a_supervisor_that_cannot_write_still_ends_the_sandbox_in_time(t: &Test) {
     let script = "mkfifo alive
         { vmpl run --timeout 6s --trace -- sh -c 'exec yes 3>alive >/dev/null' 2>&1; echo $?; } |
             { cat alive; tail -n 1; }";
-    assert_eq!(t.sh(in_tmp(script)).ok(), "124\n");
+    assert_eq!(t.sh(in_tmp(script)).expect_success(), "124\n");
 }
 
 fn in_tmp(script: &str) -> String {
@@ -113,7 +115,8 @@ fn in_tmp(script: &str) -> String {
 
 fn an_output_destroys_no_other_file(t: &Test) {
     t.write("p.toml", "version = 1");
-    t.sh("echo precious >kept; vmpl run -- ln -s kept log").ok();
+    t.sh("echo precious >kept; vmpl run -- ln -s kept log")
+        .expect_success();
     for (option, reason) in [
         ("--log=log", "symbolic link"),
         ("--report=p.toml", "it is the policy"),
@@ -126,7 +129,7 @@ fn an_output_destroys_no_other_file(t: &Test) {
     let console = t.vmpl(["run", "-p", "p.toml", "--console=p.toml", "true"]);
     assert!(console.exits(125).err().contains("it is the policy"));
     let kept = t.sh("vmpl run --log /dev/stderr true 2>>kept; cat p.toml; head -n 1 kept");
-    assert_eq!(kept.ok(), "version = 1precious\n");
+    assert_eq!(kept.expect_success(), "version = 1precious\n");
 }
 
 fn no_privilege_is_needed_or_gained(t: &Test) {
@@ -134,7 +137,7 @@ fn no_privilege_is_needed_or_gained(t: &Test) {
     let show = "grep -E '^(Uid|NoNewPrivs)' /proc/self/status";
     let output = t.sh(format!("cd /; {nobody} vmpl run -- {show}"));
     assert_eq!(
-        output.ok(),
+        output.expect_success(),
         "Uid:\t65534\t65534\t65534\t65534\nNoNewPrivs:\t1\n"
     );
 }
@@ -146,5 +149,5 @@ fn variables_from_the_host_reach_the_program_and_not_the_supervisor(t: &Test) {
     let output = t.vmpl(["run"].iter().chain(&variables).chain(&["show"]));
     // The loader complains in each process that has the variable.
     assert_eq!(output.err().matches("absent.so").count(), 1, "{output:?}");
-    assert_eq!(output.ok(), "-- b\n");
+    assert_eq!(output.expect_success(), "-- b\n");
 }

@@ -27,7 +27,7 @@ fn a_read_error_on_stdin_is_no_end_of_file(t: &Test) {
     assert!(directory.stdout.is_empty() && directory.err().contains("Is a directory"));
     // A command that does not read is not held to account, as under nohup.
     let write_only = "vmpl run -- sh -c 'cat || echo failed' 0>/dev/null";
-    assert_eq!(on_host(t, write_only).ok(), "failed\n");
+    assert_eq!(on_host(t, write_only).expect_success(), "failed\n");
     let broken = on_host(t, "exec </proc/self/mem; vmpl boot -- sha256sum; exit");
     assert_message(after_start(broken), 125, "cannot read the command's input");
 }

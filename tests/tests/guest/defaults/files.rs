@@ -41,24 +41,24 @@ fn a_file_that_is_moved_out_of_the_project_survives(t: &Test) {
         .rsplit_once("they are kept in ")
         .map(|(a, b)| (a.to_owned(), b.trim().to_owned()))
         .unwrap();
-    assert_eq!(output.ok(), "refused\na\n");
+    assert_eq!(output.expect_success(), "refused\na\n");
     let contents = on_host(
         t,
         &format!("find {kept} -type f -exec cat {{}} + | LC_ALL=C sort"),
     );
-    assert_eq!(contents.ok(), ".d\nb\nc\n");
+    assert_eq!(contents.expect_success(), ".d\nb\nc\n");
     assert!(kept.starts_with(t.dir().join("state/vmpl/kept").to_str().unwrap()));
 }
 
 fn the_home_directory_is_shared_only_by_name(t: &Test) {
-    on_host(t, "mkdir -p home/.ssh; echo private >home/.ssh/key").ok();
+    on_host(t, "mkdir -p home/.ssh; echo private >home/.ssh/key").expect_success();
     let home = "export HOME=$PWD/home";
     for start in ["cd home; vmpl run", "vmpl run", "cd home; vmpl boot"] {
         let output = on_host(t, &format!("{home}; {start} -- ls -A"));
         assert_message(output, 125, "--share .");
     }
     let named = format!("{home}; cd home; vmpl run --share . -- cat .ssh/key");
-    assert_eq!(on_host(t, &named).ok(), "private\n");
+    assert_eq!(on_host(t, &named).expect_success(), "private\n");
 }
 
 fn a_home_behind_a_link_loses_no_file_either(t: &Test) {
@@ -77,7 +77,10 @@ fn a_home_behind_a_link_loses_no_file_either(t: &Test) {
         place.path().display()
     );
     t.write("script", script);
-    assert_eq!(on_host(t, "unshare -rm sh script").ok(), "1\na\nb\nc\n");
+    assert_eq!(
+        on_host(t, "unshare -rm sh script").expect_success(),
+        "1\na\nb\nc\n"
+    );
 }
 
 const REPOSITORY: &str = "git init -q; git config user.name A; git config user.email a@example.org
@@ -98,8 +101,8 @@ const TAMPER: &str = r#"
 fn git_and_the_runs_own_files_are_read_only(t: &Test) {
     let policy = "version = 1\n[syscalls]\ndefault = \"allow\"\n";
     t.write("tamper", TAMPER);
-    on_host(t, REPOSITORY).ok();
-    on_host(t, "mkdir conf; ln -s conf linked").ok();
+    on_host(t, REPOSITORY).expect_success();
+    on_host(t, "mkdir conf; ln -s conf linked").expect_success();
     t.write("conf/my.toml", policy);
     fs::copy(
         t.dist().join("share/vmpl/vmpl.igvm"),
@@ -110,7 +113,7 @@ fn git_and_the_runs_own_files_are_read_only(t: &Test) {
     let run = "vmpl run -p linked/my.toml --log log --report report --trace=/dev/fd/3 3>trace";
     let tamper = "sh -c 'sh tamper conf/my.toml log report trace $0'";
     let check = |output: vmpl_tests::Output| {
-        assert_eq!(output.ok(), "first\n");
+        assert_eq!(output.expect_success(), "first\n");
         assert_eq!(read(t, "conf/my.toml"), policy);
         assert!(read(t, "log").lines().all(|line| line.starts_with('{')));
         assert!(read(t, "report").starts_with("{\"version\":1,"));
@@ -124,12 +127,12 @@ fn git_and_the_runs_own_files_are_read_only(t: &Test) {
 }
 
 fn git_is_writable_by_name_and_cannot_be_shadowed(t: &Test) {
-    on_host(t, REPOSITORY).ok();
+    on_host(t, REPOSITORY).expect_success();
     let commit = "vmpl run --share .git -- git commit -q --allow-empty -m more";
-    on_host(t, commit).ok();
-    t.sh(commit).ok();
+    on_host(t, commit).expect_success();
+    t.sh(commit).expect_success();
     assert_eq!(
-        on_host(t, "git log --format=%s").ok(),
+        on_host(t, "git log --format=%s").expect_success(),
         "more\nmore\nfirst\n"
     );
 
@@ -137,21 +140,21 @@ fn git_is_writable_by_name_and_cannot_be_shadowed(t: &Test) {
         "vmpl run -- sh -c 'git init -q; mkdir new; git init -q new; echo >new/HEAD; ls -AR'";
     let below = |name| format!("mkdir {name}; cd {name}; {plant}");
     for output in [on_host(t, &below("host")), t.sh(below("guest"))] {
-        assert_eq!(output.ok(), ".:\nnew\n\n./new:\n");
+        assert_eq!(output.expect_success(), ".:\nnew\n\n./new:\n");
     }
     let elsewhere = tempfile::tempdir().unwrap();
     let script = format!(
         "cd {}; vmpl run -- git init -q; ls -A",
         elsewhere.path().display()
     );
-    assert_eq!(on_host(t, &script).ok(), ".git\n");
+    assert_eq!(on_host(t, &script).expect_success(), ".git\n");
 }
 
 fn a_closed_directory_hides_no_hook(t: &Test) {
     let script = "git init -q; git config include.path ../conf/local; mkdir -p conf tools/hooks
         git config core.hooksPath tools/hooks; git init -q library
         git update-index --add --cacheinfo 160000,$(printf %040d 1),library";
-    on_host(t, script).ok();
+    on_host(t, script).expect_success();
     for closed in ["conf", "tools", "library"] {
         // Nothing is closed to root.
         let script = format!(
@@ -176,7 +179,7 @@ fn no_command_is_planted_in_a_bare_repository_or_on_the_path(t: &Test) {
         output.err().contains("/store/config read-only)"),
         "{output:?}"
     );
-    assert_eq!(output.ok(), "before\nown\nstore\nwork\n");
+    assert_eq!(output.expect_success(), "before\nown\nstore\nwork\n");
 }
 
 fn the_policy_variable_is_obeyed(t: &Test) {
@@ -190,7 +193,7 @@ fn the_policy_variable_is_obeyed(t: &Test) {
     assert!(read(t, "log").contains("\"call\":\"mkdir\""));
     t.sh(script).exits(1);
     t.sh(format!("{variables}; vmpl run -p open.toml -- mkdir made"))
-        .ok();
+        .expect_success();
     assert_message(on_host(t, "VMPL_POLICY=gone vmpl run true"), 125, "gone");
 }
 
@@ -260,5 +263,5 @@ fn a_log_that_cannot_be_written_ends_the_sandbox(t: &Test) {
     let script = "cd $(mktemp -d); mount -t tmpfs -o size=4k small .; cd .
         vmpl run --trace=trace -- sh -c 'while :; do : </dev/null; done'
         echo $?; tail -c 1 trace; umount -l .";
-    assert_eq!(t.sh(script).ok(), "125\n\n");
+    assert_eq!(t.sh(script).expect_success(), "125\n\n");
 }

@@ -42,7 +42,7 @@ fn the_callers_toolchains_run_without_their_credentials(t: &Test) {
     t.write("system.toml", policy);
     let script = format!("{TOOLCHAINS} vmpl run -p ../system.toml -- sh -c '{show}'");
     let expected = format!("{}/env\n3.9.1\nnvm\nread-only\n", t.dir().display());
-    assert_eq!(on_host(t, &script).ok(), expected);
+    assert_eq!(on_host(t, &script).expect_success(), expected);
 
     // With whatever this machine's user has.
     let script = "rustc --version; python3 -c 'import sys; print(sys.prefix)'";
@@ -52,8 +52,8 @@ fn the_callers_toolchains_run_without_their_credentials(t: &Test) {
         .args(["run", "sh", "-ec", script])
         .env("PATH", &search_path);
     let mut local = super::bash(t, script);
-    let expected = t.run(local.env("PATH", search_path), b"").ok();
-    assert_eq!(t.run(&mut confined, b"").ok(), expected);
+    let expected = t.run(local.env("PATH", search_path), b"").expect_success();
+    assert_eq!(t.run(&mut confined, b"").expect_success(), expected);
 }
 
 fn the_advice_for_another_program_works(t: &Test) {
@@ -61,7 +61,7 @@ fn the_advice_for_another_program_works(t: &Test) {
         t,
         "mkdir -p project 'my tools'/{bin,lib}; echo mine >'my tools/lib/data'",
     )
-    .ok();
+    .expect_success();
     t.write_script(
         "my tools/bin/ls",
         "#!/bin/sh\ncat \"${0%/*}/../lib/data\"\n",
@@ -76,7 +76,10 @@ fn the_advice_for_another_program_works(t: &Test) {
         .trim()
         .to_owned();
     assert_message(refused, 127, "--share");
-    assert_eq!(on_host(t, &format!("{run} {advice} -- ls")).ok(), "mine\n");
+    assert_eq!(
+        on_host(t, &format!("{run} {advice} -- ls")).expect_success(),
+        "mine\n"
+    );
 }
 
 fn only_text_is_handed_to_the_shell(t: &Test) {
@@ -94,7 +97,7 @@ fn only_text_is_handed_to_the_shell(t: &Test) {
         t,
         "as --32 i386.s -o i386.o; ld -m elf_i386 i386.o -o i386; chmod +x *",
     )
-    .ok();
+    .expect_success();
     for (name, reason) in [
         ("arm64", "it is built for ARM 64"),
         ("i386", "it is built for Intel 80386"),
@@ -104,7 +107,7 @@ fn only_text_is_handed_to_the_shell(t: &Test) {
         assert_message(t.sh(format!("vmpl run -- ./{name}")), 126, reason);
     }
     assert_message(t.vmpl(["boot", "./arm64"]), 126, "it is built for ARM 64");
-    assert_eq!(t.sh("vmpl run -- ./plain").ok(), "plain\n");
+    assert_eq!(t.sh("vmpl run -- ./plain").expect_success(), "plain\n");
     assert!(!t.dir().join("ran").exists());
 }
 

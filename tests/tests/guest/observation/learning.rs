@@ -32,7 +32,7 @@ fn learn_and_repeat(t: &Test, command: &str) -> String {
         "{QUIET} vmpl run -p p.toml --log /dev/null -- {command}"
     ));
     assert_eq!(again.err(), "", "{}", policy(t));
-    assert_eq!(again.ok(), first.clone().ok());
+    assert_eq!(again.expect_success(), first.clone().expect_success());
     first.out()
 }
 
@@ -69,7 +69,8 @@ fn what_differs_from_run_to_run_is_allowed_next_time(t: &Test) {
             cat "$name" >/dev/stdout"#
         ),
     );
-    t.sh(format!(r#"{HOSTILE}; echo hostile >"$name""#)).ok();
+    t.sh(format!(r#"{HOSTILE}; echo hostile >"$name""#))
+        .expect_success();
     let out = learn_and_repeat(t, "./script");
     assert_eq!(out, "inner\n1\nok\nok\nhostile\n");
     assert_harmless(&policy(t));
@@ -121,7 +122,11 @@ fn the_host_learns_a_policy_that_the_guest_cannot_see(t: &Test) {
     let mut command = t.vmpl_command();
     command.current_dir(&inner);
     command.args(["policy", "learn", "-o", "../p.toml", "--", "cat", "data"]);
-    assert_eq!(t.run(&mut command, b"").ok(), "data\n");
-    assert_eq!(t.sh("vmpl run -p p.toml -- cat inner/data").ok(), "data\n");
+    assert_eq!(t.run(&mut command, b"").expect_success(), "data\n");
+    assert_eq!(
+        t.sh("vmpl run -p p.toml -- cat inner/data")
+            .expect_success(),
+        "data\n"
+    );
     t.sh("vmpl run -p p.toml -- cat p.toml").exits(1);
 }

@@ -73,8 +73,8 @@ fn a_path_can_forge_no_line_and_drive_no_terminal(t: &Test) {
         vmpl run -p p.toml --log log --trace=trace -- "./$name" mkdir "$name.d""#
     ));
     assert_harmless(&output.exits(0).err());
-    assert_harmless(&t.sh("cat log").ok());
-    assert_harmless(&t.sh("cat trace").ok());
+    assert_harmless(&t.sh("cat log").expect_success());
+    assert_harmless(&t.sh("cat trace").expect_success());
     let call = &events(t, "syscall")[0];
     assert_eq!(call["decoded"]["pathname"], format!("{HOSTILE_NAME}.d"));
     assert!(call["executable"].as_str().unwrap().ends_with(HOSTILE_NAME));
@@ -93,7 +93,7 @@ fn a_flood_fills_no_disk_and_hides_nothing_new(t: &Test) {
         output.err().contains("denied rename 450 times"),
         "{output:?}"
     );
-    let size: u64 = output.ok().trim().parse().unwrap();
+    let size: u64 = output.expect_success().trim().parse().unwrap();
     assert_eq!(size >> 20, 16);
     assert_eq!(events(t, "syscall")[0]["decoded"]["pathname"], "last");
     assert!(events(t, "end")[0]["dropped"].as_u64() > Some(100));
@@ -136,7 +136,7 @@ fn an_audit_stops_nothing_but_guards(t: &Test) {
         "vmpl run -p p.toml --audit --log log -- sh -c '{script}'"
     ));
     let summary = output.err();
-    assert_eq!(output.ok(), "EPERM\n");
+    assert_eq!(output.expect_success(), "EPERM\n");
     assert!(t.dir().join("x").is_dir());
     assert!(summary.starts_with("vmpl: audit: the policy is not enforced"));
     for line in [
@@ -183,7 +183,7 @@ fn files_and_ports_are_named_with_remedies_that_work(t: &Test) {
              vmpl:   to allow it, add \"tcp:4002\" to `connect` in [net]\n"
         );
         assert!(output.err().ends_with(&expected), "{output:?}");
-        assert_eq!(output.ok(), out);
+        assert_eq!(output.expect_success(), out);
         let (files, ports) = (events(t, "file"), events(t, "net"));
         assert_eq!((files.len(), ports.len()), (1, 1));
         assert_eq!(files[0]["path"], data);
@@ -193,5 +193,5 @@ fn files_and_ports_are_named_with_remedies_that_work(t: &Test) {
     write_policy(&format!("'{data}'"), "'tcp:4002'");
     let output = run("");
     assert_eq!(output.err(), "");
-    assert_eq!(output.ok(), "secret\nok\nok\n");
+    assert_eq!(output.expect_success(), "secret\nok\nok\n");
 }

@@ -83,7 +83,7 @@ fn what_libc_merely_tries_earns_no_advice(t: &Test) {
     assert_eq!(BTreeSet::from_iter(found), wanted.into(), "{summary}");
 
     t.sh("vmpl policy learn -o new.toml --log log -- ./refused start-up")
-        .ok();
+        .expect_success();
     let learned = fs::read_to_string(t.dir().join("new.toml")).unwrap();
     assert!(learned.contains("connect = []"), "{learned}");
     let files = events(t, "file");
@@ -112,7 +112,7 @@ fn changing_attributes_takes_write(t: &Test) {
     }
     let command = "./refused chmod=data udp=4007";
     t.sh(format!("vmpl policy learn -o new.toml -- {command}"))
-        .ok();
+        .expect_success();
     let again = t.sh(format!("vmpl run -p new.toml -- {command}"));
     assert_eq!(again.exits(0).err(), "");
 }
@@ -179,7 +179,7 @@ fn watching_for_refusals_costs_other_calls_no_switch(t: &Test) {
         t.sh(format!(
             "TIMES=100 vmpl run -p {policy} {options} -- {command}"
         ))
-        .ok();
+        .expect_success();
         sample() - before
     };
     // Without their fast paths, these take 20,000 and over 4,000.
@@ -209,7 +209,9 @@ fn a_rule_that_leaves_another_way_is_pointed_out(t: &Test) {
         ("mkdirat", GAP),
         ("0x40000053", "x32 ABI\n"),
     ] {
-        let text = t.vmpl(["policy", "explain", "p.toml", call]).ok();
+        let text = t
+            .vmpl(["policy", "explain", "p.toml", call])
+            .expect_success();
         assert!(text.ends_with(end), "{text}");
     }
 }
@@ -233,7 +235,7 @@ fn a_flood_of_refusals_is_logged_whole(t: &Test) {
     // The proxy denies faster than anyone can write, and this reader starts late.
     write_rule(t, &["getppid"], DENY);
     t.compile("observed", Link::Static);
-    t.sh("vmpl run -p p.toml --log /dev/stdout -- ./observed flood 5000 varied | { sleep 3; cat >/tmp/late; }; mv /tmp/late log").ok();
+    t.sh("vmpl run -p p.toml --log /dev/stdout -- ./observed flood 5000 varied | { sleep 3; cat >/tmp/late; }; mv /tmp/late log").expect_success();
     assert_eq!(logged(t, "syscall"), (5000, 0));
 }
 
@@ -261,7 +263,7 @@ fn what_cannot_be_named_is_counted(t: &Test) {
         "{start} mkfifo go; {run} -- ./refused stopped=700 <>go &
         until grep -q stopped /proc/$!/status; do kill -0 $! || exit; done; echo >go; wait $!"
     ))
-    .ok();
+    .expect_success();
     assert_eq!(logged(t, "file"), (0, 700));
 }
 
@@ -272,7 +274,7 @@ fn a_reader_that_waits_for_the_program_does_not_hang_it(t: &Test) {
         vmpl run -p p.toml --log /dev/stdout -- sh -c \"exec ./observed flood 3000 varied 3>$end\" |
             { cat $end; rm $end; cat >$end; }
         mv $end log")
-        .ok();
+        .expect_success();
     // The shell makes the call once, too.
     let (kept, dropped) = logged(t, "syscall");
     assert!(dropped > 0 && kept + dropped == 3001, "{kept} + {dropped}");

@@ -63,7 +63,7 @@ fn a_trace_shows_signals_and_faults_and_the_program_sees_no_tracer(t: &Test) {
     let program = t.compile("observed", Link::Static);
     let output = t.sh("vmpl run --trace=trace -- ./observed stumble");
     assert_eq!(output.err(), "");
-    assert_eq!(output.ok(), "TracerPid:\t0\nok\n");
+    assert_eq!(output.expect_success(), "TracerPid:\t0\nok\n");
     let at = format!("at {}:0x", program.display());
     assert_shows(
         &fs::read_to_string(t.dir().join("trace")).unwrap(),
@@ -93,7 +93,7 @@ fn a_probe_is_hit_in_every_task_and_changes_nothing(t: &Test) {
             "vmpl run {options} --log log {probes} -- {command}"
         ));
         let shown = output.err();
-        assert_eq!(output.ok(), t.sh(command).ok());
+        assert_eq!(output.expect_success(), t.sh(command).expect_success());
         let registers = "\"thread\", 0x2, 0x3, 0x4, 0x5, 0xfffffffffffffffa)\n";
         assert_shows(&shown, &[&format!("] probe {probe}(0x"), registers]);
         assert_eq!(shown.lines().count(), 6, "{shown}");

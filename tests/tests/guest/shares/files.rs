@@ -100,7 +100,7 @@ fn a_caller_with_few_descriptors_and_other_groups_is_served(t: &Test) {
         Command::new("cp").arg("-r").arg(t.dist()).arg(path("dist")),
         b"",
     )
-    .ok();
+    .expect_success();
     fs::create_dir_all(path("work/team")).unwrap();
     fs::write(path("work/team/notes"), "ours").unwrap();
     for (name, mode) in [

@@ -79,7 +79,7 @@ fn locks_cross_a_share(t: &Test) {
     host.does("flock(rw('for ever'), LOCK_EX)");
     guest.does("until_waiting(child('flock(rw(\"for ever\"), LOCK_EX)')[0])");
     assert_eq!(guest.finish().0, Some(0));
-    t.sh("flock -n guests true").ok();
+    t.sh("flock -n guests true").expect_success();
 }
 
 fn one_side_excludes_the_other(holder: &mut Peer, other: &mut Peer) {
