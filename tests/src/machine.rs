@@ -29,6 +29,10 @@ const COMPLAINTS: &[&str] = &[
     "Kernel panic",
     "rcu: INFO:",
     "blocked for more than",
+    // A debug kernel's. Each report from lockdep or RCU has a rule of these above its title.
+    "] =====",
+    "DEBUG_LOCKS_WARN_ON",
+    "turning off the locking correctness validator",
 ];
 
 pub(crate) struct Machine {

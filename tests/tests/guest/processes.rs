@@ -41,8 +41,8 @@ fn state(pid: u32) -> Option<(char, u32)> {
     let stat = fs::read_to_string(format!("/proc/{pid}/stat")).ok()?;
     let mut fields = stat.rsplit_once(") ")?.1.split(' ');
     Some((
-        fields.next()?.parse().expect_success()?,
-        fields.next()?.parse().expect_success()?,
+        fields.next()?.parse().ok()?,
+        fields.next()?.parse().ok()?,
     ))
 }
 
