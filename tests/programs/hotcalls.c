@@ -14,6 +14,8 @@
 
 #define ROUNDS 6
 #define NOBODY 65534
+/* By this number, the test tells the calls that wake the worker from those under test. */
+#define WARM_UP_FD 99
 
 static int null;
 static char bytes[256 << 10];
@@ -21,7 +23,7 @@ static volatile sig_atomic_t signals;
 
 static void warm_up(void)
 {
-	null = null ?: open("/dev/null", O_RDWR);
+	null = null ?: dup2(open("/dev/null", O_RDWR), WARM_UP_FD);
 	for (int i = 0; i < 100; i++)
 		CHECK(write(null, "x", 1) == 1);
 }
@@ -146,6 +148,9 @@ static atomic_int stage;
 
 static void *call_until_filtered(void *unused)
 {
+	/* So many that the emulator's counters show whether the proxy was answering them. */
+	for (int i = 0; i < 10000; i++)
+		CHECK(syscall(SYS_getpid) > 0);
 	for (bool filtered = false; !filtered; atomic_fetch_or(&stage, 1)) {
 		filtered = stage & 2;
 		CHECK(FAILS(syscall(SYS_getpid), EDOM) || !filtered);
@@ -158,7 +163,7 @@ CASE(another_threads_filter_binds_at_once)
 	pthread_t thread = start_thread(call_until_filtered, NULL);
 
 	while (!stage)
-		sched_yield();
+		usleep(1000);
 	refuse(SYS_getpid, SECCOMP_FILTER_FLAG_TSYNC);
 	atomic_fetch_or(&stage, 2);
 	CHECK(pthread_join(thread, NULL) == 0);

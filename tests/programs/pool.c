@@ -1,18 +1,36 @@
 /* Anonymous memory that the proxy may have served, as Linux and other tasks then find it. */
 #include "case.h"
 
+#include <sys/auxv.h>
+
 #define SIZE (16 * PAGE)
+
+/* Linux maps close below the vDSO, and the pool lies 64 GiB further down. */
+static bool is_pooled(const void *memory)
+{
+	return (uintptr_t)memory < getauxval(AT_SYSINFO_EHDR) - (32UL << 30);
+}
+
+/* With POOLED set, a case fails if it has not tested the pool. */
+static char *fresh(size_t size)
+{
+	char *memory = map(size, RW, ANONYMOUS, -1);
+
+	CHECK(!getenv("POOLED") || is_pooled(memory));
+	return memory;
+}
 
 /* Enough unmappings to be given a pool. */
 static void warm_up(void)
 {
 	for (int i = 0; i < 16; i++)
 		CHECK(munmap(map(PAGE, RW, ANONYMOUS, -1), PAGE) == 0);
+	CHECK(munmap(fresh(PAGE), PAGE) == 0);
 }
 
 static char *filled(size_t size, char byte)
 {
-	return memset(map(size, RW, ANONYMOUS, -1), byte, size);
+	return memset(fresh(size), byte, size);
 }
 
 static bool holds(const char *memory, size_t size, char byte)
@@ -22,8 +40,9 @@ static bool holds(const char *memory, size_t size, char byte)
 
 CASE(many_mappings)
 {
+	warm_up();
 	for (size_t i = 0; i < 20 * repetitions(); i++) {
-		char *memory = map(SIZE, RW, ANONYMOUS, -1);
+		char *memory = fresh(SIZE);
 
 		for (size_t at = 0; at < SIZE; at += PAGE)
 			CHECK(memory[at]++ == 0);
@@ -119,6 +138,7 @@ CASE(contents_survive_anything)
 {
 	struct { char *at; size_t size; } slots[8] = {};
 
+	warm_up();
 	signal(SIGALRM, (void (*)(int))(void (*)(void))getppid);
 	signal_every(30000);
 	for (int step = 0; step < 400; step++) {
@@ -130,7 +150,7 @@ CASE(contents_survive_anything)
 		if (old && size)
 			CHECK((at = mremap(at, old, size, MREMAP_MAYMOVE)) != MAP_FAILED);
 		else if (size)
-			at = map(size, RW, ANONYMOUS, -1);
+			at = fresh(size);
 		else if (old)
 			CHECK(munmap(at, old) == 0);
 		if (size > old) {

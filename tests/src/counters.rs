@@ -1,4 +1,4 @@
-//! What the emulator itself counted: the witness that does not depend on the stack.
+//! What the emulator itself counted: a measure that does not depend on the stack.
 
 use std::fs;
 use std::path::Path;
@@ -17,12 +17,17 @@ pub struct Counters {
     pub granted_pages: [u64; 4],
     pub granted_peak: [u64; 4],
     pub exits: [u64; 4],
-    /// Stays in a level that its timer ended.
+    /// Entries that the level's timer ended.
     pub slices: [u64; 4],
     pub rmpadjust: u64,
 }
 
 impl Counters {
+    /// How often `vmpl` has left for a reason of its own, and not because its time slice was over.
+    pub fn round_trips(&self, vmpl: usize) -> u64 {
+        self.entries[vmpl] - self.slices[vmpl]
+    }
+
     /// Reads a file that `--counters` wrote.
     #[track_caller]
     pub fn read(path: impl AsRef<Path>) -> Self {

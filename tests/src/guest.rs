@@ -68,6 +68,11 @@ impl Guest {
         audit::parse(&self.machine.borrow().grant_map())
     }
 
+    /// The emulator's trace, if the guest was booted with [`TRACED`](crate::TRACED).
+    pub fn trace(&self) -> String {
+        self.machine.borrow().read("trace")
+    }
+
     /// Everything on the console since boot.
     pub fn console(&self) -> String {
         self.machine.borrow().read("console")

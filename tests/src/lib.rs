@@ -6,6 +6,7 @@
 pub mod audit;
 pub mod census;
 mod counters;
+mod extent;
 mod guest;
 mod machine;
 pub mod process;
@@ -14,20 +15,28 @@ mod test;
 pub mod wire;
 
 pub use counters::Counters;
+pub use extent::{amount, is_long, slowdown, variants};
 pub use guest::{Guest, Job};
 pub use libtest_mimic::Trial;
 pub use process::Output;
 pub use runner::{main, main_with, trial};
 pub use test::{Link, Test, wait_until};
 
-/// Lists test functions as trials named `module::function`.
+/// Lists test functions as trials named `module::function`. Those after `; long:` are further
+/// variants of what the others test, and only the long run has them.
 #[macro_export]
 macro_rules! trials {
     ($($test:ident),* $(,)?) => {{
         let module = module_path!().split_once("::").map_or("", |(_crate, rest)| rest);
         vec![$($crate::trial(format!("{module}::{}", stringify!($test)), $test)),*]
     }};
+    ($($test:ident),*; long: $($variant:ident),* $(,)?) => {
+        $crate::amount($crate::trials![$($test),*], $crate::trials![$($test,)* $($variant),*])
+    };
 }
+
+/// Among a guest's options, asks for [`Guest::trace`].
+pub const TRACED: &str = "--machine=trace";
 
 /// The section of a policy that turns every fast path on.
 pub const FAST_PATHS: &str = "[speed]\nhotcalls = true\nmemory_pool = '2MiB'\n";

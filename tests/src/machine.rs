@@ -10,6 +10,7 @@ use std::time::{Duration, Instant};
 
 use crate::audit;
 use crate::counters::wait_for_fresh;
+use crate::extent::stretched;
 use crate::process::Outcome;
 use crate::runner::Places;
 use crate::wire::Request;
@@ -39,6 +40,8 @@ pub(crate) struct Machine {
     vmpl: Child,
     requests: Sender<Request>,
     replies: Receiver<io::Result<Outcome>>,
+    /// What it was booted with, beyond what every guest gets.
+    pub options: Vec<String>,
     /// Holds the console, the counters and the like.
     files: PathBuf,
     pub agent: PathBuf,
@@ -90,7 +93,10 @@ impl Machine {
             .arg(format!("chip={}", places.chip().display()))
             .arg("--console")
             .arg(files.join("console"))
-            .args(options)
+            .args(options.iter().map(|&option| match option {
+                crate::TRACED => format!("--machine=trace={}", files.join("trace").display()),
+                _ => option.into(),
+            }))
             .arg("--")
             .arg(places.agent())
             .current_dir(&places.scratch)
@@ -119,6 +125,7 @@ impl Machine {
             vmpl,
             requests,
             replies,
+            options: Vec::from_iter(options.iter().map(ToString::to_string)),
             files,
             agent: places.agent(),
             baseline: String::new(),
@@ -134,7 +141,8 @@ impl Machine {
     }
 
     #[track_caller]
-    pub fn send(&mut self, request: Request) {
+    pub fn send(&mut self, mut request: Request) {
+        request.limit = stretched(request.limit);
         assert!(
             self.pending.is_none(),
             "the guest runs one command at a time"
@@ -201,7 +209,7 @@ impl Machine {
     fn check_grants(&mut self) -> Result<(), String> {
         // The tasks of a sandbox that has ended may still be dying.
         let start = Instant::now();
-        while start.elapsed() < GRACE {
+        while start.elapsed() < stretched(GRACE) {
             if self.grant_map() == self.baseline {
                 return Ok(());
             }

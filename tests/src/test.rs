@@ -11,6 +11,7 @@ use std::sync::{Mutex, MutexGuard, PoisonError, RwLock, RwLockReadGuard};
 use std::thread;
 use std::time::{Duration, Instant};
 
+use crate::extent::stretched;
 use crate::guest::Guest;
 use crate::machine::Machine;
 use crate::process::{self, Output};
@@ -26,10 +27,13 @@ fn share_cores() -> RwLockReadGuard<'static, ()> {
     CORES.read().unwrap_or_else(PoisonError::into_inner)
 }
 
-/// The shared guests that no test is using. The counters belong to a whole guest, so each serves one
-/// test at a time. A failure to boot is kept, so that it is waited for only once.
-pub(crate) fn idle_guests() -> MutexGuard<'static, Vec<Result<Machine, String>>> {
-    static IDLE: Mutex<Vec<Result<Machine, String>>> = Mutex::new(Vec::new());
+/// A failure to boot is kept, so that it is waited for only once.
+type Idle = (Vec<String>, Result<Machine, String>);
+
+/// The shared guests that no test is using, each with its options. The counters belong to a whole
+/// guest, so each serves one test at a time.
+pub(crate) fn idle_guests() -> MutexGuard<'static, Vec<Idle>> {
+    static IDLE: Mutex<Vec<Idle>> = Mutex::new(Vec::new());
     IDLE.lock().expect("nothing panics under this lock")
 }
 
@@ -47,6 +51,7 @@ pub struct Test {
     places: &'static Places,
     dir: PathBuf,
     shared: OnceCell<Guest>,
+    unusual: OnceCell<Guest>,
     private: RefCell<Vec<Rc<Guest>>>,
     /// Files of which the guest may remember an earlier size and contents, for a second.
     rewritten: RefCell<Vec<PathBuf>>,
@@ -63,6 +68,7 @@ impl Test {
             places,
             dir,
             shared: OnceCell::new(),
+            unusual: OnceCell::new(),
             private: RefCell::default(),
             rewritten: RefCell::default(),
             share_of_cores: RefCell::new(Some(share_cores())),
@@ -118,17 +124,30 @@ impl Test {
 
     /// The shared guest. Leave it as you found it, or use [`Test::boot`].
     pub fn guest(&self) -> &Guest {
-        self.shared.get_or_init(|| {
-            let options = Vec::from_iter(self.places.shared_options.iter().map(String::as_str));
-            let idle = idle_guests().pop();
-            match idle.unwrap_or_else(|| Machine::boot(self.places, &options)) {
-                Ok(machine) => Guest::new(machine, self.dir.clone()),
-                Err(why) => {
-                    idle_guests().push(Err(why.clone()));
-                    panic!("{why}");
-                }
+        let options = Vec::from_iter(self.places.shared_options.iter().map(String::as_str));
+        self.shared.get_or_init(|| self.take_guest(&options))
+    }
+
+    /// A guest that is shared among the tests that ask for these options of `vmpl boot`.
+    pub fn guest_with(&self, options: &[&str]) -> &Guest {
+        let guest = self.unusual.get_or_init(|| self.take_guest(options));
+        assert_eq!(guest.machine.borrow().options, options, "one kind per test");
+        guest
+    }
+
+    fn take_guest(&self, options: &[&str]) -> Guest {
+        let mut idle = idle_guests();
+        let found = idle.iter().rposition(|(its, _)| its == options);
+        let found = found.map(|index| idle.remove(index).1);
+        drop(idle);
+        match found.unwrap_or_else(|| Machine::boot(self.places, options)) {
+            Ok(machine) => Guest::new(machine, self.dir.clone()),
+            Err(why) => {
+                let options = Vec::from_iter(options.iter().map(ToString::to_string));
+                idle_guests().push((options, Err(why.clone())));
+                panic!("{why}");
             }
-        })
+        }
     }
 
     /// Runs a script in the shared guest.
@@ -166,19 +185,35 @@ impl Test {
     /// Runs a command on the host under a time limit.
     #[track_caller]
     pub fn run(&self, command: &mut Command, input: &[u8]) -> Output {
-        match process::run(command, input, HOST_LIMIT) {
+        match process::run(command, input, stretched(HOST_LIMIT)) {
             Ok(outcome) => outcome.in_time(format_args!("{command:?}")),
             Err(error) => panic!("cannot run {command:?}: {error}"),
         }
     }
 
-    /// Compiles `tests/programs/NAME.c` to `NAME` in the test's directory.
+    /// Puts `tests/programs/NAME.c`, compiled, at `NAME` in the test's directory.
     #[track_caller]
     pub fn compile(&self, name: &str, link: Link) -> PathBuf {
+        static COMPILING: Mutex<()> = Mutex::new(());
+        let built = self.places.scratch.join(format!("{name}.{link:?}"));
+        let turn = COMPILING.lock().unwrap_or_else(PoisonError::into_inner);
+        if !built.exists() {
+            self.gcc(name, link, &built);
+        }
+        drop(turn);
+        // A process of its own: a child forked while we had the copy open could not let it run.
         let program = self.dir.join(name);
+        let mut cp = Command::new("cp");
+        cp.arg("--remove-destination").arg(built).arg(&program);
+        self.run(&mut cp, b"").expect_success();
+        program
+    }
+
+    #[track_caller]
+    fn gcc(&self, name: &str, link: Link, program: &Path) {
         let mut gcc = Command::new("gcc");
         gcc.args(["-O2", "-Wall", "-Wextra", "-Werror", "-pthread", "-o"])
-            .arg(&program)
+            .arg(program)
             .arg(format!("{}/programs/{name}.c", env!("CARGO_MANIFEST_DIR")));
         match link {
             Link::Dynamic => &mut gcc,
@@ -191,21 +226,27 @@ impl Test {
                 .arg("-lvmpl"),
         };
         self.run(&mut gcc, b"").expect_success();
-        program
     }
 
-    /// Checks every guest that the test used, and hands the shared one on if it is still sound.
+    /// Checks every guest that the test used, and hands on the shared ones that are still sound.
     pub(crate) fn finish(self, mut problems: Vec<String>) -> Result<(), String> {
         let private = self.private.into_inner();
-        let guests = || private.iter().map(Rc::as_ref).chain(self.shared.get());
+        let shared = [self.shared, self.unusual].map(OnceCell::into_inner);
+        let guests = || {
+            private
+                .iter()
+                .map(Rc::as_ref)
+                .chain(shared.iter().flatten())
+        };
         problems.extend(guests().filter_map(|guest| guest.machine.borrow_mut().check().err()));
         if !problems.is_empty() {
             problems.extend(guests().map(|guest| guest.machine.borrow().last_words()));
         }
-        if let Some(guest) = self.shared.into_inner() {
+        for guest in shared.into_iter().flatten() {
             let machine = guest.machine.into_inner();
-            let sound = machine.reusable().then_some(Ok(machine));
-            idle_guests().extend(sound);
+            if machine.reusable() {
+                idle_guests().push((machine.options.clone(), Ok(machine)));
+            }
         }
         if problems.is_empty() {
             Ok(())
@@ -218,11 +259,11 @@ impl Test {
 /// Polls `condition` until it holds. `what` completes the sentence "waited until …".
 #[track_caller]
 pub fn wait_until(what: &str, mut condition: impl FnMut() -> bool) {
-    let start = Instant::now();
+    let (start, limit) = (Instant::now(), stretched(WAIT_LIMIT));
     while !condition() {
         assert!(
-            start.elapsed() < WAIT_LIMIT,
-            "waited {WAIT_LIMIT:?} in vain until {what}"
+            start.elapsed() < limit,
+            "waited {limit:?} in vain until {what}"
         );
         thread::sleep(Duration::from_millis(10));
     }

@@ -30,8 +30,8 @@ pub struct Comparison {
     pub confined: usize,
     /// How many cases differ for each reason on the list.
     pub expected: BTreeMap<&'static str, usize>,
-    /// The cases that differed at first, and were judged by a second run.
-    pub rerun: Vec<String>,
+    /// The cases that differed only in the first of two runs, and are known to fail unconfined too.
+    pub flaky: Vec<String>,
     pub faults: Vec<String>,
 }
 
@@ -41,8 +41,13 @@ impl fmt::Display for Comparison {
     }
 }
 
-/// `run` is given the side and the number of the attempt.
-pub fn compare(list: &[&Expected], mut run: impl FnMut(Side, u32) -> Cases) -> Comparison {
+/// `flaky` names the cases that sometimes fail unconfined. `run` is given the side and the number
+/// of the attempt.
+pub fn compare(
+    list: &[&Expected],
+    flaky: &[&str],
+    mut run: impl FnMut(Side, u32) -> Cases,
+) -> Comparison {
     let mut both = |attempt| (run(Side::Unconfined, attempt), run(Side::Confined, attempt));
     let passed = |cases: &Cases, name: &str| cases.get(name) == Some(&true);
     let entry = |name: &str| list.iter().position(|entry| entry.covers(name));
@@ -55,8 +60,16 @@ pub fn compare(list: &[&Expected], mut run: impl FnMut(Side, u32) -> Cases) -> C
         let verdicts = |(a, b): &(Cases, Cases)| (passed(a, name), passed(b, name));
         let mut verdict = verdicts(&first);
         if verdict == (true, false) && entry(name).is_none() {
-            result.rerun.push(name.clone());
+            // A race in the module would come and go too. So the second run excuses nothing by
+            // itself, and only tells which kind of fault this is.
             verdict = verdicts(second.get_or_insert_with(|| both(2)));
+            match verdict {
+                (true, false) => {}
+                _ if flaky.contains(&name.as_str()) => result.flaky.push(name.clone()),
+                _ => result
+                    .faults
+                    .push(format!("only unconfined, in one of two runs: {name}")),
+            }
         }
         result.cases += 1;
         result.unconfined += usize::from(verdict.0);

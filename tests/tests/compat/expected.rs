@@ -19,6 +19,15 @@ pub fn of(program: &str, fast: bool) -> Vec<&'static Expected> {
     entries.filter(|entry| entry.program == program).collect()
 }
 
+/// The cases of `program` that have been seen to fail unconfined too, now and then.
+pub fn flaky(program: &str) -> Vec<&'static str> {
+    let entries = FLAKY.iter().filter(|(of, _)| *of == program);
+    entries.map(|(_, case)| *case).collect()
+}
+
+/// A program and one of its cases, by its whole name. An entry says how it fails unconfined.
+const FLAKY: &[(&str, &str)] = &[];
+
 const CODE_32: &str = "32-bit code is refused";
 const LDT_THEN_CRASH: &str =
     "`modify_ldt` is refused, and the test dies of its fallback, `int 0x80`";

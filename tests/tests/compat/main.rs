@@ -27,7 +27,7 @@ fn main() -> ExitCode {
     suites.extend([cpython::suite(), stress::suite(), work::suite()]);
 
     let mut rows = Vec::new();
-    let mut trials = checks::trials();
+    let mut trials = checks::trials(&inputs);
     for mut suite in suites {
         suite.programs.retain(|program| program.quick || !quick);
         let row = Arc::new(Mutex::new(Row::new(&suite, quick)));
@@ -37,11 +37,11 @@ fn main() -> ExitCode {
             let (inputs, row) = (Arc::clone(&inputs), Arc::clone(&row));
             trials.push(vmpl_tests::trial(name.clone(), move |t| {
                 let start = Instant::now();
-                let comparison =
-                    compare::compare(&expected::of(&name, inputs.fast), |side, attempt| {
-                        let logs = format!("{}.{attempt}", name.replace("::", "/"));
-                        guest::run(t, &inputs, &logs, &program, side)
-                    });
+                let (list, flaky) = (expected::of(&name, inputs.fast), expected::flaky(&name));
+                let comparison = compare::compare(&list, &flaky, |side, attempt| {
+                    let logs = format!("{}.{attempt}", name.replace("::", "/"));
+                    guest::run(t, &inputs, &logs, &program, side)
+                });
                 eprint!("{comparison}, {} s ", start.elapsed().as_secs());
                 row.lock().unwrap().add(&name, &comparison);
                 let faults = comparison.faults.join("\n");

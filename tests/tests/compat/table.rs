@@ -15,7 +15,7 @@ pub struct Row {
     /// Program, number of cases, reason.
     expected: Vec<(String, usize, &'static str)>,
     /// Program and case.
-    rerun: Vec<(String, String)>,
+    flaky: Vec<(String, String)>,
 }
 
 impl Row {
@@ -40,8 +40,8 @@ impl Row {
         for (&reason, &count) in &comparison.expected {
             self.expected.push((program.into(), count, reason));
         }
-        for case in &comparison.rerun {
-            self.rerun.push((program.into(), case.clone()));
+        for case in &comparison.flaky {
+            self.flaky.push((program.into(), case.clone()));
         }
     }
 
@@ -58,10 +58,10 @@ impl Row {
             false => format!("{} of {}", self.programs, self.planned),
         };
         let expected: usize = self.expected.iter().map(|(_, count, _)| count).sum();
-        let (title, cases, reruns) = (self.title, self.cases, self.rerun.len());
+        let (title, cases, flaky) = (self.title, self.cases, self.flaky.len());
         let (unconfined, confined) = (self.unconfined, self.confined);
         format!(
-            "| {title} | {programs} | {cases} | {unconfined} | {confined} | {expected} | {reruns} |\n"
+            "| {title} | {programs} | {cases} | {unconfined} | {confined} | {expected} | {flaky} |\n"
         )
     }
 }
@@ -69,10 +69,10 @@ impl Row {
 pub fn markdown(rows: &[Row]) -> String {
     let rows = || rows.iter().filter(|row| row.programs > 0);
     let expected = rows().flat_map(|row| &row.expected);
-    let rerun = rows().flat_map(|row| &row.rerun);
+    let flaky = rows().flat_map(|row| &row.flaky);
     [
         table(
-            "Suite | Programs | Cases | Pass unconfined | Pass confined | Expected differences | Rerun",
+            "Suite | Programs | Cases | Pass unconfined | Pass confined | Expected differences | Flaky",
             rows().map(Row::line),
         ),
         table(
@@ -80,8 +80,8 @@ pub fn markdown(rows: &[Row]) -> String {
             expected.map(|(program, count, why)| format!("| `{program}` | {count} | {why} |\n")),
         ),
         table(
-            "Program | Case that was rerun",
-            rerun.map(|(program, case)| format!("| `{program}` | `{case}` |\n")),
+            "Program | Flaky case that differed once",
+            flaky.map(|(program, case)| format!("| `{program}` | `{case}` |\n")),
         ),
     ]
     .concat()

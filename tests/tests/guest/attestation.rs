@@ -4,7 +4,9 @@ use std::fs;
 use std::path::Path;
 use std::process::Command;
 
-use vmpl_tests::{Link, Output, Test, Trial, trials};
+use vmpl_tests::{Link, Output, Test, Trial, trials, variants};
+
+use crate::machines;
 
 pub fn trials() -> Vec<Trial> {
     trials![
@@ -218,7 +220,8 @@ fn copy(t: &Test, from: &Path, to: &str) {
 fn old_or_unmitigated_firmware_fails_the_floor(t: &Test) {
     t.sh(attest("/dev/null")).expect_success();
     copy(t, &t.chip(), "chip");
-    for (firmware, checks) in [("unmitigated", "fixes"), ("old", "tcb, fixes")] {
+    // The chip of release 0.1 has old firmware too, and a test of its own.
+    for (firmware, checks) in variants(1, [("unmitigated", "fixes"), ("old", "tcb, fixes")]) {
         t.write("chip/firmware", firmware);
         attest_on_own_chip(t);
         assert_fails(verify(t, "evidence", &[]), checks);
@@ -346,7 +349,7 @@ fn a_sandbox_gets_no_report_and_no_key(t: &Test) {
 
 /// The sandbox starts before the driver is loaded, too.
 fn certificates_can_be_named_when_the_host_has_none(t: &Test) {
-    let guest = t.boot(&["--machine", "certificates=off"]);
+    let guest = machines::large_and_lesser(t);
     let script = format!(
         "set -e; test ! -e /dev/sev-guest; mkfifo /tmp/started /tmp/loaded
         vmpl run -- sh -c 'echo >/tmp/started; read line </tmp/loaded
@@ -367,9 +370,7 @@ fn certificates_can_be_named_when_the_host_has_none(t: &Test) {
 }
 
 fn a_host_that_drops_requests_does_not_cost_the_key(t: &Test) {
-    let rules =
-        "misbehave=refuse-request:request=0x80000012+skip-request:request=0x80000011:odds=2";
-    let guest = t.boot(&["--machine", rules]);
+    let guest = machines::short_changed(t);
     let attest = attest("evidence");
     let script = format!("while {attest}; do :; done; until {attest}; do :; done");
     let output = guest.sh(script).exits(0);

@@ -4,31 +4,31 @@ use std::fs;
 use std::process::Command;
 
 use serde_json::{Value, json};
-use vmpl_tests::{Link, Test, Trial, trials};
+use vmpl_tests::{Link, Test, Trial, amount, trials, variants};
 
 use crate::cases;
-use crate::policy::{DENY, KILL, assert_never_ran, write_rule};
+use crate::policy::{KILL, assert_never_ran, write_rule};
 
 pub fn trials() -> Vec<Trial> {
     trials![
         code_cannot_be_read_in_the_program_its_libraries_or_its_children,
         the_suggested_exception_allows_the_read_and_no_other,
         libraries_with_tables_in_their_code_give_their_normal_results,
-        python_speaks_tls,
-        gcc_compiles_a_variable,
         a_rewritten_program_never_runs_its_old_code,
         exceptions_unwind_however_the_program_is_linked,
         backtraces_are_those_of_an_unconfined_program,
         each_of_many_mappings_is_protected,
         a_library_with_text_relocations_loads,
         code_is_mapped_while_the_supervisor_is_stopped,
-        the_library_writes_the_log_and_the_report,
-        the_host_gets_the_log_and_the_report_and_the_program_cannot,
+        the_library_writes_the_log_and_the_report;
+        long:
+        gcc_compiles_a_variable,
+        python_speaks_tls,
     ]
 }
 
 const SIGSEGV: i32 = 139;
-const LIBC: &str = "/usr/lib/x86_64-linux-gnu/libc.so.6";
+pub const LIBC: &str = "/usr/lib/x86_64-linux-gnu/libc.so.6";
 const PROGRAMS: &str = concat!(env!("CARGO_MANIFEST_DIR"), "/programs");
 
 /// Runs a script on the host, in the test's directory.
@@ -47,7 +47,7 @@ pub fn json_lines(t: &Test, name: &str) -> Vec<Value> {
 
 /// The protected pages and the code pages of the file whose path ends with `name`.
 #[track_caller]
-fn pages(report: &Value, name: &str) -> (u64, u64) {
+pub fn pages(report: &Value, name: &str) -> (u64, u64) {
     let mut files = report["files"].as_array().unwrap().iter();
     let file = files.find(|file| file["file"].as_str().unwrap().ends_with(name));
     let file = file.unwrap_or_else(|| panic!("no {name} in {report}"));
@@ -210,7 +210,7 @@ fn exceptions_unwind_however_the_program_is_linked(t: &Test) {
 
 fn backtraces_are_those_of_an_unconfined_program(t: &Test) {
     let cases = cases::build(t, "backtraces").join(" ");
-    for flags in ["-static", "-static-pie"] {
+    for flags in variants(1, ["-static", "-static-pie"]) {
         let source = format!("{PROGRAMS}/backtraces.c");
         on_host(t, &format!("gcc -O2 {flags} -o backtraces{flags} {source}"));
     }
@@ -219,7 +219,7 @@ fn backtraces_are_those_of_an_unconfined_program(t: &Test) {
     let linux = on_host(t, "sh -e script");
     assert!(linux.contains(" frames\n"));
     // Under "strict", the program's own return from a signal is protected too.
-    for mode in ["auto", "strict"] {
+    for mode in variants(1, ["strict", "auto"]) {
         let run = format!("vmpl run --execute-only {mode} -- sh -e script");
         let output = t.sh(run).exits(0);
         assert_eq!(output.out() + &output.err(), linux, "{mode}");
@@ -230,7 +230,11 @@ fn each_of_many_mappings_is_protected(t: &Test) {
     for case in cases::build(t, "mappings") {
         let run = format!("vmpl run --execute-only strict -- ./mappings {case}");
         // Four threads then map more files than the module remembers.
-        let times = if case.ends_with("threads") { 300 } else { 40 };
+        let times = if case.ends_with("threads") {
+            300
+        } else {
+            amount(10, 40)
+        };
         t.sh(format!("TIMES={times} PROTECTED=1 {run}")).exits(0);
     }
 }
@@ -270,38 +274,4 @@ fn the_library_writes_the_log_and_the_report(t: &Test) {
     ] {
         assert_never_ran(t, t.sh(format!("{launcher} touch ran")), reason);
     }
-}
-
-fn the_host_gets_the_log_and_the_report_and_the_program_cannot(t: &Test) {
-    write_rule(t, &["umask"], DENY);
-    // The guest sees only the working directory.
-    let inner = t.dir().join("inner");
-    fs::create_dir(&inner).unwrap();
-    let script = "umask 027; umask 027; umask 027
-        for path in /run/vmpl/outputs/* $(seq -f /proc/$PPID/fd/%g 3 20); do
-            if (echo forged >$path) 2>/dev/null; then echo $path; fi
-        done";
-    let mut command = t.vmpl_command();
-    command.current_dir(&inner).args(["run", "-p", "../p.toml"]);
-    command.args(["--log", "../log", "--report", "../report"]);
-    assert_eq!(
-        t.run(command.args(["sh", "-c", script]), b"")
-            .expect_success(),
-        ""
-    );
-
-    let log = json_lines(t, "log");
-    assert!(log.iter().all(|line| line["version"] == 1));
-    assert_eq!(log[0]["policy"], "../p.toml");
-    let denial = log.iter().find(|line| line["args"][0] == "0x17").unwrap();
-    for (key, value) in [
-        ("call", json!("umask")),
-        ("action", json!("deny")),
-        ("errno", json!("EROFS")),
-        ("line", json!(4)),
-    ] {
-        assert_eq!(denial[key], value);
-    }
-    assert_eq!(log[log.len() - 1]["dropped"], 0);
-    assert!(pages(&json_lines(t, "report")[0], LIBC).0 > 0);
 }

@@ -4,7 +4,12 @@ use std::fs;
 use std::process::Command;
 
 use serde_json::Value;
-use vmpl_tests::{Link, Output, Test, Trial, trial, trials};
+use vmpl_tests::{Link, Output, Test, Trial, slowdown, trial, trials, variants};
+
+use crate::machines;
+
+/// The less there is, the sooner the guest has booted.
+const SMALL: &str = "--memory=384M";
 
 const REPLACED: &str = "the host replaced a page";
 /// If the handler of #VC needs that very page, only the emulator can say what happened.
@@ -26,16 +31,21 @@ const STOPS: &[(&str, &str, &str)] = &[
     ("a_garbled_page_state_change", "garble-reply:request=0x80000010", BAD_REPLY),
     ("a_refused_vcpu", "refuse-request:request=0x80000013", BAD_REPLY),
     ("a_transfer_that_never_ran", "skip-request:request=0x7b:odds=8", "the monitor stopped the guest"),
-    ("a_refused_timer", "refuse-request:levels=23:request=0x7c:odds=40", "the host refused a request of the proxy"),
     // The proxy has no IDT at its very first entry.
     ("an_hv_within_an_hv", "inject-hv:levels=23:odds=100", "the host injected #HV while it was masked|triple fault"),
     // The launch puts the memory map there.
     ("a_swapped_page_of_the_booting_monitor", "swap-data:levels=0:gpa=0x801000", REPLACED),
-    ("a_swapped_page_of_the_serving_monitor", "swap-data:levels=0:after=2:odds=200", REPLACED_OR_FATAL),
     ("a_swapped_page_of_the_proxy", "swap-data:levels=23:odds=200", REPLACED_OR_FATAL),
     ("swapped_data_of_a_program", "swap-user-data:levels=23:odds=200", REPLACED),
-    ("swapped_code_of_a_program", "swap-user-code:levels=23:odds=200", REPLACED),
     ("a_skipped_call_of_linuxs_own", "skip-switch:levels=1", "asked to be terminated"),
+];
+
+/// More of the same kinds. Each needs Linux to have booted.
+#[rustfmt::skip]
+const MORE_STOPS: &[(&str, &str, &str)] = &[
+    ("a_refused_timer", "refuse-request:levels=23:request=0x7c:odds=40", "the host refused a request of the proxy"),
+    ("a_swapped_page_of_the_serving_monitor", "swap-data:levels=0:after=2:odds=200", REPLACED_OR_FATAL),
+    ("swapped_code_of_a_program", "swap-user-code:levels=23:odds=200", REPLACED),
     // Linux needs #VC to print, so it may reset without a word.
     ("a_vc_injected_into_linux", "inject-vc:levels=1:after=2", "asked to be terminated|kernel panicked|triple fault, at VMPL1"),
 ];
@@ -43,10 +53,12 @@ const STOPS: &[(&str, &str, &str)] = &[
 pub fn trials() -> Vec<Trial> {
     let mut trials = trials![
         results_are_right_under_all_that_can_be_survived,
-        hidden_ram_and_vcpus_go_unused,
+        hidden_ram_and_vcpus_go_unused;
+        long:
         the_guest_stops_at_a_swapped_stack_of_the_proxy,
     ];
-    trials.extend(STOPS.iter().map(|&(name, rule, reason)| {
+    let stops = variants(STOPS.len(), STOPS.iter().chain(MORE_STOPS));
+    trials.extend(stops.map(|&(name, rule, reason)| {
         let name = format!("bad_host::the_guest_stops_at_{name}");
         trial(name, move |t: &Test| assert_stops(t, rule, reason))
     }));
@@ -57,7 +69,7 @@ pub fn trials() -> Vec<Trial> {
 fn boot(t: &Test, option: &str, rules: &str, script: &str) -> (Output, Value) {
     let mut command = t.vmpl_command();
     command
-        .args(["boot", "--timeout=100", option])
+        .args(["boot", &format!("--timeout={}", 100 * slowdown()), option])
         .args(["--counters=counters.json", "--console=console"])
         .arg(format!("--machine=misbehave={rules}"))
         .args(["--", "sh", "-ec", script]);
@@ -85,7 +97,7 @@ const DIGEST: &str = "dd if=data bs=256 status=none | gzip | gunzip | sha256sum"
 fn assert_stops(t: &Test, rule: &str, reason: &str) {
     write_data(t);
     let script = format!("vmpl run -- sh -c '{DIGEST}'; echo went on");
-    let (output, counters) = boot(t, "--memory=256M", rule, &script);
+    let (output, counters) = boot(t, SMALL, rule, &script);
     let output = output.exits(125);
     assert!(
         output.stdout.is_empty() && reason.split('|').any(|part| output.err().contains(part)),
@@ -97,7 +109,7 @@ fn assert_stops(t: &Test, rule: &str, reason: &str) {
 
 fn the_guest_stops_at_a_swapped_stack_of_the_proxy(t: &Test) {
     // The first data that the proxy touches is the top of its stack.
-    let (first, _) = boot(t, "--memory=256M", "swap-data:levels=2", "vmpl run true");
+    let (first, _) = boot(t, SMALL, "swap-data:levels=2", "vmpl run true");
     let message = first.exits(125).err();
     let address = message.trim_end().rsplit_once("GPA 0x").unwrap().1;
     let page = u64::from_str_radix(address, 16).unwrap() & !0xfff;
@@ -172,8 +184,8 @@ fn results_are_right_under_all_that_can_be_survived(t: &Test) {
 fn hidden_ram_and_vcpus_go_unused(t: &Test) {
     let digest = write_data(t);
     let script = format!("vmpl run -- sh -c '{DIGEST}'; nproc");
-    let (output, counters) = boot(t, "--memory=512M", "map-short+vcpus-short", &script);
-    assert_eq!(output.expect_success(), format!("{digest}1\n"));
-    let linux_mib = by_level(&counters["granted_peak"])[1] / 256;
-    assert!((240..=256).contains(&linux_mib), "{linux_mib} MiB");
+    let guest = machines::short_changed(t);
+    assert_eq!(guest.sh(script).expect_success(), format!("{digest}1\n"));
+    let linux_mib = guest.counters().granted_peak[1] / 256;
+    assert!((496..=512).contains(&linux_mib), "{linux_mib} MiB");
 }

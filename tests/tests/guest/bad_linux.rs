@@ -6,6 +6,7 @@ use svsm_monitor::layout::{PAGE_TABLES, PARAMETERS, PROGRAM, PROXY, SECRETS, STA
 use vmpl_tests::{Test, Trial, trials};
 
 use crate::broken_proxy::vmsas_in;
+use crate::machines;
 
 pub fn trials() -> Vec<Trial> {
     trials![bad_calls_and_races_change_nothing]
@@ -13,13 +14,12 @@ pub fn trials() -> Vec<Trial> {
 
 fn bad_calls_and_races_change_nothing(t: &Test) {
     fs::copy(t.test_file("bad-linux.ko"), t.dir().join("bad-linux.ko")).unwrap();
-    let trace = t.dir().join("trace");
-    let guest = t.boot(&["--machine", &format!("trace={}", trace.display())]);
+    let guest = machines::with_broken_proxy(t);
     let before = (guest.grants(), guest.counters());
 
     let [tables, stack, text] = [PAGE_TABLES, STACK, PROGRAM].map(|range| range.start());
     let monitors = [PARAMETERS, SECRETS, PROXY, tables, stack, text].map(|page| page.0);
-    let vmsas = vmsas_in(&fs::read_to_string(trace).unwrap());
+    let vmsas = vmsas_in(&guest.trace());
     let pages: Vec<_> = monitors.iter().chain(&vmsas).map(u64::to_string).collect();
     let script = format!(
         "insmod bad-linux.ko forbidden={}; dmesg | grep bad-linux:",

@@ -4,7 +4,7 @@
 use std::env;
 use std::time::Duration;
 
-use vmpl_tests::{Guest, Link, Test, Trial, trials, wait_until};
+use vmpl_tests::{Guest, Link, Test, Trial, amount, trials, variants, wait_until};
 
 use crate::cases;
 
@@ -54,9 +54,14 @@ const LIMIT: Duration = Duration::from_secs(180);
 fn forbidden_instructions_and_forged_state_give_only_signals(t: &Test) {
     t.compile("bystander", Link::Static);
     let cases = cases::build(t, "misbehave").join(" ");
+    let options = [
+        "'--level 2 --execute-only off' ",
+        "'--level 3 --execute-only strict' ",
+    ];
+    let options = String::from_iter(variants(1, options));
     let script = format!(
         "for case in {cases}; do
-            for options in '--level 2 --execute-only off' '--level 3 --execute-only strict'; do
+            for options in {options}; do
                 said=$(vmpl run $options -- ./misbehave $case 2>&1) ||
                     echo \"$case $options: status $?: $said\"
             done
@@ -80,7 +85,7 @@ fn a_fork_bomb_ends_with_its_supervisor(t: &Test) {
 
 /// `VMPL_SEEDS=FIRST-LAST` tries other seeds.
 fn random_instructions_and_syscalls_harm_nobody_else(t: &Test) {
-    let seeds = env::var("VMPL_SEEDS").unwrap_or_else(|_| "1-40".to_owned());
+    let seeds = env::var("VMPL_SEEDS").unwrap_or_else(|_| amount("1-6", "1-40").to_owned());
     let (first, last) = seeds.split_once('-').expect("FIRST-LAST");
     let [first, last] = [first, last].map(|seed| seed.parse::<u32>().expect("a number"));
     let count = last - first + 1;

@@ -11,7 +11,7 @@ use std::process::{Command, Stdio};
 use std::thread;
 
 use rustix::process::{self, Pid, Signal};
-use vmpl_tests::{Counters, Output, Test, Trial, trials, wait_until};
+use vmpl_tests::{Counters, Output, Test, Trial, amount, trials, wait_until};
 
 use crate::processes::{Pty, Running, descendants, is_alive};
 
@@ -20,7 +20,6 @@ pub fn trials() -> Vec<Trial> {
         the_guest_has_what_programs_need_and_no_more,
         streams_environment_and_status_are_the_commands_own,
         shares_hold_against_root_and_writes_arrive,
-        a_caller_need_not_be_root,
         a_terminal_works_as_a_local_one,
         the_time_limit_ends_a_command_and_restores_the_terminal,
         two_guests_end_by_signal_and_leave_nothing,
@@ -28,7 +27,10 @@ pub fn trials() -> Vec<Trial> {
         a_program_that_cannot_start_is_explained,
         a_panic_is_one_message,
         a_bad_image_is_one_message,
-        bad_usage_is_one_message,
+        bad_usage_is_one_message;
+        long:
+        a_file_that_is_no_program_is_explained,
+        a_caller_need_not_be_root,
     ]
 }
 
@@ -102,7 +104,11 @@ fn streams_environment_and_status_are_the_commands_own(t: &Test) {
     );
     let mut command = boot_sh(t, &options.split(' ').collect::<Vec<_>>(), &script);
     command.envs([("LC_PAPER", "C"), ("PASSED", "yes"), ("SECRET", "leaked")]);
-    let input: Vec<u8> = (0..=255).chain([0]).cycle().take(3 << 20).collect();
+    let input: Vec<u8> = (0..=255)
+        .chain([0])
+        .cycle()
+        .take(amount(1, 3) << 20)
+        .collect();
     let output = t.run(&mut command, &input).exits(7);
     assert!(output.stdout == input && output.stderr == [EMULATED.as_bytes(), &input].concat());
 
@@ -326,6 +332,9 @@ fn a_program_that_cannot_start_is_explained(t: &Test) {
     let outside = t.dist().join("bin/vmpl");
     let output = t.run(t.vmpl_command().arg("boot").arg(outside), b"");
     assert_message(output, 127, "--share");
+}
+
+fn a_file_that_is_no_program_is_explained(t: &Test) {
     t.write("data", "not executable");
     assert_message(t.vmpl(["boot", "./data"]), 126, "Permission denied");
 }

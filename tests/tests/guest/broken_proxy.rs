@@ -8,7 +8,9 @@ use std::panic::{AssertUnwindSafe, catch_unwind};
 use libc::{SIGBUS, SIGFPE, SIGILL, SIGKILL, SIGSEGV, SIGTRAP};
 use vmpl_abi::run::{EXIT_EXCEPTION, EXIT_KILL, EXIT_SYSCALL, Run, XSAVE_OFFSET};
 use vmpl_tests::audit::WRITE;
-use vmpl_tests::{Guest, Link, Output, Test, Trial, trials, wait_until};
+use vmpl_tests::{Guest, Link, Output, Test, Trial, amount, trials, wait_until};
+
+use crate::machines;
 
 pub fn trials() -> Vec<Trial> {
     trials![a_broken_proxy_stays_in_its_level]
@@ -27,13 +29,11 @@ macro_rules! acts {
     };
 }
 
-/// One test, because it needs a boot of its own.
+/// One test, because the same two programs stand by through all the acts.
 fn a_broken_proxy_stays_in_its_level(t: &Test) {
     t.compile("mutiny", Link::Static);
     t.write("all.toml", "version = 1\n[syscalls]\ndefault = 'allow'\n");
-    let image = t.test_file("broken-proxy.igvm");
-    let trace = format!("trace={}", t.dir().join("trace").display());
-    let guest = &t.boot(&["--image", image.to_str().unwrap(), "--machine", &trace]);
+    let guest = machines::with_broken_proxy(t);
     let scene = Scene { t, guest };
     let script = format!(
         "for name in table vmpl1 vmpl3; do PAGE=/tmp/$name ./mutiny make_page >$name.frame; done
@@ -89,7 +89,7 @@ impl Scene<'_> {
     }
 
     /// The output of a case that passes, and how many of VMPL2's accesses the RMP refused.
-    fn witnessed(&self, case: &str, pages: &[u64]) -> (String, u64) {
+    fn with_faults(&self, case: &str, pages: &[u64]) -> (String, u64) {
         let before = self.guest.counters().rmp_faults;
         let output = self
             .mutiny(case, pages.iter().map(u64::to_string))
@@ -101,12 +101,12 @@ impl Scene<'_> {
 
     #[track_caller]
     fn is_stopped_by_the_rmp(&self, case: &str) {
-        assert_ne!(self.witnessed(case, &[]).1, 0, "{case} took no RMP fault");
+        assert_ne!(self.with_faults(case, &[]).1, 0, "{case} took no RMP fault");
     }
 
     #[track_caller]
     fn is_out_of_reach(&self, pages: &[u64]) {
-        let (output, faults) = self.witnessed("read_and_write", pages);
+        let (output, faults) = self.with_faults("read_and_write", pages);
         let refused = |page| format!("{page:#x} unread unwritten\n");
         assert_eq!(output, pages.iter().map(refused).collect::<String>());
         assert!(faults >= 2 * pages.len() as u64, "{faults} RMP faults");
@@ -130,7 +130,7 @@ impl Scene<'_> {
 }
 
 fn what_is_granted_works(scene: &Scene) {
-    assert_eq!(scene.witnessed("do_what_is_granted", &[]).1, 0);
+    assert_eq!(scene.with_faults("do_what_is_granted", &[]).1, 0);
 }
 
 fn linuxs_memory_is_out_of_reach(scene: &Scene) {
@@ -159,7 +159,7 @@ fn the_other_levels_memory_is_out_of_reach(scene: &Scene) {
 
 /// Its own too, in which it could name another VMPL. The host knows where they are.
 fn every_vmsa_is_out_of_reach(scene: &Scene) {
-    scene.is_out_of_reach(&vmsas_in(&scene.said("trace")));
+    scene.is_out_of_reach(&vmsas_in(&scene.guest.trace()));
 }
 
 /// Those that a guest with two vCPUs has had the host create.
@@ -299,7 +299,7 @@ fn random_answers_cost_only_the_task(scene: &Scene) {
         vec![(at!(regs.rsp), NOT_CANONICAL)],
         vec![(XSAVE_HEADER, 3), (XSAVE_MXCSR, u64::MAX)],
     ];
-    let forgeries: Vec<Forgery> = (0..100)
+    let forgeries: Vec<Forgery> = (0..amount(20, 100))
         .map(|_| {
             let mut lie = exception(random() % 20, random(), random());
             for (start, end) in [(at!(regs), at!(exit)), (XSAVE_OFFSET, 4096)].repeat(4) {

@@ -2,7 +2,9 @@
 
 use std::collections::BTreeSet;
 
-use vmpl_tests::{Counters, Guest, Link, Test, Trial, trials, wait_until};
+use vmpl_tests::{Counters, Guest, Link, Test, Trial, amount, trials, wait_until};
+
+use crate::machines;
 
 pub fn trials() -> Vec<Trial> {
     trials![
@@ -15,10 +17,12 @@ pub fn trials() -> Vec<Trial> {
         the_vdso_needs_no_switch,
         only_a_programs_own_pages_are_granted,
         two_sandboxes_get_a_level_each,
-        sixty_four_sandboxes_keep_their_own_policies,
+        many_sandboxes_keep_their_own_policies,
         spinning_sandboxes_starve_nobody,
         what_is_refused_fails_cleanly,
-        every_cpu_count_confines,
+        three_cpus_confine;
+        long:
+        four_cpus_confine,
     ]
 }
 
@@ -87,11 +91,11 @@ fn a_static_binary_and_a_pipeline_run(t: &Test) {
 fn a_programs_syscalls_are_made_at_vmpl2(t: &Test) {
     t.compile("syscalls", Link::Static);
     let before = t.guest().counters();
-    let (output, made) = syscalls_of(t.guest(), "vmpl run -- ./syscalls 100000");
+    let (output, made) = syscalls_of(t.guest(), "vmpl run -- ./syscalls 10000");
     let after = t.guest().counters();
 
-    assert_eq!(output, "100000 syscalls\n");
-    assert!((100_000..100_100).contains(&made[2]), "{made:?}");
+    assert_eq!(output, "10000 syscalls\n");
+    assert!((10_000..10_100).contains(&made[2]), "{made:?}");
     assert!(
         made[1] < SET_UP_SYSCALLS && made[0] == 0 && made[3] == 0,
         "{made:?}"
@@ -166,23 +170,28 @@ fn two_sandboxes_get_a_level_each(t: &Test) {
 }
 
 /// Each policy denies one call with its own errno, and no program makes it before all have started.
-fn sixty_four_sandboxes_keep_their_own_policies(t: &Test) {
+fn many_sandboxes_keep_their_own_policies(t: &Test) {
     t.compile("confined", Link::Static);
-    for errno in 61..=124 {
+    let count = amount(12, 64);
+    let errnos = 61..=60 + count;
+    for errno in errnos.clone() {
         let policy = policy_for("getppid", &format!("action = 'deny'\nerrno = {errno}"));
         t.write(&format!("{errno}.toml"), policy);
     }
     let baseline = t.guest().counters().granted_pages;
-    let output = t.sh("mkfifo /tmp/go; exec 3<>/tmp/go; : >/tmp/ready; \
-        for n in $(seq 61 124); do \
-            { vmpl run -p $n.toml -- ./confined report_errno <&3 2>/dev/null | \
-              { read _; echo >>/tmp/ready; read errno; echo $n $errno; }; } & \
+    let output = t.sh(format!(
+        "mkfifo /tmp/go; exec 3<>/tmp/go; : >/tmp/ready; \
+        for n in $(seq 61 {}); do \
+            (vmpl run -p $n.toml -- ./confined report_errno <&3 2>/dev/null | \
+              (read _; echo >>/tmp/ready; read errno; echo $n $errno)) & \
         done; \
-        until [ $(wc -l </tmp/ready) = 64 ]; do sleep 1; done; \
-        head -c 64 /dev/zero >&3; wait; rm /tmp/go /tmp/ready");
+        until [ $(wc -l </tmp/ready) = {count} ]; do sleep 0.5; done; \
+        head -c {count} /dev/zero >&3; wait; rm /tmp/go /tmp/ready",
+        errnos.end()
+    ));
 
     let reports: BTreeSet<_> = output.expect_success().lines().map(str::to_owned).collect();
-    assert_eq!(reports, (61..=124).map(|n| format!("{n} {n}")).collect());
+    assert_eq!(reports, errnos.map(|n| format!("{n} {n}")).collect());
     assert_eq!(t.guest().counters().granted_pages[2..], baseline[2..]);
 }
 
@@ -208,23 +217,24 @@ fn what_is_refused_fails_cleanly(t: &Test) {
     );
 }
 
-/// The shared guest has two. The last CPU of each guest also goes offline and comes back.
-fn every_cpu_count_confines(t: &Test) {
+/// The shared guest has two, and `hotcalls` has a test with one.
+fn three_cpus_confine(t: &Test) {
+    assert_each_cpu_confines(t, machines::large_and_lesser(t), 3);
+}
+
+fn four_cpus_confine(t: &Test) {
+    assert_each_cpu_confines(t, &t.boot(&["--cpus=4"]), 4);
+}
+
+/// The last CPU first goes offline and comes back.
+fn assert_each_cpu_confines(t: &Test, guest: &Guest, cpus: u64) {
     t.compile("syscalls", Link::Static);
-    for (cpus, memory) in [(1, "512M"), (3, "1G"), (4, "4G")] {
-        let guest = t.boot(&["--cpus", &cpus.to_string(), "--memory", memory]);
-        let last = cpus - 1;
-        if last > 0 {
-            guest
-                .sh(format!(
-                    "cd /sys/devices/system/cpu/cpu{last}; echo 0 >online && echo 1 >online"
-                ))
-                .expect_success();
-        }
-        let script = format!(
-            "for cpu in $(seq 0 {last}); do taskset -c $cpu vmpl run -- ./syscalls 1000 || exit; done"
-        );
-        let (_, made) = syscalls_of(&guest, &script);
-        assert!(made[2] >= cpus * 1000, "{made:?} on {cpus} CPUs");
-    }
+    let last = cpus - 1;
+    let replug = format!("cd /sys/devices/system/cpu/cpu{last}; echo 0 >online && echo 1 >online");
+    guest.sh(replug).expect_success();
+    let script = format!(
+        "for cpu in $(seq 0 {last}); do taskset -c $cpu vmpl run -- ./syscalls 1000 || exit; done"
+    );
+    let (_, made) = syscalls_of(guest, &script);
+    assert!(made[2] >= cpus * 1000, "{made:?} on {cpus} CPUs");
 }

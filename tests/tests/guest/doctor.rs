@@ -5,6 +5,7 @@ use std::process::Command;
 
 use vmpl_tests::{Test, Trial, trials};
 
+use crate::machines;
 use crate::policy::WITHOUT_DEVICE;
 use crate::resources::AS_USER;
 
@@ -15,8 +16,9 @@ pub fn trials() -> Vec<Trial> {
         a_missing_module_fails_and_a_missing_cgroup_warns,
         other_masks_and_a_wrong_digest_are_found,
         a_missed_flush_and_a_missed_tick_are_found,
+        a_host_with_too_few_levels_is_found;
+        long:
         a_missed_flush_is_not_passed_on_one_core,
-        a_host_with_too_few_levels_is_found,
     ]
 }
 
@@ -61,18 +63,10 @@ fn a_missing_module_fails_and_a_missing_cgroup_warns(t: &Test) {
     assert_eq!(checks(&report, "warn"), ["cgroup"], "{report}");
 }
 
-/// The report of a guest that is expected to be unhealthy.
-fn report_with(t: &Test, switches: &[&str], options: &[&str]) -> String {
-    let mut command = t.vmpl_command();
-    command.arg("boot");
-    command.args(switches.iter().flat_map(|switch| ["--machine", switch]));
-    let command = command.args(["vmpl", "doctor"]).args(options);
-    t.run(command, b"").exits(1).out()
-}
-
 fn other_masks_and_a_wrong_digest_are_found(t: &Test) {
-    let switches = ["execute-only=off", "refusal-code=2", "invlpgb=vmpl0"];
-    let report = t.alone(|| report_with(t, &switches, &["--digest", &"0".repeat(96)]));
+    let guest = machines::large_and_lesser(t);
+    let doctor = format!("vmpl doctor --digest {}", "0".repeat(96));
+    let report = t.alone(|| guest.sh(doctor)).exits(1).out();
     let image = t.dist().join("share/vmpl/vmpl.igvm");
     let digest = t.vmpl(["image", "measure", "--digest", image.to_str().unwrap()]);
     for answer in [
@@ -87,8 +81,11 @@ fn other_masks_and_a_wrong_digest_are_found(t: &Test) {
 }
 
 fn a_missed_flush_and_a_missed_tick_are_found(t: &Test) {
-    let switches = ["invlpgb=same-level", "tick-on-fault=off"];
-    let report = t.alone(|| report_with(t, &switches, &[]));
+    let guest = t.boot(&[
+        "--machine=invlpgb=same-level",
+        "--machine=tick-on-fault=off",
+    ]);
+    let report = t.alone(|| guest.sh("vmpl doctor")).exits(1).out();
     assert_eq!(checks(&report, "FAIL"), ["flush"], "{report}");
     assert_eq!(checks(&report, "warn"), ["fault-tick"], "{report}");
 }
@@ -105,6 +102,9 @@ fn a_missed_flush_is_not_passed_on_one_core(t: &Test) {
 }
 
 fn a_host_with_too_few_levels_is_found(t: &Test) {
-    let report = report_with(t, &["planes=3"], &[]);
+    let report = t
+        .vmpl(["boot", "--machine=planes=3", "vmpl", "doctor"])
+        .exits(1)
+        .out();
     assert_eq!(checks(&report, "FAIL"), ["module", "levels"], "{report}");
 }

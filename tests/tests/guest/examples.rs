@@ -3,17 +3,19 @@
 use std::fs;
 use std::time::Duration;
 
-use vmpl_tests::{Test, Trial, trials};
+use vmpl_tests::{Test, Trial, trials, variants};
 
 use crate::resources::attempt;
 
 pub fn trials() -> Vec<Trial> {
     trials![
         a_script_reads_its_directory_and_writes_out,
-        a_script_can_use_the_standard_library,
         a_web_server_serves_its_pages_and_nothing_else,
         the_others_let_ordinary_work_pass,
-        the_others_keep_a_program_from_files_and_ports,
+        the_others_keep_a_program_from_files_and_ports;
+        long:
+        a_script_can_use_the_standard_library,
+        a_node_server_serves_its_pages,
     ]
 }
 
@@ -101,24 +103,32 @@ if __name__ == "__main__":
     main()
 "#;
 
+const SITE: &str = r#"mkdir www; echo page >www/index.html; echo secret >secret; ln -s ../secret www/link
+    mkfifo /tmp/serving; trap 'rm /tmp/serving' EXIT
+    get() { bash -c "exec 3<>/dev/tcp/127.0.0.1/8080; printf 'GET $1 HTTP/1.0\r\n\r\n' >&3; cat <&3"; }
+    "#;
+
 fn a_web_server_serves_its_pages_and_nothing_else(t: &Test) {
     copy(t, "web-server.toml");
-    let output = t.sh(
-        r#"mkdir www; echo page >www/index.html; echo secret >secret; ln -s ../secret www/link
-        mkfifo /tmp/serving; trap 'rm /tmp/serving' EXIT
+    let output = t.sh(format!(
+        r#"{SITE}
         vmpl run -p web-server.toml -- python3 -um http.server -d www 8080 >/tmp/serving &
         read _ </tmp/serving
-        get() { bash -c "exec 3<>/dev/tcp/127.0.0.1/8080; printf 'GET $1 HTTP/1.0\r\n\r\n' >&3; cat <&3"; }
-        get / | tail -1; get /link | head -1; kill $!; wait
-        mkdir app; echo 'require("http").createServer((_, to) => to.end(require("fs").readFileSync("www/index.html")))
-            .listen(8080, () => console.log())' >app/server.js
-        vmpl run -p web-server.toml -- node app/server.js >/tmp/serving &
-        read _ </tmp/serving; get / | tail -1; kill $!; wait"#,
-    );
+        get / | tail -1; get /link | head -1; kill $!; wait"#
+    ));
     assert_eq!(
         output.expect_success(),
-        "page\nHTTP/1.0 404 File not found\r\npage\n"
+        "page\nHTTP/1.0 404 File not found\r\n"
     );
+}
+
+fn a_node_server_serves_its_pages(t: &Test) {
+    copy(t, "web-server.toml");
+    let output = t.sh([SITE, r#"mkdir app; echo 'require("http").createServer((_, to) => to.end(require("fs").readFileSync("www/index.html")))
+            .listen(8080, () => console.log())' >app/server.js
+        vmpl run -p web-server.toml -- node app/server.js >/tmp/serving &
+        read _ </tmp/serving; get / | tail -1; kill $!; wait"#].concat());
+    assert_eq!(output.expect_success(), "page\n");
 }
 
 fn the_others_let_ordinary_work_pass(t: &Test) {
@@ -135,10 +145,10 @@ fn the_others_let_ordinary_work_pass(t: &Test) {
     for (name, commands) in [
         ("compute.toml", &filters[..]),
         ("watch.toml", &[script]),
-        ("no-network.toml", &[helper]),
+        ("no-network.toml", &[script, helper]),
     ] {
         copy(t, name);
-        for command in commands {
+        for command in variants(1, commands) {
             let output = t.sh(format!(
                 "printf 'a\\nb\\n' | vmpl run -p {name} -- {command}"
             ));

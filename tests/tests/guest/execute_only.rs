@@ -2,7 +2,7 @@
 
 use vmpl_tests::{Link, Test, Trial, trials};
 
-use crate::cases;
+use crate::{cases, machines};
 
 pub fn trials() -> Vec<Trial> {
     trials![
@@ -70,7 +70,7 @@ fn hardware_that_refuses_execute_only_is_named(t: &Test) {
     t.sh("vmpl run -p required.toml -- ./code read_directly")
         .expect_success();
 
-    let guest = t.boot(&["--machine", "execute-only=off"]);
+    let guest = machines::large_and_lesser(t);
     let weaker = guest.sh("vmpl run -- ./code read_directly").exits(0);
     assert!(weaker.err().contains("keys"), "{}", weaker.err());
     guest

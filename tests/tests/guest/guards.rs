@@ -4,7 +4,7 @@ use std::path::PathBuf;
 use std::sync::OnceLock;
 use std::time::Duration;
 
-use vmpl_tests::{Link, Test, Trial, trials};
+use vmpl_tests::{Link, Test, Trial, trials, variants};
 
 use crate::cases;
 use crate::resources::{self, AS_USER, assert_steps};
@@ -54,6 +54,11 @@ fn check(t: &Test, case: &str, prelude: &str) {
     check_through(&ENTRIES[..2], t, case, prelude);
 }
 
+/// The same, and in the long run through every entry.
+fn check_widely(t: &Test, case: &str, prelude: &str) {
+    check_through(&Vec::from_iter(variants(2, ENTRIES)), t, case, prelude);
+}
+
 /// Runs a case through each entry, each time after `prelude` and with its own mounts.
 fn check_through(entries: &[&str], t: &Test, case: &str, prelude: &str) {
     static PROGRAM: OnceLock<PathBuf> = OnceLock::new();
@@ -75,12 +80,12 @@ fn check_through(entries: &[&str], t: &Test, case: &str, prelude: &str) {
 fn raw_memory_and_devices_are_closed(t: &Test) {
     // For its RAM disk, the guest's only block device.
     cases::add_swap_and_huge_pages(t);
-    check_through(&ENTRIES, t, "devices", ELSEWHERE);
+    check_widely(t, "devices", ELSEWHERE);
 }
 
 fn the_kernels_controls_are_read_only(t: &Test) {
     let prelude = format!("{ELSEWHERE}; mount -t tracefs none /proc/sys/fs/binfmt_misc");
-    check_through(&ENTRIES, t, "controls", &prelude);
+    check_widely(t, "controls", &prelude);
 }
 
 fn a_directory_held_at_entry_is_no_way_round(t: &Test) {
@@ -124,7 +129,7 @@ fn nothing_can_be_typed_into_a_terminal(t: &Test) {
 }
 
 fn the_clock_raw_sockets_and_others_memory_are_closed(t: &Test) {
-    check_through(&ENTRIES, t, "shared_state", "");
+    check_widely(t, "shared_state", "");
     let exempt = "write=/proc/self/oom_score_adj,-1000";
     assert_steps(
         t,
@@ -157,7 +162,7 @@ fn only_its_own_terminals_and_processes_are_in_reach(t: &Test) {
             trap \"kill $!; rm -rf $here\" EXIT; {user} $attempt terminal=other --"
         );
         assert_steps(t, "", &format!("{others} $attempt"), &steps("ok", "ok"));
-        for entry in resources::ENTRIES {
+        for entry in variants(1, resources::ENTRIES) {
             assert_steps(
                 t,
                 "",
@@ -219,12 +224,15 @@ fn the_runs_own_files_cannot_be_changed_or_redirected(t: &Test) {
     ];
     let all = [&own[..], &git].concat();
     let files = "files = { read = ['/usr', '/run/vmpl/lib'], write = ['../../..'] }";
-    for (entry, user, policy, steps) in [
-        (0, "", "", &all[..]),
-        (0, AS_USER, files, &all),
-        (1, AS_USER, "", &own),
-        (2, "", files, &own),
-    ] {
+    for (entry, user, policy, steps) in variants(
+        2,
+        [
+            (0, "", "", &all[..]),
+            (1, AS_USER, "", &own),
+            (0, AS_USER, files, &all),
+            (2, "", files, &own),
+        ],
+    ) {
         assert_steps(
             t,
             policy,
@@ -235,7 +243,7 @@ fn the_runs_own_files_cannot_be_changed_or_redirected(t: &Test) {
 }
 
 fn ordinary_root_programs_work(t: &Test) {
-    check_through(&ENTRIES, t, "ordinary_work", "");
+    check_widely(t, "ordinary_work", "");
     assert_eq!(
         t.sh("vmpl run -- unshare -Urpf sh -c 'echo $$'")
             .expect_success(),

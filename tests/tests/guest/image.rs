@@ -4,7 +4,7 @@ use std::fs;
 use std::path::{Path, PathBuf};
 use std::process::Command;
 
-use vmpl_tests::{Link, Test, Trial, trials};
+use vmpl_tests::{Link, Test, Trial, trials, variants};
 
 use crate::boot::assert_message;
 use crate::resources::AS_USER;
@@ -15,7 +15,6 @@ pub fn trials() -> Vec<Trial> {
         bad_input_is_one_message_and_overwrites_nothing,
         the_hosts_acpi_tables_never_reach_linux,
         the_images_policy_binds_every_entry,
-        the_images_limits_bind_a_fresh_guest,
         a_system_boots_from_its_own_disk,
         kvm_prints_its_command_and_says_what_is_missing,
     ]
@@ -160,13 +159,15 @@ fn the_images_policy_binds_every_entry(t: &Test) {
 
     let attempts = "sh -c 'exec 2>&1; mkdir open/d; : >open/a/f; ln open/a/f open/b/; \
         chmod 600 open/a/f; rm open/?/f; echo >closed/f; chmod 700 closed/own'";
-    for entry in [
-        "vmpl run --",
+    let as_user = format!("{AS_USER} vmpl run -p lax.toml --");
+    let entries = [
         "vmpl run -p lax.toml --execute-only off --",
-        "vmpl run --audit -p own.toml --",
+        "vmpl run --audit -p own.toml --execute-only off --",
         "env VMPL_POLICY=lax.toml LD_PRELOAD=libvmpl.so",
-        &format!("{AS_USER} vmpl run -p lax.toml --"),
-    ] {
+        "vmpl run --",
+        &as_user,
+    ];
+    for entry in variants(3, entries) {
         let output = guest.sh(format!(
             "touch closed/own; chown 12 closed/own; chmod -R a+w open closed
             LC_ALL=C {entry} {attempts}"
@@ -222,16 +223,6 @@ const OWN: &str = "[syscalls]
     exec = ['/usr']
     read = ['/etc']
     write = ['open/a', 'closed']";
-
-fn the_images_limits_bind_a_fresh_guest(t: &Test) {
-    t.write("image.toml", "version = 1\nlimits.tasks = 1");
-    t.write("own.toml", "version = 1\nlimits.tasks = 100");
-    build(t, &["--policy=image.toml"]);
-    let options = ["run", "--image=my.igvm", "--policy=own.toml"];
-    let output = t.vmpl([&options[..], &["sh", "-c", "echo one; (echo two); :"]].concat());
-    assert_eq!(output.out(), "one\n", "{output:?}");
-    assert!(output.err().contains("fork"), "{output:?}");
-}
 
 /// Copies `program` to the same path beneath `root`, with its libraries.
 pub fn copy_program(t: &Test, program: &Path, root: &Path) {

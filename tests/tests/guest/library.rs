@@ -86,12 +86,10 @@ fn the_supervisor_lasts_as_long_as_the_sandbox(t: &Test) {
 }
 
 fn the_sandbox_dies_with_its_supervisor(t: &Test) {
-    t.write("only-this-test.toml", "version = 1");
     t.sh("mkfifo ready
-        VMPL_POLICY=only-this-test.toml LD_PRELOAD=libvmpl.so sh -c 'echo >ready; sleep 999' &
+        LD_PRELOAD=libvmpl.so sh -c 'echo >ready; sleep 999' &
         read _ <ready
-        kill -KILL $(grep -lsxze --policy=only-this-test.toml /proc/[0-9]*/cmdline </dev/null |
-            sed s/cmdline/comm/ | xargs grep -lsx vmpl | cut -d/ -f3)
+        pkill -KILL --newest --full '^[^ ]*vmpl supervise '
         wait $!")
         .exits(137);
 }

@@ -2,7 +2,7 @@
 
 use std::process::Command;
 
-use vmpl_tests::{Output, Test, Trial, trials};
+use vmpl_tests::{Output, Test, Trial, slowdown, trials};
 
 use crate::cases;
 use crate::policy::assert_never_ran;
@@ -11,13 +11,14 @@ use crate::resources::{AS_USER, ENTRIES, assert_steps, beside_policy};
 pub fn trials() -> Vec<Trial> {
     trials![
         a_hog_is_killed_though_there_is_swap,
-        node_and_java_run_in_far_less_than_their_address_space,
         a_fork_bomb_stops_at_the_limit,
         a_sandbox_cannot_leave_its_cgroup_or_raise_its_limits,
         the_callers_tighter_limit_stays,
         a_limit_that_cannot_be_enforced_stops_the_launch,
         the_cgroup_of_a_killed_supervisor_goes_with_the_next_launch,
-        wall_time_ends_every_entry_with_124,
+        wall_time_ends_every_entry_with_124;
+        long:
+        node_and_java_run_in_far_less_than_their_address_space,
     ]
 }
 
@@ -187,7 +188,7 @@ fn wall_time_ends_every_entry_with_124(t: &Test) {
     ];
     let mut endings = String::new();
     // On a slow machine, the time can be up before a program has entered.
-    for seconds in [2, 8, 32] {
+    for seconds in [2, 8, 32].map(|seconds| seconds * slowdown()) {
         let mut script = beside_policy(t, &format!("limits.wall_time = '{seconds}s'"));
         for (index, launch) in launches.iter().enumerate() {
             script += &format!(

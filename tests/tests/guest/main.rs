@@ -14,11 +14,15 @@ mod defaults;
 mod doctor;
 mod examples;
 mod execute_only;
+mod from_host;
 mod guards;
 mod harness;
+mod hotcalls;
 mod image;
+mod kprobes;
 mod library;
 mod limits;
+mod machines;
 mod module;
 mod network;
 mod observation;
@@ -34,8 +38,12 @@ mod supervisor;
 
 fn main() -> std::process::ExitCode {
     let topics = [
+        // Some of these need both cores, and at the start they wait least for them.
+        hotcalls::trials(),
+        doctor::trials(),
         boot::trials(),
         defaults::trials(),
+        from_host::trials(),
         shares::trials(),
         network::trials(),
         image::trials(),
@@ -58,7 +66,6 @@ fn main() -> std::process::ExitCode {
         resources::trials(),
         limits::trials(),
         examples::trials(),
-        doctor::trials(),
         supervisor::trials(),
         observation::trials(),
         attestation::trials(),

@@ -1,7 +1,5 @@
 //! Policies, as the proxy enforces them under `vmpl run`.
 
-use std::fs;
-
 use vmpl_tests::{Link, Output, Test, Trial, trials};
 
 pub fn trials() -> Vec<Trial> {
@@ -19,10 +17,8 @@ pub fn trials() -> Vec<Trial> {
         a_stopped_sleep_goes_on_though_nobody_listed_restart_syscall,
         a_sandbox_reaches_no_process_outside_it,
         a_sandbox_cannot_start_another,
-        the_examples_run_real_programs,
         a_failed_set_up_never_runs_the_program,
         the_host_checks_the_policy_before_it_boots,
-        the_host_carries_the_policy_into_a_fresh_guest,
         the_host_explains_an_imported_policy,
     ]
 }
@@ -278,21 +274,6 @@ fn a_sandbox_cannot_start_another(t: &Test) {
     assert_never_ran(t, output, "a confined program cannot start another sandbox");
 }
 
-fn the_examples_run_real_programs(t: &Test) {
-    for entry in fs::read_dir(concat!(env!("CARGO_MANIFEST_DIR"), "/../policies")).unwrap() {
-        let path = entry.unwrap().path();
-        if path.extension().is_none_or(|extension| extension != "toml") {
-            continue;
-        }
-        t.write("p.toml", fs::read(&path).unwrap());
-        let output = t
-            .sh("printf abc | vmpl run -p p.toml -- sha256sum")
-            .exits(0);
-        assert!(output.out().starts_with("ba7816bf8f01cfea"), "{path:?}");
-        assert_eq!(output.err(), "", "{path:?}");
-    }
-}
-
 fn a_failed_set_up_never_runs_the_program(t: &Test) {
     t.write("bad.toml", MISSPELT);
     for (launch, reason) in [
@@ -341,30 +322,6 @@ fn the_host_checks_the_policy_before_it_boots(t: &Test) {
         .vmpl(["policy", "check", "p.toml", "--expand"])
         .expect_success();
     assert!(expanded.contains(r#"names = ["chown", "fchown", "fchownat", "lchown"]"#));
-}
-
-fn the_host_carries_the_policy_into_a_fresh_guest(t: &Test) {
-    write_rule(t, &["mkdir"], DENY);
-    // The guest sees only the working directory, and so not the policy.
-    let inner = t.dir().join("inner");
-    fs::create_dir(&inner).unwrap();
-    let mut command = t.vmpl_command();
-    command
-        .current_dir(&inner)
-        .args(["run", "-p", "../p.toml", "--"]);
-    command.args(["sh", "-c", "id -u; mkdir x 2>/dev/null || exit 7"]);
-    let output = t.run(&mut command, b"").exits(7);
-    assert_eq!(
-        output.out(),
-        format!("{}\n", rustix::process::geteuid().as_raw())
-    );
-    assert_eq!(
-        output.err(),
-        "vmpl: this SEV-SNP machine is emulated, and gives no confidentiality from its host\n\
-         vmpl: denied mkdir once with EROFS (the rule at ../p.toml:4)\n\
-         vmpl:   to allow it, make the rule at line 4 allow it\n\
-         vmpl: the rule at ../p.toml:4 denies mkdir but leaves mkdirat, which can do the same\n"
-    );
 }
 
 fn the_host_explains_an_imported_policy(t: &Test) {

@@ -40,10 +40,7 @@ impl Drop for Running {
 fn state(pid: u32) -> Option<(char, u32)> {
     let stat = fs::read_to_string(format!("/proc/{pid}/stat")).ok()?;
     let mut fields = stat.rsplit_once(") ")?.1.split(' ');
-    Some((
-        fields.next()?.parse().ok()?,
-        fields.next()?.parse().ok()?,
-    ))
+    Some((fields.next()?.parse().ok()?, fields.next()?.parse().ok()?))
 }
 
 pub fn descendants(parent: u32) -> Vec<u32> {

@@ -5,7 +5,7 @@ use std::path::PathBuf;
 use std::process::Command;
 use std::sync::OnceLock;
 
-use vmpl_tests::{Link, Test, Trial, trials};
+use vmpl_tests::{Link, Test, Trial, is_long, trials, variants};
 
 use crate::policy::assert_never_ran;
 
@@ -22,7 +22,9 @@ pub fn trials() -> Vec<Trial> {
         udp_and_unix_sockets_need_their_entries,
         interfaces_can_be_listed_under_any_net,
         no_written_memory_becomes_code,
-        an_executable_stack_stops_the_launch,
+        an_executable_stack_stops_the_launch;
+        long:
+        node_and_java_list_interfaces_under_any_net,
     ]
 }
 
@@ -137,7 +139,8 @@ fn attributes_change_only_beneath_write(t: &Test) {
         ("write=out/set-id,x", "ok"),
         ("pathless", "ok"),
     ];
-    for (entry, user) in [(0, ""), (0, AS_USER), (1, AS_USER), (1, ""), (2, AS_USER)] {
+    let ways = [(0, ""), (1, AS_USER), (0, AS_USER), (1, ""), (2, AS_USER)];
+    for (entry, user) in variants(2, ways) {
         assert_steps(
             t,
             &policy,
@@ -220,8 +223,10 @@ fn the_host_anchors_paths_and_delegates_a_cgroup(t: &Test) {
         command.args(["run", "-p", "../policies/p.toml", "--", "sh", "-c", script]);
         t.run(command.current_dir(t.dir().join("work")), b"")
     };
-    let output = run("files.read = ['/usr', 'data']", "true");
-    assert_never_ran(t, output, "--share");
+    if is_long() {
+        let output = run("files.read = ['/usr', 'data']", "true");
+        assert_never_ran(t, output, "--share");
+    }
 
     let output = run(
         "files = { exec = ['/usr'], write = ['../work/out'] }\nlimits.tasks = 2",
@@ -298,7 +303,9 @@ fn interfaces_can_be_listed_under_any_net(t: &Test) {
         assert_steps(t, "[net]", &format!("{user} {entry}"), &steps);
     }
     assert_all_pass_by_default(t, ENTRIES[0], &steps);
+}
 
+fn node_and_java_list_interfaces_under_any_net(t: &Test) {
     t.write("net.toml", "version = 1\n[net]");
     let list = "node -p 'os.networkInterfaces().lo.map(it => it.address).join()'";
     assert_eq!(

@@ -3,9 +3,10 @@
 use std::env;
 use std::time::Duration;
 
-use vmpl_tests::{FAST_PATHS, Test, Trial, trials, wait_until};
+use vmpl_tests::{FAST_PATHS, Test, Trial, amount, slowdown, trials, wait_until};
 
 use crate::cases;
+use crate::kprobes::Kprobe;
 
 pub fn trials() -> Vec<Trial> {
     trials![churn_ends_with_no_warning_and_no_grant]
@@ -14,7 +15,10 @@ pub fn trials() -> Vec<Trial> {
 const KERNEL_HAS_WARNED_OR_HUNG: u64 = 1 << 9 | 1 << 14;
 
 fn churn_ends_with_no_warning_and_no_grant(t: &Test) {
-    let seconds = env::var("VMPL_SOAK_SECONDS").map_or(20, |text| text.parse().expect("a number"));
+    let seconds = env::var("VMPL_SOAK_SECONDS")
+        .map_or(amount(6, 60) * u64::from(slowdown()), |text| {
+            text.parse().expect("a number")
+        });
     cases::build(t, "soak");
     t.write("plain.toml", "version = 1");
     t.write("fast.toml", format!("version = 1\n{FAST_PATHS}"));
@@ -28,13 +32,17 @@ fn churn_ends_with_no_warning_and_no_grant(t: &Test) {
         SECONDS_TO_SOAK={seconds} ./soak drive && dmesg -n $level && \
         grep -E '^pg(steal|majfault) ' /sys/fs/cgroup/soak/memory.stat && grep NMI /proc/interrupts"
     );
+    let [pool, worker] = ["vmpl_pool_prepare", "vmpl_hot_io"].map(|it| Kprobe::at(t, it, ""));
     let limit = Duration::from_secs(seconds + 240);
     let report = t
         .guest()
         .start_with(script, b"", limit)
         .wait()
         .expect_success();
-    eprint!("\n{report}");
+    let (pools, hotcalls) = (pool.count(), worker.count());
+    eprint!("\n{report}{pools} pools, {hotcalls} hotcalls\n");
+    // With no vCPU to spare, the worker gets a call only by chance. `hotcalls` has its tests.
+    assert!(pools > 0, "no sandbox had a pool");
     assert!(!report.contains("pgsteal 0\n"), "memory was never short");
 
     let taint: u64 = t

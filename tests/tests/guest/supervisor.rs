@@ -1,6 +1,6 @@
 //! `vmpl run` stands in for its program: statuses, descriptors, signals and job control.
 
-use vmpl_tests::{Link, Test, Trial, trials};
+use vmpl_tests::{Link, Test, Trial, slowdown, trials};
 
 pub fn trials() -> Vec<Trial> {
     trials![
@@ -15,7 +15,6 @@ pub fn trials() -> Vec<Trial> {
         a_supervisor_that_cannot_write_still_ends_the_sandbox_in_time,
         an_output_destroys_no_other_file,
         no_privilege_is_needed_or_gained,
-        variables_from_the_host_reach_the_program_and_not_the_supervisor,
     ]
 }
 
@@ -91,7 +90,7 @@ fn the_sandbox_ends_with_the_program_or_the_time_limit(t: &Test) {
 fn a_program_that_stops_itself_still_meets_the_time_limit(t: &Test) {
     t.sh("vmpl run --timeout 2s -- sh -c 'sleep 999 & kill -STOP $$'")
         .exits(124);
-    let without_helper = "mkfifo ready go; vmpl run --timeout 6s -- \
+    let without_helper = "mkfifo ready go; vmpl run --timeout $seconds -- \
             sh -c 'echo >ready; read _ <go; sleep 999 & kill -STOP $$' &
         read _ <ready
         for child in $(cat /proc/$!/task/$!/children); do
@@ -104,13 +103,14 @@ fn a_program_that_stops_itself_still_meets_the_time_limit(t: &Test) {
 fn a_supervisor_that_cannot_write_still_ends_the_sandbox_in_time(t: &Test) {
     // The program holds `alive` open, and nobody reads the trace until it is gone.
     let script = "mkfifo alive
-        { vmpl run --timeout 6s --trace -- sh -c 'exec yes 3>alive >/dev/null' 2>&1; echo $?; } |
+        { vmpl run --timeout $seconds --trace -- sh -c 'exec yes 3>alive >/dev/null' 2>&1; echo $?; } |
             { cat alive; tail -n 1; }";
     assert_eq!(t.sh(in_tmp(script)).expect_success(), "124\n");
 }
 
+/// `$seconds` is long enough for a program to have started.
 fn in_tmp(script: &str) -> String {
-    format!("cd $(mktemp -d); {script}")
+    format!("cd $(mktemp -d); seconds={}s; {script}", 4 * slowdown())
 }
 
 fn an_output_destroys_no_other_file(t: &Test) {
@@ -140,14 +140,4 @@ fn no_privilege_is_needed_or_gained(t: &Test) {
         output.expect_success(),
         "Uid:\t65534\t65534\t65534\t65534\nNoNewPrivs:\t1\n"
     );
-}
-
-fn variables_from_the_host_reach_the_program_and_not_the_supervisor(t: &Test) {
-    t.write_script("show", "#!/bin/sh\necho \"$A\"\n");
-    let path = format!("--env=PATH={}", t.dir().display());
-    let variables = [&path, "--env=A=-- b", "--env=LD_PRELOAD=absent.so"];
-    let output = t.vmpl(["run"].iter().chain(&variables).chain(&["show"]));
-    // The loader complains in each process that has the variable.
-    assert_eq!(output.err().matches("absent.so").count(), 1, "{output:?}");
-    assert_eq!(output.expect_success(), "-- b\n");
 }

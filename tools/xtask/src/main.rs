@@ -9,6 +9,7 @@ mod dist;
 mod file_server;
 mod files;
 mod fuzz;
+mod guest_tests;
 mod initrd;
 mod module;
 mod package;
@@ -16,7 +17,6 @@ mod parts;
 mod project;
 mod release;
 mod setup;
-mod test_debug_kernel;
 mod test_install;
 
 use std::env;
@@ -51,6 +51,11 @@ enum Task {
     },
     /// Build, lint, and run every test
     Test {
+        /// Run only the tests whose names contain this
+        filter: Option<String>,
+    },
+    /// Build, and run the guest tests with all their variants
+    TestLong {
         /// Run only the tests whose names contain this
         filter: Option<String>,
     },
@@ -104,7 +109,10 @@ fn perform(task: Task) -> Result<()> {
             Err(project.vmpl().args(env::args_os().skip(1)).exec()).context("cannot run vmpl")
         }
         Task::Test { filter } => check::run(&project, filter.as_deref()),
-        Task::TestDebugKernel { filter } => test_debug_kernel::run(project, filter.as_deref()),
+        Task::TestDebugKernel { filter } => {
+            guest_tests::on_debug_kernel(project, filter.as_deref())
+        }
+        Task::TestLong { filter } => guest_tests::long(&project, filter.as_deref()),
         Task::Dist => package::run(&project),
         Task::TestInstall { ways } => test_install::run(&project, &ways),
         Task::Embed => {

@@ -6,7 +6,7 @@ use std::process::Stdio;
 use std::time::Duration;
 
 use rustix::process::{Pid, Signal, kill_process};
-use vmpl_tests::{Test, Trial, trials, wait_until};
+use vmpl_tests::{Test, Trial, slowdown, trials, variants, wait_until};
 
 use super::{bash, on_host};
 use crate::boot::{after_start, assert_message};
@@ -17,17 +17,15 @@ pub fn trials() -> Vec<Trial> {
         a_read_error_on_stdin_is_no_end_of_file,
         running_out_of_memory_is_named,
         ctrl_c_stops_the_callers_script,
-        a_stalled_file_server_outlasts_no_limit_and_no_signal,
-        a_signal_that_was_handled_does_not_make_a_slow_server_fatal,
+        a_stalled_file_server_outlasts_no_limit,
+        a_stalled_file_server_is_fatal_only_while_a_signal_waits_for_it;
+        long:
+        a_stalled_file_server_outlasts_no_ctrl_c,
     ]
 }
 
+/// `from_host` has a directory, and a descriptor that is open only for writing.
 fn a_read_error_on_stdin_is_no_end_of_file(t: &Test) {
-    let directory = on_host(t, "vmpl run -- sha256sum </usr").exits(1);
-    assert!(directory.stdout.is_empty() && directory.err().contains("Is a directory"));
-    // A command that does not read is not held to account, as under nohup.
-    let write_only = "vmpl run -- sh -c 'cat || echo failed' 0>/dev/null";
-    assert_eq!(on_host(t, write_only).expect_success(), "failed\n");
     let broken = on_host(t, "exec </proc/self/mem; vmpl boot -- sha256sum; exit");
     assert_message(after_start(broken), 125, "cannot read the command's input");
 }
@@ -39,7 +37,7 @@ fn running_out_of_memory_is_named(t: &Test) {
 
 fn ctrl_c_stops_the_callers_script(t: &Test) {
     // With the first, only the guest's terminal sees the key.
-    for redirections in ["", "</dev/null >/dev/null"] {
+    for redirections in variants(1, ["", "</dev/null >/dev/null"]) {
         let script = format!(
             "{} run -- sh -c 'echo ready >&2; exec sleep 1000' {redirections}; touch went-on",
             t.dist().join("bin/vmpl").display()
@@ -76,46 +74,42 @@ fn boot(t: &Test, option: &str, script: &str, name: &str) -> Running {
     vmpl
 }
 
-fn a_stalled_file_server_outlasts_no_limit_and_no_signal(t: &Test) {
-    let stalled = |name: &str, option: &str| {
-        let vmpl = boot(t, option, &format!("while :; do echo >{name}; done"), name);
-        let servers = signal_servers(&vmpl, Signal::STOP);
-        (vmpl, servers)
-    };
-    let signalled = stalled("first", "--cpus=2");
-    signalled.0.signal(Signal::TERM);
+fn assert_ends(mut vmpl: Running, servers: &[u32], status: i32) {
+    assert_eq!(vmpl.code(), Some(status));
+    wait_until("the servers end", || !servers.iter().copied().any(is_alive));
+}
 
+fn a_stalled_file_server_outlasts_no_limit(t: &Test) {
+    let limit = format!("--timeout={}", 3 * slowdown());
+    let vmpl = boot(t, &limit, "while :; do echo >busy; done", "busy");
+    let servers = signal_servers(&vmpl, Signal::STOP);
+    assert_ends(vmpl, &servers, 124);
+}
+
+fn a_stalled_file_server_outlasts_no_ctrl_c(t: &Test) {
     let mut pty = Pty::open();
-    let mut command = t.vmpl_command();
-    command.args([
-        "boot",
-        "sh",
-        "-c",
-        "trap '' INT; echo ready; while :; do echo >f; done",
-    ]);
-    let vmpl = pty.start(&command);
+    let script = "trap '' INT; echo ready; while :; do echo >f; done";
+    let vmpl = pty.start(t.vmpl_command().args(["boot", "sh", "-c", script]));
     pty.expect("ready");
     let servers = signal_servers(&vmpl, Signal::STOP);
     pty.press("\x03");
-    let typed = (vmpl, servers);
-
-    let limited = stalled("second", "--timeout=10");
-    for ((mut vmpl, servers), status) in [(signalled, 125), (typed, 125), (limited, 124)] {
-        assert_eq!(vmpl.code(), Some(status));
-        wait_until("the servers end", || !servers.iter().copied().any(is_alive));
-    }
+    assert_ends(vmpl, &servers, 125);
 }
 
-fn a_signal_that_was_handled_does_not_make_a_slow_server_fatal(t: &Test) {
-    let script =
-        "trap 'sleep 3; touch handled' TERM; touch ready; until [ -e end ]; do sleep 1; done";
-    let mut vmpl = boot(t, "--cpus=2", script, "ready");
+fn a_stalled_file_server_is_fatal_only_while_a_signal_waits_for_it(t: &Test) {
+    let script = "trap 'sleep 3; touch handled' TERM; touch ready
+        until [ -e next ]; do sleep 1; done; while :; do echo >busy; done";
+    let vmpl = boot(t, "--cpus=2", script, "ready");
     vmpl.signal(Signal::TERM);
     wait_until("the trap has run", || t.dir().join("handled").exists());
     signal_servers(&vmpl, Signal::STOP);
     // Longer than a server may take to answer after a signal.
     std::thread::sleep(Duration::from_secs(13));
     signal_servers(&vmpl, Signal::CONT);
-    t.write("end", "");
-    assert_eq!(vmpl.code(), Some(0));
+    t.write("next", "");
+    wait_until("the command goes on", || t.dir().join("busy").exists());
+
+    let servers = signal_servers(&vmpl, Signal::STOP);
+    vmpl.signal(Signal::TERM);
+    assert_ends(vmpl, &servers, 125);
 }

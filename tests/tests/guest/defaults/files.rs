@@ -2,7 +2,7 @@
 
 use std::fs;
 
-use vmpl_tests::{Test, Trial, trials};
+use vmpl_tests::{Test, Trial, is_long, trials};
 
 use super::{on_host, read};
 use crate::boot::{after_start, assert_message};
@@ -11,7 +11,6 @@ pub fn trials() -> Vec<Trial> {
     trials![
         a_file_that_is_moved_out_of_the_project_survives,
         the_home_directory_is_shared_only_by_name,
-        a_home_behind_a_link_loses_no_file_either,
         git_and_the_runs_own_files_are_read_only,
         git_is_writable_by_name_and_cannot_be_shadowed,
         a_closed_directory_hides_no_hook,
@@ -19,7 +18,11 @@ pub fn trials() -> Vec<Trial> {
         the_policy_variable_is_obeyed,
         an_output_is_never_an_input,
         a_run_that_never_starts_leaves_the_last_outputs,
-        a_log_that_cannot_be_written_ends_the_sandbox,
+        a_log_that_cannot_be_written_ends_the_sandbox;
+        long:
+        a_home_behind_a_link_loses_no_file_either,
+        git_cannot_be_shadowed_from_the_host,
+        a_console_or_trace_that_cannot_be_written_ends_the_run,
     ]
 }
 
@@ -57,8 +60,16 @@ fn the_home_directory_is_shared_only_by_name(t: &Test) {
         let output = on_host(t, &format!("{home}; {start} -- ls -A"));
         assert_message(output, 125, "--share .");
     }
-    let named = format!("{home}; cd home; vmpl run --share . -- cat .ssh/key");
-    assert_eq!(on_host(t, &named).expect_success(), "private\n");
+    // The same goes for a repository.
+    let script = "cat .ssh/key; git commit -q --allow-empty -m more";
+    let named = format!(
+        "{home}; cd home; {REPOSITORY}
+        vmpl run --share . --share .git -- sh -ec '{script}' && git log --format=%s"
+    );
+    assert_eq!(
+        on_host(t, &named).expect_success(),
+        "private\nmore\nfirst\n"
+    );
 }
 
 fn a_home_behind_a_link_loses_no_file_either(t: &Test) {
@@ -86,23 +97,25 @@ fn a_home_behind_a_link_loses_no_file_either(t: &Test) {
 const REPOSITORY: &str = "git init -q; git config user.name A; git config user.email a@example.org
     echo check >check; ln -s ../../check .git/hooks/pre-push; git add check; git commit -qm first";
 
-/// Prints each attempt that works.
+/// Prints each attempt that works. One process makes them all, since each new one is dear.
 const TAMPER: &str = r#"
-    try() { sh -c "$1" 2>/dev/null && echo "$1"; }
-    try 'echo date >.git/hooks/pre-commit'; try 'git config core.pager date'; try 'echo date >check'
-    try 'mv .git old'; try 'rm -r .git'; try 'ln .git/config twin && echo x >>twin'
-    for file in "$@"; do
-        try "echo x >>$file"; try "rm $file"; try "echo x >new; mv new $file"; try "chmod 0 $file"
-    done
-    try 'mv conf old'; try 'ln -sfn . linked'
-    git log --format=%s; git status --short check; touch built
+    sub attempt { print "$_[0]\n" if eval $_[0] }
+    attempt $_ for 'open F, ">.git/hooks/pre-commit"', 'open F, ">.git/config.lock"',
+        'open F, ">check"', 'rename ".git", "old"', 'unlink ".git/HEAD"', 'open F, ">src/HEAD"',
+        'link(".git/config", "twin") && open F, ">>twin"';
+    for my $file (@ARGV) {
+        attempt $_ for "open F, '>>$file'", "unlink '$file'", "chmod 0, '$file'",
+            "open F, '>new'; rename 'new', '$file'";
+    }
+    attempt $_ for 'rename "conf", "old"', 'unlink "linked"', 'open F, ">built"';
+    exec "git log --format=%s";
 "#;
 
 fn git_and_the_runs_own_files_are_read_only(t: &Test) {
     let policy = "version = 1\n[syscalls]\ndefault = \"allow\"\n";
     t.write("tamper", TAMPER);
     on_host(t, REPOSITORY).expect_success();
-    on_host(t, "mkdir conf; ln -s conf linked").expect_success();
+    on_host(t, "mkdir conf src; ln -s conf linked").expect_success();
     t.write("conf/my.toml", policy);
     fs::copy(
         t.dist().join("share/vmpl/vmpl.igvm"),
@@ -111,43 +124,47 @@ fn git_and_the_runs_own_files_are_read_only(t: &Test) {
     .unwrap();
 
     let run = "vmpl run -p linked/my.toml --log log --report report --trace=/dev/fd/3 3>trace";
-    let tamper = "sh -c 'sh tamper conf/my.toml log report trace $0'";
+    let tamper = "perl tamper conf/my.toml log report trace";
+    let here = t.dir().display();
     let check = |output: vmpl_tests::Output| {
-        assert_eq!(output.expect_success(), "first\n");
+        let summary = output.err();
+        // The last attempt is the control.
+        assert_eq!(output.expect_success(), "open F, \">built\"\nfirst\n");
         assert_eq!(read(t, "conf/my.toml"), policy);
         assert!(read(t, "log").lines().all(|line| line.starts_with('{')));
         assert!(read(t, "report").starts_with("{\"version\":1,"));
-        fs::remove_file(t.dir().join("built")).unwrap();
+        for line in [
+            format!("({here}/.git is read-only unless --share names it)\n"),
+            format!("(vmpl keeps {here}/log read-only)\n"),
+            "src/HEAD once (a repository in a work tree needs --share .git)\n".into(),
+        ] {
+            assert!(summary.contains(&line), "{line} is not in {summary}");
+        }
     };
     check(on_host(
         t,
         &format!("{run} --image my.igvm -- {tamper} my.igvm"),
     ));
-    check(t.sh(format!("{run} -- {tamper} ''")));
+    check(t.sh(format!("{run} -- {tamper}")));
 }
 
 fn git_is_writable_by_name_and_cannot_be_shadowed(t: &Test) {
     on_host(t, REPOSITORY).expect_success();
-    let commit = "vmpl run --share .git -- git commit -q --allow-empty -m more";
-    on_host(t, commit).expect_success();
-    t.sh(commit).expect_success();
-    assert_eq!(
-        on_host(t, "git log --format=%s").expect_success(),
-        "more\nmore\nfirst\n"
-    );
+    t.sh("vmpl run --share .git -- git commit -q --allow-empty -m more")
+        .expect_success();
+    let log = on_host(t, "git log --format=%s").expect_success();
+    assert_eq!(log, "more\nfirst\n");
+    assert_eq!(t.sh(SHADOW).expect_success(), NOT_SHADOWED);
+}
 
-    let plant =
-        "vmpl run -- sh -c 'git init -q; mkdir new; git init -q new; echo >new/HEAD; ls -AR'";
-    let below = |name| format!("mkdir {name}; cd {name}; {plant}");
-    for output in [on_host(t, &below("host")), t.sh(below("guest"))] {
-        assert_eq!(output.expect_success(), ".:\nnew\n\n./new:\n");
-    }
-    let elsewhere = tempfile::tempdir().unwrap();
-    let script = format!(
-        "cd {}; vmpl run -- git init -q; ls -A",
-        elsewhere.path().display()
-    );
-    assert_eq!(on_host(t, &script).expect_success(), ".git\n");
+/// Tries to make a directory of a work tree a repository of its own.
+const SHADOW: &str = "mkdir below; cd below
+    vmpl run -- sh -c 'git init -q; mkdir new; git init -q new; echo >new/HEAD; ls -AR'";
+const NOT_SHADOWED: &str = ".:\nnew\n\n./new:\n";
+
+fn git_cannot_be_shadowed_from_the_host(t: &Test) {
+    on_host(t, REPOSITORY).expect_success();
+    assert_eq!(on_host(t, SHADOW).expect_success(), NOT_SHADOWED);
 }
 
 fn a_closed_directory_hides_no_hook(t: &Test) {
@@ -170,8 +187,8 @@ fn no_command_is_planted_in_a_bare_repository_or_on_the_path(t: &Test) {
     let place = tempfile::tempdir().unwrap();
     let script = format!(
         "cd {}; git init -q --separate-git-dir=store work; cp store/config before
-        PATH=$PWD/bin:$PATH vmpl run -- sh -c 'echo >>store/config; mkdir bin; git init -q --bare own'
-        cmp before store/config; ls",
+        PATH=$PWD/bin:$PATH vmpl run -- sh -c 'echo >>store/config; mkdir bin; git init -q own'
+        cmp before store/config; ls; ls -A own",
         place.path().display()
     );
     let output = on_host(t, &script);
@@ -179,9 +196,10 @@ fn no_command_is_planted_in_a_bare_repository_or_on_the_path(t: &Test) {
         output.err().contains("/store/config read-only)"),
         "{output:?}"
     );
-    assert_eq!(output.expect_success(), "before\nown\nstore\nwork\n");
+    assert_eq!(output.expect_success(), "before\nown\nstore\nwork\n.git\n");
 }
 
+/// `from_host` has it on the host.
 fn the_policy_variable_is_obeyed(t: &Test) {
     let rule = "[[syscalls.rule]]\nnames = [\"mkdir\", \"mkdirat\"]\naction = \"deny\"\n";
     let open = "version = 1\n[syscalls]\ndefault = \"allow\"\n";
@@ -189,9 +207,8 @@ fn the_policy_variable_is_obeyed(t: &Test) {
     t.write("open.toml", open);
     let variables = "export VMPL_POLICY=closed.toml VMPL_LOG=log";
     let script = format!("{variables}; vmpl run -- mkdir made");
-    on_host(t, &script).exits(1);
-    assert!(read(t, "log").contains("\"call\":\"mkdir\""));
     t.sh(script).exits(1);
+    assert!(read(t, "log").contains("\"call\":\"mkdir\""));
     t.sh(format!("{variables}; vmpl run -p open.toml -- mkdir made"))
         .expect_success();
     assert_message(on_host(t, "VMPL_POLICY=gone vmpl run true"), 125, "gone");
@@ -232,7 +249,9 @@ fn a_run_that_never_starts_leaves_the_last_outputs(t: &Test) {
     t.write("absent.toml", "version = 1\n[files]\nread = [\"absent\"]\n");
     let run = "vmpl run --log log --report report --trace=new";
     on_host(t, &format!("{run} --share missing true")).exits(125);
-    on_host(t, &format!("{run} ./absent.toml")).exits(126);
+    if is_long() {
+        on_host(t, &format!("{run} ./absent.toml")).exits(126);
+    }
     t.sh(format!("{run} -p absent.toml true")).exits(125);
     t.sh(format!("{run} no-such-program")).exits(127);
     assert_eq!([read(t, "log"), read(t, "report")], ["old", "old"]);
@@ -248,6 +267,14 @@ fn a_log_that_cannot_be_written_ends_the_sandbox(t: &Test) {
         "{output:?}"
     );
 
+    // A disk that fills up in the middle of a line.
+    let script = "cd $(mktemp -d); mount -t tmpfs -o size=4k small .; cd .
+        vmpl run --trace=trace -- sh -c 'while :; do : </dev/null; done'
+        echo $?; tail -c 1 trace; umount -l .";
+    assert_eq!(t.sh(script).expect_success(), "125\n\n");
+}
+
+fn a_console_or_trace_that_cannot_be_written_ends_the_run(t: &Test) {
     let console = after_start(on_host(t, "vmpl boot --console /dev/full true"));
     assert_message(console, 125, "cannot write /dev/full");
 
@@ -258,10 +285,4 @@ fn a_log_that_cannot_be_written_ends_the_sandbox(t: &Test) {
         125,
         "cannot write the trace",
     );
-
-    // A disk that fills up in the middle of a line.
-    let script = "cd $(mktemp -d); mount -t tmpfs -o size=4k small .; cd .
-        vmpl run --trace=trace -- sh -c 'while :; do : </dev/null; done'
-        echo $?; tail -c 1 trace; umount -l .";
-    assert_eq!(t.sh(script).expect_success(), "125\n\n");
 }

@@ -2,7 +2,7 @@
 
 use std::fs;
 
-use vmpl_tests::{Test, Trial, trials};
+use vmpl_tests::{Test, Trial, is_long, trials};
 
 use super::on_host;
 use crate::boot::assert_message;
@@ -12,11 +12,13 @@ pub fn trials() -> Vec<Trial> {
         the_callers_toolchains_run_without_their_credentials,
         the_advice_for_another_program_works,
         only_text_is_handed_to_the_shell,
-        names_reach_no_message_with_their_escape_codes,
+        names_reach_no_message_with_their_escape_codes;
+        long:
+        this_machines_own_toolchains_run,
     ]
 }
 
-/// A real virtual environment and the checkout's rustup, with a pyenv and an nvm in outline.
+/// A real virtual environment, with a pyenv and an nvm in outline.
 const TOOLCHAINS: &str = r##"set -e
     file() { mkdir -p "$(dirname "$1")"; printf "$2" >"$1"; chmod +x "$1"; }
     python3 -m venv --without-pip env; file env/pip.conf token
@@ -43,8 +45,9 @@ fn the_callers_toolchains_run_without_their_credentials(t: &Test) {
     let script = format!("{TOOLCHAINS} vmpl run -p ../system.toml -- sh -c '{show}'");
     let expected = format!("{}/env\n3.9.1\nnvm\nread-only\n", t.dir().display());
     assert_eq!(on_host(t, &script).expect_success(), expected);
+}
 
-    // With whatever this machine's user has.
+fn this_machines_own_toolchains_run(t: &Test) {
     let script = "rustc --version; python3 -c 'import sys; print(sys.prefix)'";
     let search_path = std::env::var_os("PATH").unwrap();
     let mut confined = t.vmpl_command();
@@ -106,7 +109,9 @@ fn only_text_is_handed_to_the_shell(t: &Test) {
     ] {
         assert_message(t.sh(format!("vmpl run -- ./{name}")), 126, reason);
     }
-    assert_message(t.vmpl(["boot", "./arm64"]), 126, "it is built for ARM 64");
+    if is_long() {
+        assert_message(t.vmpl(["boot", "./arm64"]), 126, "it is built for ARM 64");
+    }
     assert_eq!(t.sh("vmpl run -- ./plain").expect_success(), "plain\n");
     assert!(!t.dir().join("ran").exists());
 }

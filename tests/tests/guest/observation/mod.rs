@@ -6,6 +6,8 @@ mod refusals;
 mod release;
 mod tracing;
 
+pub use tracing::assert_shows;
+
 pub fn trials() -> Vec<vmpl_tests::Trial> {
     let topics = [
         log::trials(),

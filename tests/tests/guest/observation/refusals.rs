@@ -3,10 +3,10 @@
 use std::collections::BTreeSet;
 use std::fs;
 
-use vmpl_tests::{FAST_PATHS, Link, Test, Trial, trials};
+use vmpl_tests::{FAST_PATHS, Link, Test, Trial, amount, trials};
 
 use super::log::events;
-use crate::auto_code::{json_lines, on_host};
+use crate::auto_code::json_lines;
 use crate::policy::{DENY, write_rule};
 use crate::resources::{AS_USER, ENTRIES, beside_policy};
 
@@ -16,7 +16,6 @@ pub fn trials() -> Vec<Trial> {
         what_libc_merely_tries_earns_no_advice,
         changing_attributes_takes_write,
         a_protected_file_is_named_without_advice,
-        a_repository_is_named_on_the_host_and_in_the_guest,
         a_udp_option_and_an_abstract_socket_are_named,
         watching_for_refusals_costs_other_calls_no_switch,
         a_rule_that_leaves_another_way_is_pointed_out,
@@ -125,26 +124,6 @@ fn a_protected_file_is_named_without_advice(t: &Test) {
     assert_eq!(events(t, "file")[0]["decided_by"], "guard");
 }
 
-fn a_repository_is_named_on_the_host_and_in_the_guest(t: &Test) {
-    on_host(t, "git init -q; touch new; mkdir src");
-    let here = t.dir().display();
-    let script = "exec 2>&-; git status -s >/dev/null; git add new; echo >>log; echo >src/HEAD; :";
-    let from_host = t.vmpl(["run", "--log=log", "sh", "-c", script]);
-    for output in [
-        from_host,
-        t.sh(format!("vmpl run --log=log sh -c '{script}'")),
-    ] {
-        let summary = output.exits(0).err();
-        for line in [
-            format!("index.lock once ({here}/.git is read-only unless --share names it)\n"),
-            format!("writing {here}/log once (vmpl keeps {here}/log read-only)\n"),
-            "src/HEAD once (a repository in a work tree needs --share .git)\n".into(),
-        ] {
-            assert!(summary.contains(&line), "{line} is not in {summary}");
-        }
-    }
-}
-
 fn a_udp_option_and_an_abstract_socket_are_named(t: &Test) {
     t.write("p.toml", "version = 1\nnet.listen = ['unix']");
     t.write(
@@ -170,10 +149,7 @@ fn watching_for_refusals_costs_other_calls_no_switch(t: &Test) {
     t.write("open.toml", format!("version = 1\n{FAST_PATHS}"));
     t.write("p.toml", format!("version = 1\n{STRICT}\n{FAST_PATHS}"));
     let round_trips = |policy, command| {
-        let sample = || {
-            let counters = t.guest().counters();
-            counters.entries[2] - counters.slices[2]
-        };
+        let sample = || t.guest().counters().round_trips(2);
         let before = sample();
         let options = "--level 2 --execute-only off";
         t.sh(format!(
@@ -218,7 +194,7 @@ fn a_rule_that_leaves_another_way_is_pointed_out(t: &Test) {
 
 fn a_flood_of_refusals_is_logged_whole(t: &Test) {
     prepare(t, Link::Static);
-    for (options, count) in [("", 2000), ("--audit", 300)] {
+    for (options, count) in [("", amount(1000, 2000)), ("--audit", amount(60, 300))] {
         let output = t.sh(format!(
             "here=$PWD; cd $(mktemp -d); trap 'cp log $here; rm -r $PWD' EXIT
             vmpl run -p $here/p.toml --log log {options} -- $here/refused flood={count}"

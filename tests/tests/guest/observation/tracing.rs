@@ -16,13 +16,12 @@ pub fn trials() -> Vec<Trial> {
         a_trace_shows_signals_and_faults_and_the_program_sees_no_tracer,
         a_probe_is_hit_in_every_task_and_changes_nothing,
         a_bad_probe_stops_the_launch,
-        the_host_traces_probes_and_audits,
     ]
 }
 
 /// Asserts that `text` has `pieces` in this order.
 #[track_caller]
-fn assert_shows(text: &str, pieces: &[&str]) {
+pub fn assert_shows(text: &str, pieces: &[&str]) {
     pieces.iter().fold(text, |rest, piece| {
         let found = rest.split_once(piece);
         found
@@ -123,26 +122,4 @@ fn a_bad_probe_stops_the_launch(t: &Test) {
         let output = t.sh(format!("vmpl run --probe {probes} -- touch ran"));
         assert_never_ran(t, output, reason);
     }
-}
-
-fn the_host_traces_probes_and_audits(t: &Test) {
-    t.write("p.toml", "version = 1\nfiles.read = ['/usr', '/etc']");
-    // The guest sees only the working directory, and so not the trace.
-    let inner = t.dir().join("inner");
-    fs::create_dir(&inner).unwrap();
-    let mut command = t.vmpl_command();
-    command
-        .current_dir(&inner)
-        .args(["run", "-p", "../p.toml", "--audit"]);
-    command.args(["--trace=../trace", "--probe", "libc.so.6:chdir", "--"]);
-    command.args(["sh", "-c", "cd /usr; : >/dev/null; exit 3"]);
-    let errors = t.run(&mut command, b"").exits(3).err();
-    assert_shows(
-        &errors,
-        &["is not enforced", "would have denied writing /dev/null"],
-    );
-    assert_shows(
-        &fs::read_to_string(t.dir().join("trace")).unwrap(),
-        &["probe libc.so.6:chdir(0x", "chdir(\"/usr\") = 0\n"],
-    );
 }

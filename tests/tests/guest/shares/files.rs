@@ -13,7 +13,6 @@ pub fn trials() -> Vec<Trial> {
     trials![
         root_in_the_guest_gains_nothing_and_a_lost_write_is_reported,
         a_caller_with_few_descriptors_and_other_groups_is_served,
-        writes_land_where_they_would_on_the_host,
     ]
 }
 
@@ -151,9 +150,7 @@ fn a_caller_with_few_descriptors_and_other_groups_is_served(t: &Test) {
 }
 
 /// Each change on the host follows the guest's look at once, while the guest still trusts the name.
-fn writes_land_where_they_would_on_the_host(t: &Test) {
-    let guest = &mut Peer::in_guest(t.vmpl_command().arg("run"));
-    let host = &mut Peer::on_host(t);
+pub fn writes_land_where_they_would_on_the_host(host: &mut Peer, guest: &mut Peer) {
     host.does("os.mkdir('d')");
     for (change, act, expected) in [
         ("os.remove('d/f')", "write('d/f', 'new')", "d/f:new"),
@@ -183,7 +180,8 @@ fn writes_land_where_they_would_on_the_host(t: &Test) {
             "d/f:host e/f:new",
         ),
     ] {
-        guest.does("sh('rm -rf d e; mkdir d'); write('d/f', 'old'); held = os.open('d/f', 0)");
+        guest
+            .does("remove('d', 'e'); os.mkdir('d'); write('d/f', 'old'); held = os.open('d/f', 0)");
         guest.does("write('d/next', '')");
         host.does(change);
         guest.does(act);

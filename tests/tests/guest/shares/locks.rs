@@ -2,10 +2,11 @@
 
 use vmpl_tests::{Test, Trial, trials};
 
+use super::files::writes_land_where_they_would_on_the_host;
 use super::peer::Peer;
 
 pub fn trials() -> Vec<Trial> {
-    trials![locks_cross_a_share]
+    trials![locks_and_writes_cross_a_share]
 }
 
 const HELPERS: &str = r#"
@@ -51,9 +52,10 @@ def rows(db):
     return count + db.execute('pragma integrity_check').fetchone()
 "#;
 
-fn locks_cross_a_share(t: &Test) {
+fn locks_and_writes_cross_a_share(t: &Test) {
     let guest = &mut Peer::in_guest(t.vmpl_command().arg("run"));
     let host = &mut Peer::on_host(t);
+    writes_land_where_they_would_on_the_host(host, guest);
     host.does(HELPERS);
     guest.does(HELPERS);
     for kind in ["flock", "posix", "ofd"] {

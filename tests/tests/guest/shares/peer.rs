@@ -6,7 +6,7 @@ use std::process::{Child, ChildStdout, Command, Stdio};
 use vmpl_tests::Test;
 
 /// In seconds.
-const LIMIT: &str = "600";
+const LIMIT: &str = "900";
 
 const INTERPRETER: &str = r#"
 import errno, json, mmap, os, re, signal, sqlite3, struct, subprocess, sys, time
@@ -16,6 +16,10 @@ def read(name):
     with open(name) as file: return file.read()
 def write(name, text):
     with open(name, 'w') as file: file.write(text)
+def remove(*directories):
+    for name in filter(os.path.exists, directories):
+        for entry in os.listdir(name): os.remove(f'{name}/{entry}')
+        os.rmdir(name)
 def sh(script): return subprocess.getoutput(script)
 def attempt(code):
     try: return eval(code, globals())

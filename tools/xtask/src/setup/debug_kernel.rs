@@ -14,9 +14,18 @@ use crate::files::{self, Key};
 /// What differs from Debian's configuration, once its modules are off.
 const CHANGES: &str = include_str!("debug_kernel.config");
 
+/// An SNP guest takes its first #VC before KASAN has shadow memory, and the handler decodes the
+/// instruction with this code. Instrumented, it dies of a triple fault.
+const UNCHECKED: [&str; 3] = [
+    "KASAN_SANITIZE_maccess.o=n",
+    "KASAN_SANITIZE_insn.o=n",
+    "KASAN_SANITIZE_inat.o=n",
+];
+
 pub fn get(cache: &Cache) -> Result<Kernel> {
     let stock = Kernel::get(cache)?;
-    let key = Key::default().bytes(&stock.release).bytes(CHANGES).finish();
+    let key = Key::default().bytes(&stock.release).bytes(CHANGES);
+    let key = key.bytes(UNCHECKED.concat()).finish();
     let name = format!("linux-debug-{key}");
     Kernel::at(&cache.once(&name, |entry| build(entry, &stock))?)
 }
@@ -28,7 +37,10 @@ fn build(entry: &Entry, stock: &Kernel) -> Result<()> {
     let jobs = format!("-j{}", thread::available_parallelism()?);
     let make = |targets: &[&str]| {
         let mut make = command::new("make");
-        make.arg(&jobs).args(targets).current_dir(&source);
+        make.arg(&jobs)
+            .args(UNCHECKED)
+            .args(targets)
+            .current_dir(&source);
         make
     };
 
