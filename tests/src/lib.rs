@@ -5,6 +5,7 @@
 
 pub mod audit;
 pub mod census;
+mod cores;
 mod counters;
 mod extent;
 mod guest;

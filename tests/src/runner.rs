@@ -11,10 +11,8 @@ use std::time::Instant;
 
 use libtest_mimic::{Arguments, Trial};
 
+use crate::cores;
 use crate::test::{Test, idle_guests};
-
-/// Each may take 2 GiB.
-const MAX_GUESTS: usize = 4;
 
 static PLACES: OnceLock<Places> = OnceLock::new();
 
@@ -82,9 +80,8 @@ pub fn trial(name: impl Into<String>, body: impl FnOnce(&Test) + Send + 'static)
 
 /// Runs the trials that the command line selects. `agent` is the built `vmpl-test-agent`.
 pub fn main(agent: &str, trials: Vec<Trial>) -> ExitCode {
-    // A guest seldom keeps both its vCPUs busy.
-    let cores = std::thread::available_parallelism().map_or(1, usize::from);
-    run(agent, Vec::new(), trials, cores.min(MAX_GUESTS))
+    // One more, to take the core of a test that only waits.
+    run(agent, Vec::new(), trials, *cores::COUNT + 1)
 }
 
 /// As [`main`], but one at a time, and with more options of `vmpl boot` for the shared guest.

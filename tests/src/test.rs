@@ -7,10 +7,11 @@ use std::os::unix::fs::PermissionsExt;
 use std::path::{Path, PathBuf};
 use std::process::Command;
 use std::rc::Rc;
-use std::sync::{Mutex, MutexGuard, PoisonError, RwLock, RwLockReadGuard};
+use std::sync::{Mutex, MutexGuard, PoisonError};
 use std::thread;
 use std::time::{Duration, Instant};
 
+use crate::cores::{self, Cores};
 use crate::extent::stretched;
 use crate::guest::Guest;
 use crate::machine::Machine;
@@ -19,13 +20,6 @@ use crate::runner::Places;
 
 const HOST_LIMIT: Duration = Duration::from_secs(240);
 const WAIT_LIMIT: Duration = Duration::from_secs(60);
-
-/// Each test holds this for reading, or for writing while it runs alone.
-static CORES: RwLock<()> = RwLock::new(());
-
-fn share_cores() -> RwLockReadGuard<'static, ()> {
-    CORES.read().unwrap_or_else(PoisonError::into_inner)
-}
 
 /// A failure to boot is kept, so that it is waited for only once.
 type Idle = (Vec<String>, Result<Machine, String>);
@@ -55,7 +49,7 @@ pub struct Test {
     private: RefCell<Vec<Rc<Guest>>>,
     /// Files of which the guest may remember an earlier size and contents, for a second.
     rewritten: RefCell<Vec<PathBuf>>,
-    share_of_cores: RefCell<Option<RwLockReadGuard<'static, ()>>>,
+    cores: RefCell<Option<Cores>>,
 }
 
 impl Test {
@@ -71,17 +65,26 @@ impl Test {
             unusual: OnceCell::new(),
             private: RefCell::default(),
             rewritten: RefCell::default(),
-            share_of_cores: RefCell::new(Some(share_cores())),
+            cores: RefCell::new(Some(Cores::take(1))),
         }
     }
 
     /// Runs `body` while no other test runs, so that the host has a core for each of two vCPUs.
     pub fn alone<T>(&self, body: impl FnOnce() -> T) -> T {
-        self.share_of_cores.take();
-        let all = CORES.write().unwrap_or_else(PoisonError::into_inner);
+        self.with_cores(*cores::COUNT, body)
+    }
+
+    /// Runs `body`, which only waits for time to pass, and lets another test work meanwhile.
+    pub fn idly<T>(&self, body: impl FnOnce() -> T) -> T {
+        self.with_cores(0, body)
+    }
+
+    fn with_cores<T>(&self, count: usize, body: impl FnOnce() -> T) -> T {
+        self.cores.take();
+        let cores = (count > 0).then(|| Cores::take(count));
         let result = body();
-        drop(all);
-        self.share_of_cores.replace(Some(share_cores()));
+        drop(cores);
+        self.cores.replace(Some(Cores::take(1)));
         result
     }
 

@@ -4,7 +4,7 @@ use std::fs;
 use std::path::Path;
 use std::process::Command;
 
-use vmpl_tests::{Link, Output, Test, Trial, trials, variants};
+use vmpl_tests::{Link, Output, Test, Trial, trials};
 
 use crate::machines;
 
@@ -12,13 +12,14 @@ pub fn trials() -> Vec<Trial> {
     trials![
         the_monitors_report_verifies_only_as_what_it_is,
         only_a_guest_that_starts_its_own_system_passes_whole,
-        old_or_unmitigated_firmware_fails_the_floor,
         what_version_0_1_stored_still_opens,
         linuxs_own_report_is_for_vmpl1,
         a_sandbox_gets_no_report_and_no_key,
+        a_host_without_certificates_that_drops_requests_costs_no_key,
+        bad_arguments_are_no_verdict;
+        long:
         certificates_can_be_named_when_the_host_has_none,
-        a_host_that_drops_requests_does_not_cost_the_key,
-        bad_arguments_are_no_verdict,
+        old_or_unmitigated_firmware_fails_the_floor,
     ]
 }
 
@@ -217,11 +218,11 @@ fn copy(t: &Test, from: &Path, to: &str) {
         .expect_success();
 }
 
+/// The chip of release 0.1 has old firmware too, and the usual run tests that.
 fn old_or_unmitigated_firmware_fails_the_floor(t: &Test) {
     t.sh(attest("/dev/null")).expect_success();
     copy(t, &t.chip(), "chip");
-    // The chip of release 0.1 has old firmware too, and a test of its own.
-    for (firmware, checks) in variants(1, [("unmitigated", "fixes"), ("old", "tcb, fixes")]) {
+    for (firmware, checks) in [("unmitigated", "fixes"), ("old", "tcb, fixes")] {
         t.write("chip/firmware", firmware);
         attest_on_own_chip(t);
         assert_fails(verify(t, "evidence", &[]), checks);
@@ -348,33 +349,33 @@ fn a_sandbox_gets_no_report_and_no_key(t: &Test) {
 }
 
 /// The sandbox starts before the driver is loaded, too.
-fn certificates_can_be_named_when_the_host_has_none(t: &Test) {
-    let guest = machines::large_and_lesser(t);
+fn a_host_without_certificates_that_drops_requests_costs_no_key(t: &Test) {
+    let attest = attest("evidence");
     let script = format!(
         "set -e; test ! -e /dev/sev-guest; mkfifo /tmp/started /tmp/loaded
         vmpl run -- sh -c 'echo >/tmp/started; read line </tmp/loaded
             ls -A /sys/kernel/config; true </dev/sev-guest' 2>&1 &
-        read line </tmp/started; {}; echo >/tmp/loaded; wait",
-        attest("evidence")
+        read line </tmp/started
+        while {attest}; do :; done; until {attest}; do :; done
+        echo >/tmp/loaded; wait"
     );
-    let seen = guest.sh(script).expect_success();
+    let output = machines::short_changed(t).sh(script);
+    assert!(output.err().contains("got no report"), "{output:?}");
     assert_eq!(
-        seen,
+        output.expect_success(),
         "sh: 2: cannot open /dev/sev-guest: Permission denied\n"
     );
-
-    assert_fails(verify(t, "evidence", &[]), "chain, signature, tcb");
-    let [ask, vcek] = ["ask.pem", "vcek.pem"].map(|name| t.chip().join(name));
-    let named = [("--certs", ask.to_str()), ("--certs", vcek.to_str())];
-    verify(t, "evidence", &named).expect_success();
+    assert_certificates_must_be_named(t);
 }
 
-fn a_host_that_drops_requests_does_not_cost_the_key(t: &Test) {
-    let guest = machines::short_changed(t);
-    let attest = attest("evidence");
-    let script = format!("while {attest}; do :; done; until {attest}; do :; done");
-    let output = guest.sh(script).exits(0);
-    assert!(output.err().contains("got no report"), "{output:?}");
+fn certificates_can_be_named_when_the_host_has_none(t: &Test) {
+    let guest = t.boot(&["--machine", "certificates=off"]);
+    guest.sh(attest("evidence")).expect_success();
+    assert_certificates_must_be_named(t);
+}
+
+fn assert_certificates_must_be_named(t: &Test) {
+    assert_fails(verify(t, "evidence", &[]), "chain, signature, tcb");
     let [ask, vcek] = ["ask.pem", "vcek.pem"].map(|name| t.chip().join(name));
     let named = [("--certs", ask.to_str()), ("--certs", vcek.to_str())];
     verify(t, "evidence", &named).expect_success();

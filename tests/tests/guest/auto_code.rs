@@ -255,7 +255,7 @@ fn code_is_mapped_while_the_supervisor_is_stopped(t: &Test) {
 
 fn the_library_writes_the_log_and_the_report(t: &Test) {
     t.compile("peek", Link::Dynamic);
-    write_rule(t, &["mkdir"], KILL);
+    write_rule(t, &["mkdir"], &format!("{KILL}\n[code]"));
     let preload = "VMPL_POLICY=p.toml LD_PRELOAD=libvmpl.so";
     let script = "sh -c './peek; mkdir x'";
     t.sh(format!(

@@ -21,7 +21,6 @@ pub fn trials() -> Vec<Trial> {
         streams_environment_and_status_are_the_commands_own,
         shares_hold_against_root_and_writes_arrive,
         a_terminal_works_as_a_local_one,
-        the_time_limit_ends_a_command_and_restores_the_terminal,
         two_guests_end_by_signal_and_leave_nothing,
         a_pipeline_keeps_the_terminal_and_ctrl_c_ends_a_hung_guest,
         a_program_that_cannot_start_is_explained,
@@ -29,6 +28,7 @@ pub fn trials() -> Vec<Trial> {
         a_bad_image_is_one_message,
         bad_usage_is_one_message;
         long:
+        the_time_limit_ends_a_command_and_restores_the_terminal,
         a_file_that_is_no_program_is_explained,
         a_caller_need_not_be_root,
     ]
@@ -323,7 +323,7 @@ fn a_pipeline_keeps_the_terminal_and_ctrl_c_ends_a_hung_guest(t: &Test) {
     let emulator = Pid::from_raw(emulator.unwrap().cast_signed()).unwrap();
     process::kill_process(emulator, Signal::STOP).unwrap();
     pty.press("\x03");
-    pty.expect("vmpl: the guest has stopped answering");
+    t.idly(|| pty.expect("vmpl: the guest has stopped answering"));
     assert_eq!(vmpl.code(), Some(125));
     assert!(!helpers.into_iter().any(is_alive));
 }

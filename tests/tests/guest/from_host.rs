@@ -31,7 +31,7 @@ fn from_below(t: &Test, arguments: &str) -> Command {
 }
 
 fn the_policy_and_variables_go_in_and_the_log_and_report_come_out(t: &Test) {
-    write_rule(t, &["mkdir"], DENY);
+    write_rule(t, &["mkdir"], &format!("{DENY}\n[code]"));
     let options = "--report ../report --env=PATH=$PWD --env='A=-- b' --env=LD_PRELOAD=absent.so";
     // Its stdin is open only for writing, as under nohup.
     let mut vmpl = from_below(t, &format!("run {options} program 0>/dev/null"));

@@ -16,7 +16,6 @@ use crate::speed::round_trips;
 pub fn trials() -> Vec<Trial> {
     trials![
         each_case_meets_its_fast_path_and_agrees_with_linux,
-        a_worker_serves_writes_and_then_sleeps,
         with_one_vcpu_calls_take_the_ordinary_path,
     ]
 }
@@ -75,24 +74,25 @@ fn each_case_meets_its_fast_path_and_agrees_with_linux(t: &Test) {
         for case in &cases {
             wait_until(&format!("{case} meets its fast path"), || is_proven(case));
         }
+        a_worker_saves_round_trips_and_then_sleeps(t);
     });
 
     // The control: without the policy's leave, there is nothing to record.
+    worker.take();
     t.sh("vmpl run -p all.toml -- ./hotcalls files_keep_their_place")
         .expect_success();
     assert_eq!(worker.take(), [""; 0]);
 }
 
-fn a_worker_serves_writes_and_then_sleeps(t: &Test) {
-    t.compile("hotcalls", Link::Static);
-    t.alone(|| {
-        wait_until("the worker has served a quarter of 20,000 calls", || {
-            round_trips(t, FAST_PATHS, "./hotcalls many_writes") < 15_000
-        });
+fn a_worker_saves_round_trips_and_then_sleeps(t: &Test) {
+    wait_until("the worker has served a quarter of 2,000 calls", || {
+        round_trips(t, FAST_PATHS, 10, "./hotcalls many_writes") < 1500
     });
     let state = "./hotcalls many_writes; until ps -o state= -C vmpl-hotcalls | grep I; do :; done";
     let printed = t
-        .sh(format!("vmpl run -p p.toml -- sh -c '{state}'"))
+        .sh(format!(
+            "vmpl run -p p.toml --execute-only off -- sh -c '{state}'"
+        ))
         .expect_success();
     assert_eq!(printed, "I\n");
     assert_eq!(t.sh("ps -C vmpl-hotcalls").status, 1);

@@ -3,8 +3,7 @@
 
 use vmpl_tests::{Guest, TRACED, Test};
 
-/// Three vCPUs and memory above 4 GiB, on a processor that refuses execute-only pages, and under a
-/// host that has no certificates.
+/// Three vCPUs and memory above 4 GiB, on a processor that refuses execute-only pages.
 pub fn large_and_lesser(t: &Test) -> &Guest {
     t.guest_with(&[
         "--cpus=3",
@@ -12,15 +11,17 @@ pub fn large_and_lesser(t: &Test) -> &Guest {
         "--machine=execute-only=off",
         "--machine=refusal-code=2",
         "--machine=invlpgb=vmpl0",
-        "--machine=certificates=off",
     ])
 }
 
-/// The host hides one of two vCPUs and half of 1 GiB. It refuses extended guest requests, and drops
-/// every other plain one.
+/// The host hides one of two vCPUs and half of 1 GiB. It has no certificates, refuses extended
+/// guest requests, and drops every other plain one.
 pub fn short_changed(t: &Test) -> &Guest {
-    t.guest_with(&["--machine=misbehave=map-short+vcpus-short\
-        +refuse-request:request=0x80000012+skip-request:request=0x80000011:odds=2"])
+    t.guest_with(&[
+        "--machine=misbehave=map-short+vcpus-short\
+        +refuse-request:request=0x80000012+skip-request:request=0x80000011:odds=2",
+        "--machine=certificates=off",
+    ])
 }
 
 /// Its proxy also takes orders from a program, and the emulator traces it.

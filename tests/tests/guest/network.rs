@@ -13,7 +13,8 @@ use crate::auto_code::on_host;
 
 pub fn trials() -> Vec<Trial> {
     trials![
-        root_reaches_the_resolver_and_only_the_opened_port_of_the_host,
+        root_reaches_the_resolver_and_only_the_opened_port_of_the_host;
+        long:
         a_standalone_guest_reaches_no_more,
     ]
 }

@@ -1,6 +1,6 @@
 //! Policies, as the proxy enforces them under `vmpl run`.
 
-use vmpl_tests::{Link, Output, Test, Trial, trials};
+use vmpl_tests::{Link, Output, Test, Trial, is_long, trials};
 
 pub fn trials() -> Vec<Trial> {
     trials![
@@ -23,12 +23,24 @@ pub fn trials() -> Vec<Trial> {
     ]
 }
 
+/// A policy's section for tests that have nothing to do with code. Each sandbox gets fresh copies
+/// of protected code, which the emulator has to translate anew, and that doubles a short run.
+pub fn code_section(policy: &str) -> &'static str {
+    match is_long() || policy.contains("code") {
+        true => "",
+        false => "\n[code]\nexecute_only = 'off'\n",
+    }
+}
+
 /// Writes `p.toml`: everything is allowed, but for one rule, which is at line 4.
 pub fn write_rule(t: &Test, names: &[&str], effect: &str) {
     let rule = format!("[[syscalls.rule]]\nnames = {names:?}\n{effect}\n");
     t.write(
         "p.toml",
-        format!("version = 1\n[syscalls]\ndefault = 'allow'\n{rule}"),
+        format!(
+            "version = 1\n[syscalls]\ndefault = 'allow'\n{rule}{}",
+            code_section(effect)
+        ),
     );
 }
 

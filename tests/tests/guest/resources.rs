@@ -7,7 +7,7 @@ use std::sync::OnceLock;
 
 use vmpl_tests::{Link, Test, Trial, is_long, trials, variants};
 
-use crate::policy::assert_never_ran;
+use crate::policy::{assert_never_ran, code_section};
 
 pub fn trials() -> Vec<Trial> {
     trials![
@@ -47,7 +47,8 @@ pub fn attempt(t: &Test) -> String {
 
 /// A script's start. It goes on in a fresh directory of the guest's, beside the policy.
 pub fn beside_policy(t: &Test, sections: &str) -> String {
-    t.write("p.toml", format!("version = 1\n{sections}"));
+    let code = code_section(sections);
+    t.write("p.toml", format!("version = 1\n{sections}{code}"));
     format!(
         "set -e; umask 0; attempt={}; here=$(mktemp -d); trap 'rm -rf $here' EXIT
         chmod 777 $here; cp p.toml $here; cd $here; export VMPL_POLICY=$here/p.toml\n",

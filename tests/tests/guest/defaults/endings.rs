@@ -74,26 +74,33 @@ fn boot(t: &Test, option: &str, script: &str, name: &str) -> Running {
     vmpl
 }
 
-fn assert_ends(mut vmpl: Running, servers: &[u32], status: i32) {
-    assert_eq!(vmpl.code(), Some(status));
+fn assert_ends(t: &Test, mut vmpl: Running, servers: &[u32], status: i32) {
+    assert_eq!(t.idly(|| vmpl.code()), Some(status));
     wait_until("the servers end", || !servers.iter().copied().any(is_alive));
 }
 
-fn a_stalled_file_server_outlasts_no_limit(t: &Test) {
-    let limit = format!("--timeout={}", 3 * slowdown());
-    let vmpl = boot(t, &limit, "while :; do echo >busy; done", "busy");
+/// Starts a command that ignores signals on a terminal, and stops its file servers.
+fn stall(t: &Test, pty: &mut Pty, option: &str) -> (Running, Vec<u32>) {
+    let script = "trap '' INT TERM; echo ready; while :; do echo >f; done";
+    let vmpl = pty.start(t.vmpl_command().args(["boot", option, "sh", "-c", script]));
+    pty.expect("ready");
     let servers = signal_servers(&vmpl, Signal::STOP);
-    assert_ends(vmpl, &servers, 124);
+    (vmpl, servers)
+}
+
+fn a_stalled_file_server_outlasts_no_limit(t: &Test) {
+    let mut pty = Pty::open();
+    let (vmpl, servers) = stall(t, &mut pty, &format!("--timeout={}", 3 * slowdown()));
+    assert_ends(t, vmpl, &servers, 124);
+    pty.expect("the time limit");
+    assert!(!pty.is_raw());
 }
 
 fn a_stalled_file_server_outlasts_no_ctrl_c(t: &Test) {
     let mut pty = Pty::open();
-    let script = "trap '' INT; echo ready; while :; do echo >f; done";
-    let vmpl = pty.start(t.vmpl_command().args(["boot", "sh", "-c", script]));
-    pty.expect("ready");
-    let servers = signal_servers(&vmpl, Signal::STOP);
+    let (vmpl, servers) = stall(t, &mut pty, "--cpus=2");
     pty.press("\x03");
-    assert_ends(vmpl, &servers, 125);
+    assert_ends(t, vmpl, &servers, 125);
 }
 
 fn a_stalled_file_server_is_fatal_only_while_a_signal_waits_for_it(t: &Test) {
@@ -104,12 +111,12 @@ fn a_stalled_file_server_is_fatal_only_while_a_signal_waits_for_it(t: &Test) {
     wait_until("the trap has run", || t.dir().join("handled").exists());
     signal_servers(&vmpl, Signal::STOP);
     // Longer than a server may take to answer after a signal.
-    std::thread::sleep(Duration::from_secs(13));
+    t.idly(|| std::thread::sleep(Duration::from_secs(13)));
     signal_servers(&vmpl, Signal::CONT);
     t.write("next", "");
     wait_until("the command goes on", || t.dir().join("busy").exists());
 
     let servers = signal_servers(&vmpl, Signal::STOP);
     vmpl.signal(Signal::TERM);
-    assert_ends(vmpl, &servers, 125);
+    assert_ends(t, vmpl, &servers, 125);
 }

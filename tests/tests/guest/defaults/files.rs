@@ -103,7 +103,7 @@ const TAMPER: &str = r#"
     attempt $_ for 'open F, ">.git/hooks/pre-commit"', 'open F, ">.git/config.lock"',
         'open F, ">check"', 'rename ".git", "old"', 'unlink ".git/HEAD"', 'open F, ">src/HEAD"',
         'link(".git/config", "twin") && open F, ">>twin"';
-    for my $file (@ARGV) {
+    for my $file (split /,/, $ARGV[0]) {
         attempt $_ for "open F, '>>$file'", "unlink '$file'", "chmod 0, '$file'",
             "open F, '>new'; rename 'new', '$file'";
     }
@@ -124,7 +124,7 @@ fn git_and_the_runs_own_files_are_read_only(t: &Test) {
     .unwrap();
 
     let run = "vmpl run -p linked/my.toml --log log --report report --trace=/dev/fd/3 3>trace";
-    let tamper = "perl tamper conf/my.toml log report trace";
+    let tamper = "perl tamper conf/my.toml,log,report,trace";
     let here = t.dir().display();
     let check = |output: vmpl_tests::Output| {
         let summary = output.err();
@@ -143,7 +143,7 @@ fn git_and_the_runs_own_files_are_read_only(t: &Test) {
     };
     check(on_host(
         t,
-        &format!("{run} --image my.igvm -- {tamper} my.igvm"),
+        &format!("{run} --image my.igvm -- {tamper},my.igvm"),
     ));
     check(t.sh(format!("{run} -- {tamper}")));
 }

@@ -194,7 +194,7 @@ fn a_rule_that_leaves_another_way_is_pointed_out(t: &Test) {
 
 fn a_flood_of_refusals_is_logged_whole(t: &Test) {
     prepare(t, Link::Static);
-    for (options, count) in [("", amount(1000, 2000)), ("--audit", amount(60, 300))] {
+    for (options, count) in [("", amount(1000, 2000)), ("--audit", 300)] {
         let output = t.sh(format!(
             "here=$PWD; cd $(mktemp -d); trap 'cp log $here; rm -r $PWD' EXIT
             vmpl run -p $here/p.toml --log log {options} -- $here/refused flood={count}"

@@ -1,6 +1,6 @@
 //! Locks hold between the host and a guest, and what they guard is fresh.
 
-use vmpl_tests::{Test, Trial, trials};
+use vmpl_tests::{Test, Trial, is_long, trials};
 
 use super::files::writes_land_where_they_would_on_the_host;
 use super::peer::Peer;
@@ -58,13 +58,15 @@ fn locks_and_writes_cross_a_share(t: &Test) {
     writes_land_where_they_would_on_the_host(host, guest);
     host.does(HELPERS);
     guest.does(HELPERS);
-    for kind in ["flock", "posix", "ofd"] {
+    for (index, kind) in ["posix", "flock", "ofd"].into_iter().enumerate() {
         host.does(&format!("lock = {kind}"));
         guest.does(&format!("lock = {kind}"));
         one_side_excludes_the_other(host, guest);
         one_side_excludes_the_other(guest, host);
-        a_wait_ends_with_the_lock_or_a_signal(host, guest);
         what_a_lock_guards_is_fresh(host, guest);
+        if index == 0 || is_long() {
+            a_wait_ends_with_the_lock_or_a_signal(host, guest);
+        }
     }
     // The host is the oracle.
     processes_follow_the_rules_of_linux(host);
