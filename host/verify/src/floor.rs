@@ -1,6 +1,19 @@
 //! The oldest firmware that AMD's security bulletins leave fit for use.
 //!
-//! docs/attestation.md names the bulletin behind each number. Change the two together.
+//! docs/attestation.md has the same table. Change the two together.
+//!
+//! | Bulletin | Gives |
+//! |---|---|
+//! | AMD-SB-3015 | the check for aliased memory, bit 5 of the platform info. It names Milan and Genoa; we ask it of Turin too |
+//! | AMD-SB-3020 | the earlier `snp`; bit 1, or on Turin bit 0 |
+//! | AMD-SB-3027 | the earlier `microcode` |
+//! | AMD-SB-3016 | bit 2 on Milan and Genoa, which also needs a fix in the host's Linux |
+//! | AMD-SB-3059 | `snp`; bit 6 on Genoa, and bit 12 on Turin |
+//! | AMD-SB-3061 | microcode revisions for Genoa, Genoa-X, Siena and Turin. `microcode` is their last byte |
+//!
+//! We have not read the bulletins themselves. The numbers are those that other verifiers quote from
+//! them, most fully <https://github.com/ariofrio/pi-tee> in its record of 22 November 2026. We found
+//! no quotation of AMD-SB-3059's bit for Milan, so the floor lacks it.
 
 use crate::Tcb;
 use crate::report::Cpuid;
