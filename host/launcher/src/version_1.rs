@@ -116,3 +116,81 @@ fn vmpl_run(confinement: &Confinement) -> Vec<OsString> {
     argv.push("--".into());
     argv
 }
+
+#[cfg(test)]
+mod tests {
+    use vmpl_wire::plan::{Outputs, PolicyText, Sandbox};
+
+    use super::*;
+
+    fn plan(confinement: Option<Confinement>) -> Plan {
+        Plan {
+            command: vec!["ls".into(), "-l".into()],
+            confinement,
+            environment: Vec::new(),
+            directory: "/work".into(),
+            user: User::default(),
+            needs_cgroup: false,
+            home: "/root".into(),
+            umask: 0o22,
+            mounts: Vec::new(),
+            toolchains: Vec::new(),
+            nodes: Vec::new(),
+            stdio: Stdio {
+                on_terminal: [false; 3],
+                merged: false,
+                terminal: None,
+            },
+            unreadable_stdin: None,
+            network: false,
+            kernel_log: false,
+            now: Duration::ZERO,
+        }
+    }
+
+    #[test]
+    fn an_unconfined_command_stays_as_it_is() {
+        let ToGuest::Launch(launch) = migrate(plan(None));
+        assert_eq!(launch.argv, ["ls", "-l"]);
+        assert_eq!((launch.inner_program, launch.outputs), (None, 0));
+    }
+
+    #[test]
+    fn a_sandbox_becomes_the_command_line_that_the_release_parses() {
+        let confinement = Confinement {
+            sandbox: Sandbox {
+                mode: Mode::Audit,
+                time_limit: Some(Duration::from_secs(90)),
+                trace: true,
+                probes: vec!["app:main".parse().unwrap()],
+                variables: vec![("A".into(), "-- b".into())],
+                ..Sandbox::default()
+            },
+            policy: Some(PolicyText {
+                name: "p.toml".into(),
+                text: "version = 1".into(),
+                directory: "/work".into(),
+            }),
+            outputs: Outputs {
+                log: None,
+                report: Some(FIRST_OUTPUT),
+                trace: None,
+                learned: None,
+            },
+            protected: Vec::new(),
+            notice: None,
+        };
+        let ToGuest::Launch(launch) = migrate(plan(Some(confinement)));
+        let expected = "/run/vmpl/bin/vmpl|run|--audit|--trace|--timeout=1m 30s\
+            |--policy=/run/vmpl/files/policy.toml|--policy-name=p.toml\
+            |--report=/run/vmpl/outputs/0|--probe=app:main|--policy-directory=/work\
+            |--program-env|A|-- b|--|ls|-l";
+        assert_eq!(launch.argv, Vec::from_iter(expected.split('|')));
+        assert_eq!(
+            (launch.inner_program, launch.outputs),
+            (Some("ls".into()), 1)
+        );
+        let policy = (POLICY.into(), Node::File(b"version = 1".into()));
+        assert_eq!(launch.nodes, [policy]);
+    }
+}

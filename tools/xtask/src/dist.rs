@@ -14,9 +14,34 @@ use crate::project::Project;
 use crate::setup::kernel::Kernel;
 use crate::setup::{packages, qemu};
 
-const COMMAND_LINE: &str = "console=ttyS0 quiet loglevel=3 panic=-1 oops=panic no5lvl reboot=t \
-    rdinit=/init tsc=reliable no_timer_check cryptomgr.notests i8042.noaux i8042.nokbd \
-    i8042.nopnp pci=lastbus=0 rcupdate.rcu_expedited=1 8250.nr_uarts=1 audit=0";
+/// The guest kernel's command line. It is measured, and the same in the emulator and on hardware.
+const COMMAND_LINE: [&str; 12] = [
+    // The only way for Linux to say why it has stopped. `vmpl boot` reads a panic from here.
+    "console=ttyS0",
+    // Each byte on the console is an exit to the host, and the host's to read.
+    "loglevel=3",
+    // The same for the init of a root disk: systemd obeys it.
+    "quiet",
+    // After an oops, locks and grants may be left in any state. Sandboxes must not run on.
+    "oops=panic",
+    // End the guest at a panic, where it would hang.
+    "panic=-1",
+    // A triple fault ends it on any host, with no help from a device.
+    "reboot=t",
+    // The shadow page tables have four levels, and the module refuses to load with five.
+    "no5lvl",
+    // Linux would check the TSC against timers that the host emulates, and give it up when a busy
+    // host delays a vCPU. Each reading of the clock would then be a syscall and an exit.
+    "tsc=reliable",
+    // Linux panics if too few ticks come during its test of the IO-APIC, as on a busy host.
+    "no_timer_check",
+    // The image's ACPI tables describe one bus. Probing 255 more takes thousands of exits.
+    "pci=lastbus=0",
+    // The ciphers' self-tests would give the same result at every boot of one measured kernel.
+    "cryptomgr.notests",
+    // Setting a sandbox up unmounts and moves between cgroups, which wait for RCU's grace periods.
+    "rcupdate.rcu_expedited=1",
+];
 
 /// What the guest's init may load, apart from ours. The rest is built into the kernel.
 const KERNEL_MODULES: [&str; 4] = [
@@ -96,7 +121,8 @@ pub fn build(project: &Project, parts: &[Part]) -> Result<()> {
         igvm(&image, name, &builder, &inputs, command_line)
     };
     let proxy = built(Part::Proxy, "proxy-kernel")?;
-    let igvm = image_of("vmpl.igvm", &proxy, COMMAND_LINE)?;
+    let usual = COMMAND_LINE.join(" ");
+    let igvm = image_of("vmpl.igvm", &proxy, &usual)?;
 
     let dist = project.dist();
     let test_files = dist.with_file_name("test-files");
@@ -109,7 +135,7 @@ pub fn build(project: &Project, parts: &[Part]) -> Result<()> {
         &built(Part::Module, "vmpl.ko")?,
         &test_files.join("vmpl.ko"),
     )?;
-    let (name, command_line) = ("no-keys.igvm", format!("{COMMAND_LINE} nopku"));
+    let (name, command_line) = ("no-keys.igvm", format!("{usual} nopku"));
     files::copy(
         &image_of(name, &proxy, &command_line)?,
         &test_files.join(name),
@@ -119,10 +145,7 @@ pub fn build(project: &Project, parts: &[Part]) -> Result<()> {
     }
     if let Ok(proxy) = built(Part::BrokenProxy, "broken-proxy") {
         let name = "broken-proxy.igvm";
-        files::copy(
-            &image_of(name, &proxy, COMMAND_LINE)?,
-            &test_files.join(name),
-        )?;
+        files::copy(&image_of(name, &proxy, &usual)?, &test_files.join(name))?;
     }
     files::mirror(
         &project.root.join("libvmpl/include"),
