@@ -10,8 +10,9 @@ use crate::Region;
 
 /// The machine, as one vCPU sees it at VMPL0.
 ///
-/// Whatever changes private memory, or its state in the RMP, works on the start of a [`Region`], and
-/// panics if that is too short. Touching a private page that is not validated ends the guest.
+/// Whatever changes private memory, its validation or its rights works on the start of a [`Region`],
+/// and panics if that is too short. Requests to the host take none, since the host needs no leave to
+/// take a page away. Touching a private page that is not validated ends the guest.
 pub trait Platform {
     fn read_bytes(&self, from: Gpa, into: &mut [u8]);
     fn write_bytes(&self, to: &Region, bytes: &[u8]);

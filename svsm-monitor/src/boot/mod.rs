@@ -26,6 +26,9 @@ use crate::{Monitor, Platform, Reason, Stop, layout};
 
 const STACK_SIZE: u64 = 32 << 10;
 
+/// Only [`boot`] can make one, so the code that serves calls can get no arena or table of its own.
+pub struct Booting(());
+
 /// Sets the machine up, and puts the monitor in `shared` before it starts the other vCPUs.
 pub fn boot<'a>(platform: &impl Platform, shared: &'a Once<Monitor>) -> Result<&'a Monitor, Stop> {
     let parameters: Parameters = platform.read(layout::PARAMETERS);
@@ -40,7 +43,7 @@ pub fn boot<'a>(platform: &impl Platform, shared: &'a Once<Monitor>) -> Result<&
         .ram_after(fixed)
         .ok_or(Reason::OutOfMemory.with(fixed.end().0))?;
     let free = free.intersection(linux::loadable(&parameters));
-    let mut arena = Arena::new(platform, validator, free);
+    let mut arena = Arena::new(Booting(()), platform, validator, free);
     let table = arena.private(Pages::table_size(map.end()))?;
     let levels = Levels::new(&mut arena, &parameters, apic_ids.len())?;
     let vmsas: ArrayVec<Gpa, MAX_VCPUS> = (1..apic_ids.len())
@@ -48,7 +51,7 @@ pub fn boot<'a>(platform: &impl Platform, shared: &'a Once<Monitor>) -> Result<&
         .collect::<Result<_, _>>()?;
     let reserved = GpaRange::between(layout::BASE, arena.next());
 
-    let mut pages = Pages::new(platform.atomics(table));
+    let mut pages = Pages::new(Booting(()), platform.atomics(table));
     for &range in map.ranges() {
         pages.assign(range, Owner::Unvalidated);
     }

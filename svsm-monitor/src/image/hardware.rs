@@ -1,6 +1,7 @@
 //! [`Platform`] on an SNP processor.
 //!
-//! Memory safety rests on [`Region`], which proves that no Rust object lives in its range.
+//! Memory safety rests on [`Region`], which the library makes only for a range in which no Rust
+//! object lives. Its `memory` module says how.
 
 use core::arch::asm;
 use core::slice;

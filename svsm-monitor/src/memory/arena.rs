@@ -3,6 +3,7 @@
 use vmpl_snp::{Gpa, GpaRange, PAGE_SIZE, PageSize, PageState};
 
 use super::Region;
+use crate::boot::Booting;
 use crate::launch::Parameters;
 use crate::ram::{Ram, Validator, must};
 use crate::{Platform, Reason, Stop, layout};
@@ -14,8 +15,8 @@ pub struct Arena<'a, P> {
 }
 
 impl<'a, P: Platform> Arena<'a, P> {
-    /// No page of `free` may be validated, and so no other arena can hand it out.
-    pub fn new(platform: &'a P, validator: Validator, free: GpaRange) -> Self {
+    /// There must be only one, or two could hand out the same page.
+    pub fn new(_: Booting, platform: &'a P, validator: Validator, free: GpaRange) -> Self {
         assert!(free.is_empty() || free.start() >= layout::PROGRAM.end());
         Self {
             platform,

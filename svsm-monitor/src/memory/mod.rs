@@ -3,8 +3,9 @@
 //! VMPL0 can write any page, its own stacks and statics too, and Linux chooses many of the addresses
 //! that the monitor works on. So [`Platform`](crate::Platform) changes memory only through a
 //! [`Region`], and only this module can make one: from the [`Arena`] during the boot, and from a
-//! [`Claim`] afterwards. Once the boot has entered the monitor's own memory in [`Pages`], a wrong
-//! address in a call is a refusal or a panic, and never a write to the monitor.
+//! [`Claim`] afterwards. The boot is trusted to use what it takes for one purpose, and to enter it
+//! in [`Pages`]. From then on a wrong address in a call is a refusal or a panic, and never a write to
+//! the monitor.
 
 mod arena;
 mod pages;

@@ -16,6 +16,7 @@ use vmpl_abi::LowerLevel;
 use vmpl_snp::{Gpa, GpaRange, PAGE_SIZE, PageSize, Rights};
 
 use super::Region;
+use crate::boot::Booting;
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum Owner {
@@ -115,7 +116,7 @@ impl Pages {
     }
 
     /// Takes zeroed memory, in which nobody owns anything.
-    pub fn new(table: &'static [AtomicU8]) -> Self {
+    pub fn new(_: Booting, table: &'static [AtomicU8]) -> Self {
         Self(table)
     }
 
