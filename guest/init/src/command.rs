@@ -72,9 +72,10 @@ pub fn start(plan: &Plan, theirs: Theirs) -> Result<Result<Running, i32>> {
 
 /// `None` for a command that is not confined.
 fn for_supervisor(plan: &Plan, theirs: &Theirs) -> io::Result<Option<Handoff<RunPlan>>> {
-    let (Some(confinement), Some(outputs)) = (&plan.confinement, &theirs.outputs) else {
+    let Some(confinement) = &plan.confinement else {
         return Ok(None);
     };
+    let outputs = theirs.outputs.as_ref().ok_or(Errno::BADF)?;
     let request = RunPlan {
         command: plan.command.clone(),
         confinement: confinement.clone(),

@@ -210,7 +210,7 @@ impl<'a> Session<'a> {
         self.phase = match (std::mem::replace(&mut self.phase, Phase::Running), message) {
             (Phase::Booting(mut plan), ToHost::Hello(version)) => {
                 ensure!(
-                    (1..=VERSION).contains(&version),
+                    matches!(version, 1 | VERSION),
                     "the image is for another version of vmpl (protocol {version}, not {VERSION})"
                 );
                 plan.now = SystemTime::UNIX_EPOCH.elapsed().unwrap_or_default();

@@ -62,7 +62,7 @@ macro_rules! kernel_entry {
             start = sym start_vcpu,
         );
 
-        extern "C" fn start_vcpu(block: *mut u8) -> ! {
+        unsafe extern "C" fn start_vcpu(block: *mut u8) -> ! {
             // SAFETY: only `start` calls this, once on each vCPU, with the block that the monitor named.
             $main(unsafe { $crate::kernel::Vcpu::start(block) })
         }
