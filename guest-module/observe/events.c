@@ -15,7 +15,7 @@
 #include "observe/events.h"
 #include "task/mark.h"
 
-/* Waiting costs a switch for each call, so for the proxy's events it is rationed outside a trace. */
+/* Waiting costs a switch for each call, so outside a trace the proxy's events are rate-limited. */
 #define INSPECTION_COST (10 * NSEC_PER_MSEC)
 #define INSPECTION_BURST 256
 /* The rest of the queue is for the tasks that are already running. */
@@ -78,7 +78,7 @@ u32 vmpl_events_mode(const struct vmpl_events *events)
 	return VMPL_MODE_TALLY | (may_wait ? VMPL_MODE_INSPECT_SOCKET : 0);
 }
 
-/* Takes one wait out of the ration. */
+/* Counts one wait against the rate limit. */
 void vmpl_events_charge(struct vmpl_events *events)
 {
 	lockdep_assert_irqs_disabled();

@@ -96,8 +96,8 @@ pub struct Nodes {
     budget: usize,
     /// The number of descriptors at which some are closed.
     threshold: usize,
-    /// Descriptors that locks hold, out of the same budget.
-    pub lent: usize,
+    /// Descriptors that come out of the same budget.
+    pub held_by_locks: usize,
     /// Counts uses, and gives the IDs.
     clock: u64,
     /// The first write that failed with no program to tell.
@@ -113,7 +113,7 @@ impl Nodes {
             open: HashMap::new(),
             budget,
             threshold: budget,
-            lent: 0,
+            held_by_locks: 0,
             clock: ROOT_ID - 1,
             lost_write: None,
         };
@@ -317,7 +317,7 @@ impl Nodes {
     fn keep(&mut self, id: Id, file: File) -> Arc<File> {
         let (file, now) = (Arc::new(file), self.tick());
         self.open.insert(id, (file.clone(), now));
-        if self.open.len() + self.lent > self.threshold {
+        if self.open.len() + self.held_by_locks > self.threshold {
             self.make_room();
         }
         file
@@ -337,7 +337,7 @@ impl Nodes {
         let mut idle = Vec::from_iter(idle.map(|(id, (_, used))| (is_open(id), *used, *id)));
         idle.sort_unstable();
         for (.., id) in idle {
-            if self.open.len() + self.lent <= self.budget / 4 * 3 {
+            if self.open.len() + self.held_by_locks <= self.budget / 4 * 3 {
                 break;
             }
             if self.prepare_to_close(id).is_ok_and(|can| can) {
@@ -347,7 +347,7 @@ impl Nodes {
         // If little could be closed, do not try again at once.
         self.threshold = self
             .budget
-            .max(self.open.len() + self.lent + self.budget / 16);
+            .max(self.open.len() + self.held_by_locks + self.budget / 16);
     }
 
     /// Returns whether the descriptor could be opened again.

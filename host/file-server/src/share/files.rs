@@ -45,7 +45,7 @@ impl Share {
         let node = self.nodes.handle(handle)?.node;
         if self.nodes.node(node)?.handles.len() == 1 {
             self.locks.remove(&node);
-            self.nodes.lent = self.locks.len();
+            self.nodes.held_by_locks = self.locks.len();
         }
         self.nodes.release(handle)
     }
@@ -92,7 +92,7 @@ impl Share {
         } else {
             self.locks.insert(node, locks);
         }
-        self.nodes.lent = self.locks.len();
+        self.nodes.held_by_locks = self.locks.len();
         result
     }
 

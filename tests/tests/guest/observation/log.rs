@@ -115,7 +115,7 @@ fn denied_calls_cost_almost_no_switches(t: &Test) {
         let growth =
             |before: [u64; 4], after: [u64; 4]| after[2] + after[3] - before[2] - before[3];
         assert!(growth(before.syscalls, after.syscalls) >= CALLS);
-        // What remains is the program's start and, with a log, the rationed waits.
+        // What remains is the program's start and, with a log, the rate-limited waits.
         let switches = growth(before.entries, after.entries) - growth(before.slices, after.slices);
         assert!(switches < CALLS / 10, "{options:?} {varied:?}: {switches}");
     }
