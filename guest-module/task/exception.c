@@ -17,7 +17,7 @@
 
 #include "execute-only/code.h"
 #include "execute-only/unwinder.h"
-#include "memory/fault_ahead.h"
+#include "memory/prefault.h"
 #include "task/exception.h"
 
 #define DR6_CAUSES (DR_TRAP_BITS | DR_STEP)

@@ -1,6 +1,6 @@
 /* SPDX-License-Identifier: GPL-2.0 */
-#ifndef VMPL_FAULT_AHEAD_H
-#define VMPL_FAULT_AHEAD_H
+#ifndef VMPL_PREFAULT_H
+#define VMPL_PREFAULT_H
 
 #include "memory/fault.h"
 

@@ -10,7 +10,7 @@
 #include <linux/mm.h>
 #include <linux/userfaultfd_k.h>
 
-#include "memory/fault_ahead.h"
+#include "memory/prefault.h"
 #include "task/trap.h"
 
 /* In pages. */
