@@ -63,7 +63,7 @@ static unsigned long populate(unsigned long start, unsigned long run)
 }
 
 /* Follows a write fault whose own page got @fill, and returns what that has become. It may sleep. */
-enum vmpl_fill vmpl_fill_ahead(struct vmpl_space *space, unsigned long address, enum vmpl_fill fill)
+enum vmpl_fill vmpl_prefault(struct vmpl_space *space, unsigned long address, enum vmpl_fill fill)
 {
 	unsigned long page = address & PAGE_MASK, run, end;
 

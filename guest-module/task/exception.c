@@ -59,7 +59,7 @@ static struct vmpl_trap handle_page_fault(struct vmpl_space *space, const struct
 	if (fill == VMPL_FILL_ABSENT && access & X86_PF_INSTR && space->code_key)
 		fill = with_interrupts(vmpl_code_fill(space, exit->address));
 	else if (access & X86_PF_WRITE)
-		fill = vmpl_fill_ahead(space, exit->address, fill);
+		fill = vmpl_prefault(space, exit->address, fill);
 	else if (fill == VMPL_FILL_ABSENT && space->code_key &&
 		 vmpl_answer_unwinder(space, exit->address))
 		return NO_TRAP;
