@@ -60,7 +60,7 @@ fn redirect(gate: &mut [u64; 2], handler: Routine) {
 pub unsafe fn attempt(routine: Routine, [rdi, rsi]: [u64; 2], doorbell: *const u8) -> (u64, u64) {
     let usual = sidt();
     // SAFETY: the proxy's IDT has this many gates.
-    let mut gates = unsafe { *usual.base.as_ptr::<[[u64; 2]; VECTORS as usize]>() };
+    let mut gates = unsafe { *usual.base.as_ptr::<[[u64; 2]; VECTORS]>() };
     redirect(&mut gates[usize::from(HV)], probe_on_tick);
     redirect(&mut gates[usize::from(PAGE_FAULT)], probe_on_fault);
     redirect(&mut gates[usize::from(GENERAL_PROTECTION)], probe_on_fault);

@@ -10,7 +10,7 @@ use svsm_monitor::launch::{Fingerprint, KERNEL_FILE, Parameters};
 use svsm_monitor::{Platform, Region, layout};
 use vmpl_snp::ghcb::Width;
 use vmpl_snp::{Gpa, GpaRange, HostError, PageSize, PageState, Rights, RmpError, Vmpl};
-use zerocopy::FromZeros;
+use zerocopy::{FromZeros, IntoBytes};
 
 use crate::host::{self, SETUP_SIZE};
 use crate::machine::Machine;
@@ -51,13 +51,15 @@ impl Replay {
         let kernel = vec![0; SETUP_SIZE + 8];
         let mut parameters: Parameters = this.read(layout::PARAMETERS);
         parameters.kernel = Fingerprint::of(&kernel);
-        this.write(layout::PARAMETERS, &parameters);
+        this.machine
+            .state()
+            .poke(layout::PARAMETERS, parameters.as_bytes());
         this.machine.state().host.files.insert(KERNEL_FILE, kernel);
 
         for page in [layout::MEMORY_MAP, layout::CPUID] {
             let mut bytes: [u8; LAUNCH_BYTES] = this.read(page);
             this.hear(&mut bytes);
-            this.write(page, &bytes);
+            this.machine.state().poke(page, &bytes);
         }
         this
     }
