@@ -132,7 +132,9 @@ fn libraries_with_tables_in_their_code_give_their_normal_results(t: &Test) {
             openssl verify -check_ss_sig -CAfile certificate certificate
             gpg -q --print-mds data
             gpg='gpg -q --batch --no-autostart --passphrase secret --s2k-count 65536'
-            $gpg --cipher-algo CAMELLIA256 -c <data | $gpg -d | cmp - data
+            # One at a time: two at once complain of each other's lock files.
+            $gpg --cipher-algo CAMELLIA256 -c <data >$GNUPGHOME/data
+            $gpg -d <$GNUPGHOME/data | cmp - data
             rm -r $GNUPGHOME"
         ),
     );
