@@ -80,8 +80,8 @@ pub fn trial(name: impl Into<String>, body: impl FnOnce(&Test) + Send + 'static)
 
 /// Runs the trials that the command line selects. `agent` is the built `vmpl-test-agent`.
 pub fn main(agent: &str, trials: Vec<Trial>) -> ExitCode {
-    // One more, to take the core of a test that only waits.
-    run(agent, Vec::new(), trials, *cores::COUNT + 1)
+    // The others take the cores of tests that only wait.
+    run(agent, Vec::new(), trials, 2 * *cores::COUNT)
 }
 
 /// As [`main`], but one at a time, and with more options of `vmpl boot` for the shared guest.

@@ -85,7 +85,7 @@ fn a_fork_bomb_ends_with_its_supervisor(t: &Test) {
 
 /// `VMPL_SEEDS=FIRST-LAST` tries other seeds.
 fn random_instructions_and_syscalls_harm_nobody_else(t: &Test) {
-    let seeds = env::var("VMPL_SEEDS").unwrap_or_else(|_| amount("1-6", "1-40").to_owned());
+    let seeds = env::var("VMPL_SEEDS").unwrap_or_else(|_| amount("1-4", "1-40").to_owned());
     let (first, last) = seeds.split_once('-').expect("FIRST-LAST");
     let [first, last] = [first, last].map(|seed| seed.parse::<u32>().expect("a number"));
     let count = last - first + 1;

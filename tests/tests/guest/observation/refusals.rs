@@ -246,11 +246,11 @@ fn what_cannot_be_named_is_counted(t: &Test) {
 fn a_reader_that_waits_for_the_program_does_not_hang_it(t: &Test) {
     write_rule(t, &["getppid"], DENY);
     t.compile("observed", Link::Static);
-    t.sh("end=$(mktemp -u); mkfifo $end
+    let script = "end=$(mktemp -u); mkfifo $end
         vmpl run -p p.toml --log /dev/stdout -- sh -c \"exec ./observed flood 3000 varied 3>$end\" |
             { cat $end; rm $end; cat >$end; }
-        mv $end log")
-        .expect_success();
+        mv $end log";
+    t.idly(|| t.sh(script)).expect_success();
     // The shell makes the call once, too.
     let (kept, dropped) = logged(t, "syscall");
     assert!(dropped > 0 && kept + dropped == 3001, "{kept} + {dropped}");
