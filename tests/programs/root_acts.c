@@ -76,8 +76,8 @@ CASE(controls)
 	ACT(EROFS, mkdir("/sys/fs/cgroup/new", 0755) ?: rmdir("/sys/fs/cgroup/new"));
 	ACT(EROFS, open("/elsewhere/a proc/sys/kernel/core_pattern", O_WRONLY));
 	ACT(EROFS, open("/elsewhere/kernel/core_pattern", O_WRONLY));
-	/* This kernel has binfmt_misc only as a module, so tracefs is mounted in its place. */
-	ACT(EROFS, open("/proc/sys/fs/binfmt_misc/kprobe_events", O_WRONLY | O_APPEND));
+	/* A mount beneath /proc/sys, as binfmt_misc is on other kernels. */
+	ACT(EROFS, open("/proc/sys/fs/epoll/kprobe_events", O_WRONLY | O_APPEND));
 }
 
 /* It starts in /proc/sys/kernel, with / open as descriptor 7. */

@@ -84,7 +84,7 @@ fn raw_memory_and_devices_are_closed(t: &Test) {
 }
 
 fn the_kernels_controls_are_read_only(t: &Test) {
-    let prelude = format!("{ELSEWHERE}; mount -t tracefs none /proc/sys/fs/binfmt_misc");
+    let prelude = format!("{ELSEWHERE}; mount -t tracefs none /proc/sys/fs/epoll");
     check_widely(t, "controls", &prelude);
 }
 

@@ -31,8 +31,9 @@ fn a_read_error_on_stdin_is_no_end_of_file(t: &Test) {
 }
 
 fn running_out_of_memory_is_named(t: &Test) {
-    let output = t.vmpl(["run", "--memory=256M", "tail", "/dev/zero"]);
-    assert_message(after_start(output), 137, "more than 256M with --memory");
+    // The debug kernel does not boot in the least that is allowed.
+    let output = t.vmpl(["run", "--memory=384M", "tail", "/dev/zero"]);
+    assert_message(after_start(output), 137, "more than 384M with --memory");
 }
 
 fn ctrl_c_stops_the_callers_script(t: &Test) {
