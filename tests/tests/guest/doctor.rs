@@ -13,11 +13,12 @@ pub fn trials() -> Vec<Trial> {
     trials![
         the_host_checks_itself_and_then_a_guest,
         a_missing_file_fails_on_the_host,
-        a_missing_module_fails_and_a_missing_cgroup_warns,
-        other_masks_and_a_wrong_digest_are_found,
-        a_missed_flush_and_a_missed_tick_are_found,
+        a_missing_module_fails,
         a_host_with_too_few_levels_is_found;
         long:
+        a_missing_cgroup_warns,
+        other_masks_and_a_wrong_digest_are_found,
+        a_missed_flush_and_a_missed_tick_are_found,
         a_missed_flush_is_not_passed_on_one_core,
     ]
 }
@@ -56,9 +57,12 @@ fn a_missing_file_fails_on_the_host(t: &Test) {
     assert_eq!(checks(&report, "FAIL"), ["boot"], "{report}");
 }
 
-fn a_missing_module_fails_and_a_missing_cgroup_warns(t: &Test) {
+fn a_missing_module_fails(t: &Test) {
     let report = t.sh(format!("{WITHOUT_DEVICE} vmpl doctor")).exits(1).out();
     assert_eq!(checks(&report, "FAIL"), ["module"], "{report}");
+}
+
+fn a_missing_cgroup_warns(t: &Test) {
     let report = t.sh(format!("{AS_USER} vmpl doctor")).expect_success();
     assert_eq!(checks(&report, "warn"), ["cgroup"], "{report}");
 }

@@ -47,6 +47,10 @@ fn main() -> std::process::ExitCode {
         shares::trials(),
         network::trials(),
         image::trials(),
+        attestation::trials(),
+        bad_host::trials(),
+        observation::trials(),
+        supervisor::trials(),
         harness::trials(),
         confinement::trials(),
         revocation::trials(),
@@ -61,15 +65,12 @@ fn main() -> std::process::ExitCode {
         debugging::trials(),
         soak::trials(),
         speed::trials(),
-        library::trials(),
-        policy::trials(),
         resources::trials(),
         limits::trials(),
         examples::trials(),
-        supervisor::trials(),
-        observation::trials(),
-        attestation::trials(),
-        bad_host::trials(),
+        // Short ones last, so that no core waits long for the other at the end.
+        policy::trials(),
+        library::trials(),
     ];
     let trials = topics.into_iter().flatten().collect();
     vmpl_tests::main(env!("CARGO_BIN_EXE_vmpl-test-agent"), trials)

@@ -97,7 +97,8 @@ fn a_program_that_stops_itself_still_meets_the_time_limit(t: &Test) {
             grep -q signal-witness /proc/$child/comm && kill -KILL $child && echo killed
         done
         echo >go; wait $!";
-    assert_eq!(t.sh(in_tmp(without_helper)).exits(124).out(), "killed\n");
+    let output = t.idly(|| t.sh(in_tmp(without_helper)));
+    assert_eq!(output.exits(124).out(), "killed\n");
 }
 
 fn a_supervisor_that_cannot_write_still_ends_the_sandbox_in_time(t: &Test) {
@@ -105,7 +106,7 @@ fn a_supervisor_that_cannot_write_still_ends_the_sandbox_in_time(t: &Test) {
     let script = "mkfifo alive
         { vmpl run --timeout $seconds --trace -- sh -c 'exec yes 3>alive >/dev/null' 2>&1; echo $?; } |
             { cat alive; tail -n 1; }";
-    assert_eq!(t.sh(in_tmp(script)).expect_success(), "124\n");
+    assert_eq!(t.idly(|| t.sh(in_tmp(script))).expect_success(), "124\n");
 }
 
 /// `$seconds` is long enough for a program to have started.

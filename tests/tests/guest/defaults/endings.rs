@@ -17,9 +17,9 @@ pub fn trials() -> Vec<Trial> {
         a_read_error_on_stdin_is_no_end_of_file,
         running_out_of_memory_is_named,
         ctrl_c_stops_the_callers_script,
-        a_stalled_file_server_outlasts_no_limit,
-        a_stalled_file_server_is_fatal_only_while_a_signal_waits_for_it;
+        a_stalled_file_server_outlasts_no_limit;
         long:
+        a_stalled_file_server_is_fatal_only_while_a_signal_waits_for_it,
         a_stalled_file_server_outlasts_no_ctrl_c,
     ]
 }
@@ -32,8 +32,10 @@ fn a_read_error_on_stdin_is_no_end_of_file(t: &Test) {
 
 fn running_out_of_memory_is_named(t: &Test) {
     // The debug kernel does not boot in the least that is allowed.
-    let output = t.vmpl(["run", "--memory=384M", "tail", "/dev/zero"]);
-    assert_message(after_start(output), 137, "more than 384M with --memory");
+    let size = if slowdown() > 1 { "384M" } else { "256M" };
+    let output = t.vmpl(["run", "--memory", size, "tail", "/dev/zero"]);
+    let advice = format!("more than {size} with --memory");
+    assert_message(after_start(output), 137, &advice);
 }
 
 fn ctrl_c_stops_the_callers_script(t: &Test) {

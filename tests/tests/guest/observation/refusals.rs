@@ -21,7 +21,8 @@ pub fn trials() -> Vec<Trial> {
         a_rule_that_leaves_another_way_is_pointed_out,
         a_flood_of_refusals_is_logged_whole,
         what_cannot_be_named_is_counted,
-        a_reader_that_waits_for_the_program_does_not_hang_it,
+        a_reader_that_waits_for_the_program_does_not_hang_it;
+        long:
         a_full_disk_ends_the_sandbox_and_leaves_whole_lines,
     ]
 }

@@ -11,7 +11,8 @@ use super::peer::Peer;
 
 pub fn trials() -> Vec<Trial> {
     trials![
-        root_in_the_guest_gains_nothing_and_a_lost_write_is_reported,
+        root_in_the_guest_gains_nothing_and_a_lost_write_is_reported;
+        long:
         a_caller_with_few_descriptors_and_other_groups_is_served,
     ]
 }

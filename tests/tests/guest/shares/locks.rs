@@ -73,8 +73,8 @@ fn locks_and_writes_cross_a_share(t: &Test) {
     processes_follow_the_rules_of_linux(guest);
     a_mapping_keeps_the_second_comer_out(host, guest);
     sqlite_loses_no_row(host, guest);
-    a_write_ahead_log_is_for_the_first_comer(host, guest, "host.db");
-    a_write_ahead_log_is_for_the_first_comer(guest, host, "guest.db");
+    a_write_ahead_log_is_for_the_first_comer(t, host, guest, "host.db");
+    a_write_ahead_log_is_for_the_first_comer(t, guest, host, "guest.db");
 
     guest.does("flock(os.open('.', 0), LOCK_EX); flock(rw('guests'), LOCK_EX)");
     host.gets("flock(os.open('.', 0), LOCK_SH | LOCK_NB)", "EAGAIN");
@@ -184,7 +184,12 @@ fn sqlite_loses_no_row(host: &mut Peer, guest: &mut Peer) {
     host.gets("rows(db)", "(60, 'ok')");
 }
 
-fn a_write_ahead_log_is_for_the_first_comer(first: &mut Peer, second: &mut Peer, name: &str) {
+fn a_write_ahead_log_is_for_the_first_comer(
+    t: &Test,
+    first: &mut Peer,
+    second: &mut Peer,
+    name: &str,
+) {
     first.does(&format!(
         "name = '{name}'; db = connect(name, 200)\n\
          db.executescript('pragma journal_mode = wal; create table t (n, data)'); db.close()\n\
@@ -193,7 +198,8 @@ fn a_write_ahead_log_is_for_the_first_comer(first: &mut Peer, second: &mut Peer,
     first.gets("list(map(outcome, writers))", "['None', 'None']");
     first.gets("rows(db := connect(name, 0))", "(20, 'ok')");
     second.send(&format!("connect('{name}', 0).execute('delete from t')"));
-    let refusal = second.answer();
+    // SQLite tries for ten seconds.
+    let refusal = t.idly(|| second.answer());
     assert!(
         refusal.contains("OperationalError") && refusal.contains("lock"),
         "{refusal}"
