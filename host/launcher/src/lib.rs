@@ -116,7 +116,7 @@ fn claim_machine_outputs(
 ) -> Result<()> {
     inputs(assets).try_for_each(|(what, path)| destinations.spare(what, path))?;
     for path in machine::output_files(&options.machine).chain(options.counters.as_deref()) {
-        destinations.claim_for_emulator(path)?;
+        destinations.claim_for_child(path)?;
     }
     Ok(())
 }

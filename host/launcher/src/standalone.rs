@@ -82,7 +82,7 @@ pub fn run(options: &Options, assets: &Assets, disks: &[Disk]) -> Result<u8> {
     }
     claim_machine_outputs(options, assets, &mut destinations)?;
     if let Some(path) = &options.console {
-        destinations.claim_for_emulator(path)?;
+        destinations.claim_for_child(path)?;
     }
     let (relay, cables) = Relay::start(&options.network)?;
     for cable in &cables {

@@ -97,8 +97,8 @@ impl Destinations {
         Ok(destination)
     }
 
-    /// Claims an output that the emulator opens by itself.
-    pub fn claim_for_emulator(&mut self, path: &Path) -> Result<(), Error> {
+    /// Claims an output that a child process opens by itself.
+    pub fn claim_for_child(&mut self, path: &Path) -> Result<(), Error> {
         // Its reader would take our closing it for the end.
         let is_fifo = fs::symlink_metadata(path).is_ok_and(|it| it.file_type().is_fifo());
         if !is_fifo {

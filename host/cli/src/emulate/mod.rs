@@ -66,7 +66,7 @@ pub fn main(args: Args) -> Result<u8> {
     destinations.spare("the image", &args.image)?;
     let outputs = args.trace.iter().chain(&args.counters).map(AsRef::as_ref);
     for path in outputs.chain(output_files(&args.machine)) {
-        destinations.claim_for_emulator(path)?;
+        destinations.claim_for_child(path)?;
     }
     // Whoever may write to a socket that QEMU makes can connect to it.
     umask(umask(Mode::empty()) | Mode::WGRP | Mode::WOTH);
