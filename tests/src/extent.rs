@@ -1,7 +1,7 @@
 //! How much a run tests, and how long it waits.
 //!
-//! Every behaviour has a test in the usual run. The long run adds further variants of them: more
-//! ways in, more programs, more rounds.
+//! Every feature has a test in the usual run. The long run adds further variants of them: more
+//! ways in, more programs, odd machines, more rounds.
 
 use std::env;
 use std::time::Duration;

@@ -127,8 +127,10 @@ impl Test {
 
     /// The shared guest. Leave it as you found it, or use [`Test::boot`].
     pub fn guest(&self) -> &Guest {
-        let options = Vec::from_iter(self.places.shared_options.iter().map(String::as_str));
-        self.shared.get_or_init(|| self.take_guest(&options))
+        self.shared.get_or_init(|| {
+            let options = self.places.shared_options.iter().map(String::as_str);
+            self.take_guest(&Vec::from_iter(options))
+        })
     }
 
     /// A guest that is shared among the tests that ask for these options of `vmpl boot`.

@@ -1,7 +1,5 @@
 //! A sandbox that runs as root cannot undo its confinement: see `programs/root_acts.c`.
 
-use std::path::PathBuf;
-use std::sync::OnceLock;
 use std::time::Duration;
 
 use vmpl_tests::{Link, Test, Trial, trials, variants};
@@ -61,8 +59,7 @@ fn check_widely(t: &Test, case: &str, prelude: &str) {
 
 /// Runs a case through each entry, each time after `prelude` and with its own mounts.
 fn check_through(entries: &[&str], t: &Test, case: &str, prelude: &str) {
-    static PROGRAM: OnceLock<PathBuf> = OnceLock::new();
-    let program = PROGRAM.get_or_init(|| t.compile("root_acts", Link::Libvmpl));
+    let program = t.compile("root_acts", Link::Libvmpl);
     let program = program.display();
     t.write("all.toml", ALLOW_ALL);
     for entry in entries {
