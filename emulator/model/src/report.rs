@@ -105,6 +105,8 @@ pub struct GrantMap {
     pub version: u32,
     pub vmpl2: Vec<(u64, u8)>,
     pub vmpl3: Vec<(u64, u8)>,
+    /// Each validated page on which VMPL1 has no right.
+    pub closed_to_vmpl1: Vec<u64>,
 }
 
 impl GrantMap {
@@ -119,6 +121,7 @@ impl GrantMap {
             version: VERSION,
             vmpl2: list(Vmpl::ALL[2]),
             vmpl3: list(Vmpl::ALL[3]),
+            closed_to_vmpl1: rmp.closed_to(Vmpl::ALL[1]).map(|gpa| gpa.0).collect(),
         }
     }
 }

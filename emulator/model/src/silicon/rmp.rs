@@ -222,9 +222,19 @@ impl Update<'_> {
         }
     }
 
+    fn pages(&self) -> impl Iterator<Item = Gpa> {
+        Gpa(0).pages((self.rmp.entries.len() as u64 - 1) * PAGE)
+    }
+
+    pub fn closed_to(&self, level: Vmpl) -> impl Iterator<Item = Gpa> {
+        let is_closed =
+            move |entry: Entry| entry.is(State::VALIDATED) && entry.rights(level).is_empty();
+        self.pages()
+            .filter(move |&gpa| is_closed(self.rmp.entry(gpa)))
+    }
+
     pub fn grants(&self, level: Vmpl) -> impl Iterator<Item = (Gpa, Rights)> {
-        let pages = Gpa(0).pages((self.rmp.entries.len() as u64 - 1) * PAGE);
-        pages
+        self.pages()
             .map(move |gpa| (gpa, self.rmp.entry(gpa).rights(level)))
             .filter(|(_, rights)| !rights.is_empty())
             .take(self.census.granted[level] as usize)
