@@ -12,7 +12,11 @@
 #define VMPL_CALL_CREATE_LEVEL 0x1U
 #define VMPL_CALL_START_VCPU 0x2U
 #define VMPL_CALL_SET_RIGHTS 0x3U
+#define VMPL_CALL_DONATE 0x4U
+#define VMPL_CALL_LEND 0x5U
+#define VMPL_CALL_RECLAIM 0x6U
 #define VMPL_FEATURE_EXECUTE_ONLY 0x1UL
+#define VMPL_FEATURE_ENCLAVES 0x2UL
 #define VMPL_RIGHT_READ 0x1UL
 #define VMPL_RIGHT_WRITE 0x2UL
 #define VMPL_RIGHT_EXECUTE 0x4UL
@@ -45,6 +49,7 @@ static_assert(sizeof(struct vmpl_rights_list) == 4096);
 #define VMPL_CREATE_HOTCALLS 0x8U
 #define VMPL_ENTER_ON_EXEC 0x1U
 #define VMPL_ENTER_SHARED_MEMORY 0x2U
+#define VMPL_ENTER_CHECKED 0x4U
 #define VMPL_PROTECTION_OFF 0x0U
 #define VMPL_PROTECTION_KEYS 0x1U
 #define VMPL_PROTECTION_RMP 0x2U
@@ -59,6 +64,7 @@ static_assert(sizeof(struct vmpl_rights_list) == 4096);
 #define VMPL_ACTION_FAULT 0x8U
 #define VMPL_ACTION_PROBE 0x9U
 #define VMPL_EVENT_WAITING 0x1U
+#define VMPL_EVENT_NO_ARGUMENTS 0x2U
 #define VMPL_MAX_PROBES 0x4UL
 #define VMPL_NO_FD 0xffffffffU
 #define VMPL_MAX_ANSWER_PAGES 0x400000U
@@ -306,5 +312,67 @@ struct vmpl_run {
 	struct vmpl_event events[9];
 };
 static_assert(sizeof(struct vmpl_run) == 1184);
+
+#define VMPL_RUN_PAGES 0x40UL
+#define VMPL_RUN_SIZE 0x40000UL
+#define VMPL_MAX_ENCLAVES 0x100UL
+#define VMPL_WORK_CREATE 0x3U
+#define VMPL_WORK_RUN_CARRIER 0x4U
+#define VMPL_WORK_DESTROY 0x5U
+#define VMPL_EXIT_DONE 0x10U
+#define VMPL_EXIT_REFUSED 0x11U
+#define VMPL_EXIT_BUSY 0x12U
+#define VMPL_EXIT_MEMORY 0x13U
+#define VMPL_EXIT_RING 0x14U
+#define VMPL_EXIT_RELEASED 0x15U
+#define VMPL_EXIT_TICK 0x16U
+#define VMPL_EXIT_CONTENDED 0x17U
+#define VMPL_EXIT_CALL 0x18U
+#define VMPL_EXIT_IDLE 0x19U
+#define VMPL_EXIT_OUT_OF_MEMORY 0x1aU
+#define VMPL_EXIT_FOOLED 0x1bU
+#define VMPL_EXIT_FAILED 0x1cU
+#define VMPL_EXIT_STOPPED 0x1dU
+#define VMPL_FOR_EVER 0xffffffffffffffffUL
+#define VMPL_FLAG_HOLDS_LOCK 0x1U
+#define VMPL_FLAG_POSTED 0x2U
+#define VMPL_FLAG_WANTS_CARRIER 0x4U
+#define VMPL_FLAG_NEWS 0x8U
+#define VMPL_IOC_OPEN_ENCLAVE 0xb920U
+#define VMPL_IOC_START 0x4004b921U
+#define VMPL_IOC_CARRY 0xc018b922U
+
+struct vmpl_order {
+	u32 work;
+	u32 enclave;
+	u32 carrier;
+	u32 slice_ns;
+	u32 tsc_aux;
+	u32 tsc_khz;
+	u64 value;
+};
+static_assert(sizeof(struct vmpl_order) == 32);
+
+struct vmpl_outcome {
+	u32 exit;
+	u32 flags;
+	u64 value;
+};
+static_assert(sizeof(struct vmpl_outcome) == 16);
+
+struct vmpl_mailbox {
+	u64 request;
+	u64 done;
+	struct vmpl_order order;
+	struct vmpl_outcome outcome;
+};
+static_assert(sizeof(struct vmpl_mailbox) == 64);
+
+struct vmpl_carry {
+	u32 carrier;
+	u32 news;
+	struct vmpl_outcome outcome;
+};
+static_assert(sizeof(struct vmpl_carry) == 24);
 
 #endif

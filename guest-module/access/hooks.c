@@ -50,7 +50,7 @@ static void notrace on_call(unsigned long site, unsigned long caller, struct ftr
 	struct pt_regs *regs = (struct pt_regs *)saved;
 	long error;
 
-	if (likely(!vmpl_confining_id(current)))
+	if (likely(!vmpl_confining_id(current) && !test_bit(VMPL_MARK_CHECKED, vmpl_mark(current))))
 		return;
 	error = check(site, regs);
 	if (error) {

@@ -11,11 +11,13 @@
 #include <linux/mm.h>
 #include <asm/msr.h>
 
+#include "enclave/kernel.h"
 #include "levels/level.h"
 #include "levels/monitor.h"
 
 struct vmpl_level vmpl_levels[VMPL_LEVEL_COUNT];
 bool vmpl_rmp_execute_only __ro_after_init;
+bool vmpl_has_enclaves __ro_after_init;
 
 /* Maps @page for the proxy, at @offset in the window. */
 int vmpl_level_map_window(struct vmpl_level *level, unsigned long offset, struct page *page,
@@ -81,6 +83,12 @@ int __init vmpl_levels_init(void)
 		return err;
 	}
 	vmpl_rmp_execute_only = features & VMPL_FEATURE_EXECUTE_ONLY;
+	vmpl_has_enclaves = features & VMPL_FEATURE_ENCLAVES;
+	err = vmpl_has_enclaves ? vmpl_enclave_kernel_init() : 0;
+	if (err) {
+		pr_err("not loading: cannot start the enclave kernel (%pe)\n", ERR_PTR(err));
+		return err;
+	}
 
 	for_each_level(level) {
 		level->vmpl = VMPL_FIRST_LEVEL + (level - vmpl_levels);
@@ -94,7 +102,7 @@ int __init vmpl_levels_init(void)
 	return 0;
 }
 
-/* Starts the proxies of the calling CPU. */
+/* Starts the lower levels on the calling CPU. */
 int vmpl_levels_start_cpu(void)
 {
 	unsigned int cpu = smp_processor_id();
@@ -111,5 +119,5 @@ int vmpl_levels_start_cpu(void)
 			return -ERANGE;
 		level->run_by_cpu[cpu] = level->run_by_slot[slot];
 	}
-	return 0;
+	return vmpl_has_enclaves ? vmpl_enclave_kernel_start_cpu() : 0;
 }

@@ -22,9 +22,13 @@ struct vmpl_level {
 extern struct vmpl_level vmpl_levels[VMPL_LEVEL_COUNT];
 /* Whether the RMP can give execute without read. */
 extern bool vmpl_rmp_execute_only;
+/* Whether VMPL2 runs the enclave kernel, which leaves only VMPL3 to sandboxes. */
+extern bool vmpl_has_enclaves;
 
+/* Each that runs a proxy. */
 #define for_each_level(level) \
-	for (struct vmpl_level *level = vmpl_levels; level < vmpl_levels + VMPL_LEVEL_COUNT; level++)
+	for (struct vmpl_level *level = vmpl_levels + vmpl_has_enclaves; \
+	     level < vmpl_levels + VMPL_LEVEL_COUNT; level++)
 
 int vmpl_levels_init(void);
 int vmpl_levels_start_cpu(void);

@@ -94,6 +94,12 @@ int vmpl_monitor_start_vcpu(unsigned int vmpl, u32 tsc_aux, u64 *slot)
 	return call_monitor(OUR_CALL(VMPL_CALL_START_VCPU), slot, tsc_aux);
 }
 
+/* @call donates, lends or reclaims. */
+int vmpl_monitor_move_pages(unsigned int call, phys_addr_t start, unsigned long count)
+{
+	return call_monitor(OUR_CALL(call), &start, count);
+}
+
 int vmpl_monitor_set_rights(struct vmpl_rights_list *list)
 {
 	u64 address = __pa(list);

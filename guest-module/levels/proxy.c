@@ -24,7 +24,7 @@ module_param(slice_us, uint, 0644);
 MODULE_PARM_DESC(slice_us, "How long Linux's interrupts may wait while a confined task runs");
 
 /* Linux's clock needs to hear of every tick. */
-static u32 slice_ns(void)
+u32 vmpl_slice_ns(void)
 {
 	return clamp_t(u64, (u64)READ_ONCE(slice_us) * NSEC_PER_USEC, 250 * NSEC_PER_USEC,
 		       TICK_NSEC / 2);
@@ -93,7 +93,7 @@ bool vmpl_proxy_run(struct vmpl_sandbox *sandbox, struct vmpl_space *space, stru
 
 	run->setting.root = vmpl_shadow_root(&space->shadow) | sme_me_mask;
 	run->setting.closed_keys = key ? PKRU_AD_BIT << key * PKRU_BITS_PER_PKEY : 0;
-	run->setting.slice_ns = slice_ns();
+	run->setting.slice_ns = vmpl_slice_ns();
 	run->setting.mode = vmpl_events_mode(&sandbox->events);
 	vmpl_state_describe_cpu(&run->setting);
 	vmpl_probes_arm(&space->probes, &run->setting);

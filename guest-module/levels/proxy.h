@@ -5,6 +5,8 @@
 #include "memory/space.h"
 #include "sandbox/sandbox.h"
 
+u32 vmpl_slice_ns(void);
+
 /* Both need interrupts off. They pass on the policy's events, and end the sandbox if it says so. */
 bool vmpl_proxy_run(struct vmpl_sandbox *sandbox, struct vmpl_space *space, struct pt_regs *regs,
 		    struct vmpl_exit *exit);

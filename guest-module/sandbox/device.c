@@ -11,6 +11,7 @@
 #include <linux/poll.h>
 #include <linux/uaccess.h>
 
+#include "enclave/enclave.h"
 #include "observe/trace.h"
 #include "sandbox/device.h"
 #include "sandbox/sandbox.h"
@@ -108,6 +109,8 @@ static long device_ioctl(struct file *file, unsigned int command, unsigned long 
 		return create(file, argument);
 	case VMPL_IOC_ENTER:
 		return enter(argument);
+	case VMPL_IOC_OPEN_ENCLAVE:
+		return vmpl_enclave_open();
 	case VMPL_IOC_ADD_RULE:
 	case VMPL_IOC_RESTRICT:
 		return vmpl_rules_ioctl(command, argument);

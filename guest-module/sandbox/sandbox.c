@@ -21,6 +21,7 @@
 #define MAX_SANDBOXES 4096
 #define CREATE_FLAGS \
 	(VMPL_CREATE_EXECUTE_ONLY | VMPL_CREATE_INSPECT | VMPL_CREATE_TRACE | VMPL_CREATE_HOTCALLS)
+#define ENTER_FLAGS (VMPL_ENTER_ON_EXEC | VMPL_ENTER_SHARED_MEMORY | VMPL_ENTER_CHECKED)
 /* A sandbox's part of the window. */
 #define PART_SIZE (2 * VMPL_MAX_FILTER_SIZE)
 
@@ -137,6 +138,8 @@ struct vmpl_sandbox *vmpl_sandbox_create(struct vmpl_create *request)
 	    request->pool_pages > VMPL_MAX_POOL_PAGES ||
 	    (request->level && request->level - VMPL_FIRST_LEVEL >= VMPL_LEVEL_COUNT))
 		return ERR_PTR(-EINVAL);
+	if (vmpl_has_enclaves && request->level == VMPL_FIRST_LEVEL)
+		return ERR_PTR(-EADDRINUSE);
 
 	sandbox = kvzalloc(sizeof(*sandbox), GFP_KERNEL_ACCOUNT);
 	if (!sandbox)
@@ -246,7 +249,8 @@ int vmpl_sandbox_enter(const struct vmpl_enter *request)
 	struct vmpl_sandbox *sandbox;
 	unsigned long mark;
 
-	if (flags & ~(VMPL_ENTER_ON_EXEC | VMPL_ENTER_SHARED_MEMORY) || request->reserved)
+	if (flags & ~ENTER_FLAGS || request->reserved ||
+	    (flags & VMPL_ENTER_CHECKED && !(flags & VMPL_ENTER_ON_EXEC)))
 		return -EINVAL;
 
 	guard(rcu)();
@@ -264,6 +268,8 @@ int vmpl_sandbox_enter(const struct vmpl_enter *request)
 		current->flags |= PF_FORKNOEXEC;
 		mark |= BIT(VMPL_MARK_ON_EXEC);
 	}
+	if (flags & VMPL_ENTER_CHECKED)
+		mark |= BIT(VMPL_MARK_CHECKED);
 	task_set_no_new_privs(current);
 	set_mask_bits(vmpl_mark(current), VMPL_MARK_MASK, mark);
 	return 0;

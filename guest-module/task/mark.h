@@ -9,6 +9,8 @@
 
 #include <linux/sched.h>
 
+/* The access checks apply even before the task is confined. */
+#define VMPL_MARK_CHECKED 28
 /* The task has an event that the supervisor has not released. */
 #define VMPL_MARK_WAITING 29
 /* The last syscall may have mapped code that is still to be protected or probed. */
@@ -16,7 +18,7 @@
 /* The task is confined once it has exec'd. */
 #define VMPL_MARK_ON_EXEC 31
 #define VMPL_MARK_SANDBOX_SHIFT 32
-#define VMPL_MARK_MASK GENMASK(63, VMPL_MARK_WAITING)
+#define VMPL_MARK_MASK GENMASK(63, VMPL_MARK_CHECKED)
 
 static inline unsigned long *vmpl_mark(struct task_struct *task)
 {

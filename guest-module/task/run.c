@@ -32,7 +32,7 @@ static struct vmpl_trap kill_for_policy(void)
 }
 
 /* Takes the interrupts that waited for the task. PF_VCPU makes a tick count as its user time. */
-static void take_interrupts(void)
+void vmpl_take_interrupts(void)
 {
 	guard(preempt)();
 
@@ -98,7 +98,7 @@ static struct vmpl_trap run_slice(struct vmpl_sandbox *sandbox, struct vmpl_spac
 	vmpl_map_last_fault(space);
 	if (!vmpl_proxy_run(sandbox, space, regs, &exit))
 		return vmpl_kill_for_bad_exit(&exit);
-	take_interrupts();
+	vmpl_take_interrupts();
 	waiting = test_bit(VMPL_MARK_WAITING, vmpl_mark(current));
 	if ((waiting || exit.reason == VMPL_EXIT_SYSCALL) && !sync_pool(space))
 		return NO_TRAP;

@@ -5,5 +5,6 @@
 #include "task/trap.h"
 
 struct vmpl_trap vmpl_run_task(struct pt_regs *regs);
+void vmpl_take_interrupts(void);
 
 #endif

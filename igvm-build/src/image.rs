@@ -31,6 +31,8 @@ const GUEST_POLICY: u64 = 0x3_0000;
 pub struct Inputs<'a> {
     pub monitor: &'a [u8],
     pub proxy: &'a [u8],
+    /// Empty unless this is an enclave image.
+    pub enclave_kernel: &'a [u8],
     pub kernel: &'a [u8],
     /// Empty for none.
     pub initrd: &'a [u8],
@@ -67,12 +69,19 @@ pub struct Contents {
     pub command_line: String,
     /// The text of the policy that binds every sandbox.
     pub policy: Option<String>,
+    /// Whether VMPL2 runs the enclave kernel.
+    pub has_enclave_kernel: bool,
 }
 
 /// The same inputs give the same bytes.
 pub fn build(inputs: &Inputs) -> Result<Vec<u8>, BuildError> {
     let monitor = Program::monitor(inputs.monitor).map_err(BuildError::Monitor)?;
-    let proxy = Program::proxy(inputs.proxy).map_err(BuildError::Proxy)?;
+    let proxy = Program::kernel(inputs.proxy).map_err(BuildError::Proxy)?;
+    let enclave =
+        (!inputs.enclave_kernel.is_empty()).then(|| Program::kernel(inputs.enclave_kernel));
+    let enclave = enclave.transpose().map_err(BuildError::EnclaveKernel)?;
+    let enclave = enclave.map(|it| it.segments).unwrap_or_default();
+    let enclave_pages = |part: usize| enclave.get(part).map_or(0, |it| it.pages() as u16).into();
     let setup_header = kernel::setup_header(inputs.kernel)?;
     let policy_size = inputs.policy.len() as u64;
     if policy_size > MAX_POLICY_SIZE {
@@ -88,7 +97,8 @@ pub fn build(inputs: &Inputs) -> Result<Vec<u8>, BuildError> {
         command_line: kernel::command_line(inputs.command_line, &setup_header)?,
         setup_header,
         init: Init::of(inputs.initrd) as u8,
-        reserved: [0; 4],
+        enclave_text_pages: enclave_pages(0),
+        enclave_rodata_pages: enclave_pages(1),
     };
 
     // QEMU measures a parameter area ahead of the pages just before it, and other hosts need not.
@@ -126,6 +136,12 @@ pub fn build(inputs: &Inputs) -> Result<Vec<u8>, BuildError> {
         parameters.policy().start(),
         inputs.policy.as_bytes(),
     ));
+    for (place, segment) in [parameters.enclave_text(), parameters.enclave_rodata()]
+        .iter()
+        .zip(&enclave)
+    {
+        directives.extend(measured(place.start(), &segment.bytes));
+    }
     // KVM measures the VMSA last, wherever the file has it.
     directives.push(first_vmsa(monitor.entry, inputs.vmsa));
 
@@ -180,6 +196,7 @@ fn contents(launch: &Launch, parameters: &Parameters) -> Option<Contents> {
         initrd: parameters.initrd,
         command_line: command_line.to_str().ok()?.to_owned(),
         policy: Some(policy).filter(|text| !text.is_empty()),
+        has_enclave_kernel: !parameters.enclave_text().is_empty(),
     })
 }
 

@@ -40,6 +40,8 @@ pub enum BuildError {
     Monitor(ProgramError),
     #[error("the proxy {0}")]
     Proxy(ProgramError),
+    #[error("the enclave kernel {0}")]
+    EnclaveKernel(ProgramError),
     #[error(transparent)]
     Kernel(#[from] KernelError),
     #[error("the policy is larger than 1 MiB")]

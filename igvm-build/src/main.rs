@@ -18,6 +18,9 @@ struct Arguments {
     /// The proxy's ELF file
     #[arg(long, value_name = "FILE")]
     proxy: PathBuf,
+    /// The enclave kernel's ELF file, for an enclave image
+    #[arg(long, value_name = "FILE")]
+    enclave_kernel: Option<PathBuf>,
     /// A bzImage, which the host must supply again at launch
     #[arg(long, value_name = "FILE")]
     kernel: PathBuf,
@@ -52,9 +55,11 @@ fn main() -> ExitCode {
 
 fn run(arguments: &Arguments) -> Result<()> {
     let initrd = arguments.initrd.as_deref().map(read).transpose()?;
+    let enclave_kernel = arguments.enclave_kernel.as_deref().map(read).transpose()?;
     let image = igvm_build::build(&Inputs {
         monitor: &read(&arguments.monitor)?,
         proxy: &read(&arguments.proxy)?,
+        enclave_kernel: &enclave_kernel.unwrap_or_default(),
         kernel: &read(&arguments.kernel)?,
         initrd: &initrd.unwrap_or_default(),
         command_line: &arguments.cmdline,

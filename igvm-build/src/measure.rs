@@ -79,6 +79,8 @@ fn purpose(page: &Page, parameters: &Parameters) -> &'static str {
         (parameters.proxy_rodata(), "proxy"),
         (parameters.acpi(), "ACPI tables"),
         (parameters.policy(), "policy"),
+        (parameters.enclave_text(), "enclave kernel"),
+        (parameters.enclave_rodata(), "enclave kernel"),
     ];
     match places.iter().find(|(range, _)| range.contains(page.gpa)) {
         _ if page.kind == PageKind::Vmsa => "VMSA",

@@ -1,4 +1,4 @@
-//! Reads the ELF files of the monitor and the proxy.
+//! Reads the ELF files of the monitor and of the kernels of the lower levels.
 
 use elf::abi::{EM_X86_64, ET_EXEC, PF_R, PF_W, PF_X, PT_LOAD};
 use elf::{ElfBytes, endian::LittleEndian, file::Class};
@@ -73,8 +73,8 @@ impl Program {
         Ok(program)
     }
 
-    /// Both lower levels run the same pages, so none may be writable.
-    pub fn proxy(file: &[u8]) -> Result<Self, ProgramError> {
+    /// The proxy or the enclave kernel. The monitor gives them all that they write.
+    pub fn kernel(file: &[u8]) -> Result<Self, ProgramError> {
         let program = Self::parse(
             file,
             IMAGE_BASE,

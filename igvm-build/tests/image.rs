@@ -91,6 +91,7 @@ impl Files {
             vmsa,
         } = self;
         build(&Inputs {
+            enclave_kernel: &[],
             monitor,
             proxy,
             kernel,

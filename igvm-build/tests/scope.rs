@@ -71,6 +71,7 @@ fn packed_archives_are_opened_and_anything_else_is_unreadable() {
 fn the_command_line_must_lead_to_nothing_that_the_host_supplies() {
     let opening = |line: &str, initrd: &[u8], init| {
         let contents = Contents {
+            has_enclave_kernel: false,
             kernel: Fingerprint::of(b"kernel"),
             initrd: Fingerprint::of(initrd),
             command_line: line.replace("HASH", &"3f".repeat(32)),

@@ -37,7 +37,9 @@ pub struct Parameters {
     pub setup_header: SetupHeader,
     /// For verifiers: whose init the builder found in the initrd. Zero if it did not look.
     pub init: u8,
-    pub reserved: [u8; 4],
+    /// Zero unless this is an enclave image.
+    pub enclave_text_pages: U16,
+    pub enclave_rodata_pages: U16,
 }
 
 const _: () = assert!(size_of::<Parameters>() <= PAGE_SIZE as usize);
@@ -63,9 +65,25 @@ impl Parameters {
         GpaRange::between(start, start + self.policy_size)
     }
 
+    pub fn enclave_text(&self) -> GpaRange {
+        let start = Gpa(self.policy().end().0.next_multiple_of(PAGE_SIZE));
+        GpaRange::between(
+            start,
+            start + u64::from(self.enclave_text_pages.get()) * PAGE_SIZE,
+        )
+    }
+
+    pub fn enclave_rodata(&self) -> GpaRange {
+        let start = self.enclave_text().end();
+        GpaRange::between(
+            start,
+            start + u64::from(self.enclave_rodata_pages.get()) * PAGE_SIZE,
+        )
+    }
+
     /// Where the last page of the image ends.
     pub fn end(&self) -> Gpa {
-        Gpa(self.policy().end().0.next_multiple_of(PAGE_SIZE))
+        self.enclave_rodata().end()
     }
 }
 

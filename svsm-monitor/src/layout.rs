@@ -24,7 +24,7 @@ pub const BOUNCE: GpaRange = pages(0x20, 0x40);
 pub const GHCBS: GpaRange = pages(0x40, 0x40 + MAX_VCPUS as u64);
 /// The monitor's ELF segments.
 pub const PROGRAM: GpaRange = pages(0x80, 0x100);
-/// The proxy's text and read-only data, then the ACPI tables and the policy.
+/// The proxy's text and read-only data, then the ACPI tables, the policy and any enclave kernel.
 pub const PROXY: Gpa = PROGRAM.end();
 
 /// Linux's copy of the ACPI tables, for which they are linked. The RSDP comes first.

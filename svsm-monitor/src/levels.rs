@@ -1,7 +1,8 @@
-//! The memory and the first state of the proxy at VMPL2 and VMPL3.
+//! The memory and the first state of VMPL2 and VMPL3. Each runs the proxy, except that in an enclave
+//! image VMPL2 runs the enclave kernel.
 //!
-//! All of it is laid out during the boot. A level can rewrite its own page tables and blocks, so
-//! the monitor neither reads nor writes them once the level exists.
+//! All of it is laid out during the boot. A level can rewrite its own page tables and blocks, so once
+//! it exists the monitor touches nothing of them but the enclave kernel's calling areas.
 
 use core::ops::Range;
 
@@ -9,6 +10,7 @@ use arrayvec::ArrayVec;
 use spin::Once;
 use vmpl_abi::LowerLevel;
 use vmpl_abi::boot::MaskResults;
+use vmpl_abi::enclave::{self, Facts};
 use vmpl_abi::monitor::MAX_VCPUS;
 use vmpl_abi::proxy::{BLOCK_SIZE, BLOCKS_BASE, Boot, IMAGE_BASE, block};
 use vmpl_abi::run::{PROXY_SLOT, WINDOW_SLOT};
@@ -19,7 +21,7 @@ use crate::launch::{Parameters, RESTRICTED_FEATURES};
 use crate::memory::{Arena, Owner, PageTables, Pages, Region};
 use crate::paging::{self, Flags};
 use crate::ram::must;
-use crate::{Platform, Reason, Stop};
+use crate::{Platform, Reason, Stop, layout};
 
 /// The rights for the proxy's text, best first. Some processors refuse execute without read, or
 /// supervisor execute without user execute.
@@ -44,13 +46,21 @@ pub struct Levels {
     /// Whether the processor accepts user execute without read.
     pub execute_only: bool,
     pub masks: MaskResults,
-    text: Region<'static>,
     text_rights: Rights,
-    rodata: Region<'static>,
     levels: [Level; 2],
 }
 
+/// What only the enclave kernel's level has.
+struct EnclaveParts {
+    facts: Region<'static>,
+    /// By slot.
+    calling_areas: ArrayVec<Region<'static>, MAX_VCPUS>,
+}
+
 struct Level {
+    text: Region<'static>,
+    rodata: Region<'static>,
+    enclave: Option<EnclaveParts>,
     /// The page tables and the blocks.
     memory: GpaRange,
     /// The part of `memory` that is not shared with the host.
@@ -84,34 +94,53 @@ impl Levels {
         // Every revocation needs this, so a host that forbids it should fail now.
         platform.flush();
 
-        let [text, rodata] = arena.proxy_image(parameters);
         Ok(Self {
             execute_only,
             masks,
-            text,
             text_rights: text_rights.ok_or(Reason::Rmp.with(scratch.start().0))?,
-            rodata,
             levels: [
-                Level::new(arena, parameters, vcpus)?,
-                Level::new(arena, parameters, vcpus)?,
+                Level::new(
+                    arena,
+                    parameters,
+                    vcpus,
+                    !parameters.enclave_text().is_empty(),
+                )?,
+                Level::new(arena, parameters, vcpus, false)?,
             ],
         })
     }
 
     pub fn record_owners(&self, pages: &mut Pages) {
-        pages.assign(self.text.range(), Owner::ProxyImage);
-        pages.assign(self.rodata.range(), Owner::ProxyImage);
-        for level in LowerLevel::ALL {
-            pages.assign(self.levels[level.index()].memory, Owner::Proxy(level));
+        for (level, this) in LowerLevel::ALL.into_iter().zip(&self.levels) {
+            pages.assign(this.text.range(), Owner::ProxyImage);
+            pages.assign(this.rodata.range(), Owner::ProxyImage);
+            pages.assign(this.memory, Owner::Proxy(level));
         }
+    }
+
+    pub fn runs_proxy(&self, level: LowerLevel) -> bool {
+        self.levels[level.index()].enclave.is_none()
+    }
+
+    pub fn has_enclave_kernel(&self) -> bool {
+        !self.runs_proxy(LowerLevel::Two)
+    }
+
+    /// The enclave kernel's calling area and VMSA on one vCPU.
+    pub fn enclave_caller(&self, slot: usize) -> Option<(&Region<'static>, Gpa)> {
+        let this = &self.levels[LowerLevel::Two.index()];
+        Some((
+            &this.enclave.as_ref()?.calling_areas[slot],
+            this.vmsas[slot].start(),
+        ))
     }
 
     pub fn exists(&self, level: LowerLevel) -> bool {
         self.levels[level.index()].created.is_completed()
     }
 
-    /// Gives the level its rights on the proxy, and returns the proxy's third-level table. Does
-    /// nothing if the level exists.
+    /// Gives the level its rights on its kernel, and returns that kernel's third-level table. Does
+    /// nothing if the level exists. For the enclave kernel, `window` is only the page of mailboxes.
     pub fn create(
         &self,
         platform: &impl Platform,
@@ -121,10 +150,18 @@ impl Levels {
         let this = &self.levels[level.index()];
         let mut table = None;
         this.created.try_call_once(|| {
-            this.idle.link(platform, WINDOW_SLOT, window);
+            match &this.enclave {
+                Some(parts) => platform.write(
+                    &parts.facts,
+                    &Facts {
+                        mailboxes: window.0,
+                    },
+                ),
+                None => this.idle.link(platform, WINDOW_SLOT, window),
+            }
             for (region, rights) in [
-                (&self.text, self.text_rights),
-                (&self.rodata, Rights::READ),
+                (&this.text, self.text_rights),
+                (&this.rodata, Rights::READ),
                 (&this.private, Rights::READ_WRITE),
             ] {
                 for page in region.pages() {
@@ -172,30 +209,68 @@ impl Level {
         arena: &mut Arena<impl Platform>,
         parameters: &Parameters,
         vcpus: usize,
+        is_for_enclaves: bool,
     ) -> Result<Self, Stop> {
+        let parts = match is_for_enclaves {
+            true => [parameters.enclave_text(), parameters.enclave_rodata()],
+            false => [parameters.proxy_text(), parameters.proxy_rodata()],
+        };
+        let [text, rodata] = arena.kernel_image(parameters, parts);
         let vmsas = (0..vcpus)
             .map(|_| arena.vmsa_page())
             .collect::<Result<_, _>>()?;
         let shared = arena.shared(vcpus as u64 * 2 * PAGE_SIZE)?;
 
-        let ((idle, proxy_table), private) = arena.gather(|arena| {
+        let ((idle, proxy_table, enclave), private) = arena.gather(|arena| {
             let idle = PageTables::new(arena)?;
             let proxy_table = idle.child(arena, PROXY_SLOT)?;
-            let (text, rodata) = (parameters.proxy_text(), parameters.proxy_rodata());
+            let [text, rodata] = parts;
             idle.map(arena, IMAGE_BASE, text, Flags::TEXT)?;
             idle.map(arena, IMAGE_BASE + text.len(), rodata, Flags::READ_ONLY)?;
             for (slot, ghcb) in shared.pages().step_by(2).enumerate() {
                 map_block(arena, &idle, slot, ghcb, ghcb + PAGE_SIZE)?;
             }
-            Ok((idle, proxy_table))
+            let enclave = is_for_enclaves.then(|| EnclaveParts::new(arena, &idle, vcpus));
+            let enclave = enclave.transpose()?;
+            Ok((idle, proxy_table, enclave))
         })?;
         Ok(Self {
+            text,
+            rodata,
+            enclave,
             memory: GpaRange::between(shared.start(), arena.next()),
             private,
             idle,
             proxy_table,
             vmsas,
             created: Once::new(),
+        })
+    }
+}
+
+impl EnclaveParts {
+    fn new(
+        arena: &mut Arena<impl Platform>,
+        tables: &PageTables,
+        vcpus: usize,
+    ) -> Result<Self, Stop> {
+        const _: () = assert!(enclave::DIRECT_MAP_SIZE == layout::RAM_LIMIT.0);
+        tables.map_all(arena, (enclave::DIRECT_MAP >> 39) as usize % 512)?;
+        let platform = arena.platform;
+        let mut page_at = |address, flags| {
+            let page = arena.private_page()?;
+            tables
+                .map(arena, address, page.range(), flags)
+                .map(|()| page)
+        };
+        let cpuid: [u8; PAGE_SIZE as usize] = platform.read(layout::CPUID);
+        platform.write(&page_at(enclave::CPUID, Flags::READ_ONLY)?, &cpuid);
+        page_at(enclave::SLOTS, Flags::DATA)?;
+        Ok(Self {
+            facts: page_at(enclave::FACTS, Flags::READ_ONLY)?,
+            calling_areas: (0..vcpus)
+                .map(|slot| page_at(block_address(slot) + block::CALLING_AREA.start, Flags::DATA))
+                .collect::<Result<_, _>>()?,
         })
     }
 }

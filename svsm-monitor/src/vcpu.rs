@@ -31,6 +31,8 @@ pub struct Vcpu<'a, P> {
     pub(crate) slot: usize,
     /// By lower level.
     pub(crate) progress: [Progress; 2],
+    /// The level that has made the last call.
+    caller: Vmpl,
 }
 
 impl<'a, P: Platform> Vcpu<'a, P> {
@@ -42,6 +44,7 @@ impl<'a, P: Platform> Vcpu<'a, P> {
             platform,
             slot,
             progress: [Progress::Absent; 2],
+            caller: Vmpl::One,
         })
     }
 
@@ -56,10 +59,15 @@ impl<'a, P: Platform> Vcpu<'a, P> {
         let has_linux = self.own_slot().linux.lock().is_some();
         if !has_linux {
             self.platform.halt();
-        } else if self.platform.run_vmpl(Vmpl::One).is_err() {
+        } else if self.platform.run_vmpl(self.caller).is_err() {
             // Linux has told us of this vCPU, but not yet the host.
             spin_loop();
         }
+        if self.serve_enclave_kernel()? {
+            self.caller = Vmpl::Two;
+            return Ok(());
+        }
+        self.caller = Vmpl::One;
         self.serve()
     }
 

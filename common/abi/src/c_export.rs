@@ -89,6 +89,7 @@ pub fn c_header(out: &mut dyn Write) -> fmt::Result {
         crate::hotcall::write_c,
         crate::pool::write_c,
         crate::run::write_c,
+        crate::enclave::write_c,
     ] {
         writeln!(out)?;
         section(out)?;

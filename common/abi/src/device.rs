@@ -23,7 +23,7 @@ pub(crate) const fn ioctl<T>(direction: u32, number: u32) -> u32 {
     direction << 30 | (size_of::<T>() as u32) << 16 | 0xb9 << 8 | number
 }
 pub(crate) const IN: u32 = 1;
-const OUT: u32 = 2;
+pub(crate) const OUT: u32 = 2;
 
 shared! {
     /// EBUSY if the descriptor has a sandbox already, ENOSPC if the guest has too many.
@@ -62,6 +62,9 @@ shared! {
     /// Enter although unconfined threads share the address space, which the confined one can then
     /// overwrite. EINVAL with an execute-only sandbox, whose code those threads could not run.
     pub const ENTER_SHARED_MEMORY: u32 = 1 << 1;
+    /// With `ENTER_ON_EXEC`: the module's access checks apply at once. It is for an enclave's server,
+    /// which stays at VMPL1 and never execs.
+    pub const ENTER_CHECKED: u32 = 1 << 2;
 
     pub const PROTECTION_OFF: u32 = 0;
     /// Only a protection key guards the code: the hardware refuses execute without read.
@@ -93,6 +96,8 @@ shared! {
     pub const ACTION_PROBE: u16 = 9;
 
     pub const EVENT_WAITING: u32 = 1 << 0;
+    /// It is from an enclave, which has kept its registers to itself.
+    pub const EVENT_NO_ARGUMENTS: u32 = 1 << 1;
 
     /// The debug registers. A tracer's own breakpoints come first, and a probe takes one for each
     /// address at which it is mapped.

@@ -10,6 +10,7 @@ mod c_export;
 
 pub mod boot;
 pub mod device;
+pub mod enclave;
 pub mod hotcall;
 pub mod monitor;
 pub mod pool;

@@ -29,8 +29,21 @@ shared! {
     /// no vCPU holds a removed right in its TLB when the call returns.
     pub const CALL_SET_RIGHTS: u32 = 3;
 
+    /// These three take the address of a run in RCX and its pages in RDX, and change all of them or
+    /// none. [`crate::enclave`] explains them.
+    ///
+    /// This one closes pages of Linux's to every level, and zeroes them.
+    pub const CALL_DONATE: u32 = 4;
+    /// Offers pages of Linux's as a ring. No lower level may have a right on them.
+    pub const CALL_LEND: u32 = 5;
+    /// Takes back pages that the enclave kernel has not accepted, or has released.
+    pub const CALL_RECLAIM: u32 = 6;
+
     /// The hardware accepts execute without read, so `RIGHT_EXECUTE` may be granted alone.
     pub const FEATURE_EXECUTE_ONLY: u64 = 1 << 0;
+    /// VMPL2 runs the enclave kernel. `CALL_SET_RIGHTS` is refused for it, and the page that
+    /// `CALL_CREATE_LEVEL` names becomes a ring for good, which holds the mailboxes.
+    pub const FEATURE_ENCLAVES: u64 = 1 << 1;
 
     pub const RIGHT_READ: u64 = 1 << 0;
     /// Needs `RIGHT_READ`.

@@ -32,6 +32,8 @@ pub mod block {
     pub const DOORBELL: Range<u64> = 0x3000..0x4000;
     /// Private.
     pub const TRAP_STACKS: Range<u64> = 0x5000..0x6000;
+    /// Private, and only in the enclave kernel's. Begins with a [`crate::enclave::KernelCall`].
+    pub const CALLING_AREA: Range<u64> = 0x7000..0x8000;
     /// Private.
     pub const STACK: Range<u64> = 0xc000..BLOCK_SIZE;
 }

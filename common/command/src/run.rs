@@ -48,6 +48,10 @@ pub struct Args<P: Place> {
     #[arg(short, long, value_name = "FILE")]
     policy: Option<PathBuf>,
 
+    /// Also hide the program's memory from the guest's Linux
+    #[arg(long, conflicts_with_all = ["level", "probe"])]
+    enclave: bool,
+
     /// Enforce only the guards and the limits, and say what the policy would have stopped
     #[arg(long)]
     audit: bool,
@@ -126,6 +130,7 @@ pub fn main<P: Place>(args: Args<P>) -> Result<u8> {
     if args.audit {
         run.sandbox.mode = Mode::Audit;
     }
+    run.sandbox.enclave = args.enclave;
     run.sandbox.trace = args.trace.is_some();
     run.sandbox.probes = args.probe;
     place.start(run).map(Exit::conclude)

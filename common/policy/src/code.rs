@@ -12,6 +12,8 @@ const MAX_EXCEPTIONS: usize = 1000;
 #[derive(Clone, Debug, PartialEq, Eq)]
 pub struct Code {
     pub execute_only: ExecuteOnly,
+    /// The file asks for it, and does not merely get the default.
+    pub is_named: bool,
     /// Refuse to start where only protection keys guard the code.
     pub require_rmp: bool,
     pub readable: Vec<Readable>,
@@ -23,6 +25,7 @@ impl Default for Code {
     fn default() -> Self {
         Self {
             execute_only: ExecuteOnly::default(),
+            is_named: false,
             require_rmp: false,
             readable: Vec::new(),
             jit: true,
@@ -89,12 +92,16 @@ impl Display for Escaped<'_> {
 pub(crate) fn section(section: Value) -> Result<Code> {
     let keys = ["execute_only", "require_rmp", "readable", "jit"];
     let [execute_only, require_rmp, readable, jit] = section.table()?.fields("in [code]", keys)?;
-    let mut code = Code::default();
+    let mut code = Code {
+        is_named: execute_only.is_some(),
+        ..Code::default()
+    };
     if let Some(mode) = execute_only {
         code.execute_only = mode.one_of(&ExecuteOnly::ALL.map(|mode| (mode.name(), mode)))?;
     }
     if let Some(required) = require_rmp {
         code.require_rmp = required.boolean()?;
+        code.is_named |= code.require_rmp;
         if code.require_rmp && code.execute_only == ExecuteOnly::Off {
             return Err(required.mistake(
                 "`require_rmp` protects nothing while `execute_only` is \"off\"; \

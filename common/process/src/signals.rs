@@ -90,6 +90,11 @@ pub fn block(signals: impl IntoIterator<Item = c_int>) {
     mask(libc::SIG_BLOCK, &set_of(signals));
 }
 
+/// Blocks these, and no others.
+pub fn block_only(signals: impl IntoIterator<Item = c_int>) {
+    mask(libc::SIG_SETMASK, &set_of(signals));
+}
+
 /// Safe between fork and exec.
 pub fn unblock_all() {
     let _ = SigSet::empty().thread_set_mask();
@@ -110,7 +115,7 @@ fn set_of(signals: impl IntoIterator<Item = c_int>) -> libc::sigset_t {
     set
 }
 
-pub(crate) fn is_ignored(signal: c_int) -> bool {
+pub fn is_ignored(signal: c_int) -> bool {
     // SAFETY: all zeros is a valid `sigaction`, and without a new action the call only fills it.
     unsafe {
         let mut action: libc::sigaction = std::mem::zeroed();

@@ -19,7 +19,7 @@ use plan::{Plan, WindowSize};
 
 /// Raise it with any change to a message or to the plan, and give the launcher a migration: `--image`
 /// can bring the init of any release, and a stored image must keep booting.
-pub const VERSION: u32 = 3;
+pub const VERSION: u32 = 4;
 
 /// Where the guest has `bin/vmpl` and `lib/libvmpl.so`.
 pub const PREFIX: &str = "/run/vmpl";

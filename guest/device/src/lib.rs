@@ -2,6 +2,8 @@
 //!
 //! [`vmpl_abi::device`] defines them. The supervisor holds a [`Sandbox`], and a task enters with a ticket.
 
+mod enclave;
+
 use std::ffi::CStr;
 use std::fs::{self, File};
 use std::io::{self, ErrorKind, Read};
@@ -18,6 +20,8 @@ use vmpl_abi::device::{
 use vmpl_abi::rules::{IOC_ADD_RULE, IOC_RESTRICT, Restrict, Rule};
 use vmpl_error::Error;
 use zerocopy::{FromBytes, FromZeros, IntoBytes};
+
+pub use enclave::{Enclave, NewEnclave};
 
 /// Whether this is an SEV-SNP guest, real or emulated.
 ///
@@ -113,6 +117,10 @@ impl Device {
                 libc::ENOSPC,
                 "cannot create a sandbox: the guest has too many",
             )),
+            Err(error) if error.raw_os_error() == Some(libc::EADDRINUSE) => Err(Error::new(
+                libc::EINVAL,
+                "this guest runs enclaves at level 2, so sandboxes have only level 3",
+            )),
             Err(error) => Err(Error::os("create a sandbox", error)),
         }
     }
@@ -159,14 +167,18 @@ impl Device {
         self.ioctl(IOC_ADD_RULE, &mut rule)
     }
 
-    #[expect(unsafe_code, reason = "std has no ioctl")]
     fn ioctl<T: FromBytes + IntoBytes>(&self, request: u32, argument: &mut T) -> io::Result<()> {
-        assert_eq!((request >> 16 & 0x3fff) as usize, size_of::<T>());
-        // SAFETY: the module writes no more than the size in the request, and any bytes are a `T`.
-        match unsafe { libc::ioctl(self.0.as_raw_fd(), request.into(), &raw mut *argument) } {
-            -1 => Err(io::Error::last_os_error()),
-            _ => Ok(()),
-        }
+        ioctl(&self.0, request, argument).map(drop)
+    }
+}
+
+#[expect(unsafe_code, reason = "std has no ioctl")]
+fn ioctl<T: FromBytes + IntoBytes>(file: &File, request: u32, argument: &mut T) -> io::Result<i32> {
+    assert_eq!((request >> 16 & 0x3fff) as usize, size_of::<T>());
+    // SAFETY: the module writes no more than the size in the request, and any bytes are a `T`.
+    match unsafe { libc::ioctl(file.as_raw_fd(), request.into(), &raw mut *argument) } {
+        -1 => Err(io::Error::last_os_error()),
+        result => Ok(result),
     }
 }
 

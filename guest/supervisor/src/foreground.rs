@@ -57,16 +57,23 @@ impl Supervisor {
         // The children drop `self`. Were it the last holder, that would remove a new output file.
         let outputs = self.outputs.clone();
         let signals = take_over_signals().context("cannot take over signals")?;
-        let (failure, mut report) = io::pipe().context("cannot start the program")?;
+        let (failure, report) = io::pipe().context("cannot start the program")?;
+        let enclave = self.enclave.take();
         let Some(pid) = vmpl_process::fork().context("cannot start the program")? else {
             let (ticket, restrictions) = (self.sandbox.ticket, self.resources.restrictions());
             // If the supervisor dies now, the sandbox must be gone before we enter it.
             drop(self);
-            let status = program.exec(ticket, restrictions);
-            let _ = report.write_all(&[status]);
+            let mut report = Some(report);
+            let status = match enclave {
+                Some(enclave) => enclave.serve(program, ticket, restrictions, || report = None),
+                None => program.exec(ticket, restrictions),
+            };
+            let _ = report.map(|mut it| it.write_all(&[status]));
             vmpl_process::exit_child(status);
         };
         drop(report);
+        // Its end of the socket stays open here, or ours would be readable for ever once it has ended.
+        let _enclave = enclave;
         self.resources.pin(pid);
         let (witness, mut supervisor) =
             Witness::start(pid, self).context("cannot start the supervisor's helper")?;

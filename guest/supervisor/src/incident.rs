@@ -4,7 +4,8 @@ use std::fmt::{self, Display, Formatter};
 use std::fs;
 
 use vmpl_abi::device::{
-    ACTION_DENY, ACTION_KILL, ACTION_LOG, ACTION_VIOLATION, Event, READER_PROGRAM,
+    ACTION_DENY, ACTION_KILL, ACTION_LOG, ACTION_VIOLATION, EVENT_NO_ARGUMENTS, Event,
+    READER_PROGRAM,
 };
 use vmpl_code_map::PAGE_SIZE;
 use vmpl_filter::Action;
@@ -65,6 +66,8 @@ impl Incident {
         let outcome = match event.action {
             ACTION_KILL => Outcome::Killed,
             ACTION_DENY => Outcome::Denied(event.errno),
+            // An audit has the arguments, so the policy itself has asked for this one.
+            ACTION_LOG if event.flags & EVENT_NO_ARGUMENTS != 0 => Outcome::Logged,
             ACTION_LOG => match call.map(|call| policy.verdict(call, &event.args).action) {
                 Some(Action::Kill) => Outcome::Killed,
                 Some(Action::Deny(errno)) => Outcome::Denied(errno),

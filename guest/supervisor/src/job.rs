@@ -50,7 +50,11 @@ impl Job {
         };
         // A read of protected code cannot be let through. Learning must meet it, as the next run will.
         let for_audit = (options.mode == Mode::Audit).then_some(ExecuteOnly::Off);
-        if let Some(mode) = options.execute_only.or(for_audit) {
+        if let Some(mode) = options
+            .execute_only
+            .or(for_audit)
+            .filter(|_| !options.enclave)
+        {
             policy.code.execute_only = mode;
         }
         if let Origin::Host { .. } = self.origin {

@@ -12,6 +12,7 @@ mod audit;
 mod decode;
 mod descriptors;
 pub mod detached;
+mod enclave;
 mod foreground;
 mod harmless;
 mod incident;
@@ -47,11 +48,13 @@ use vmpl_abi::device::{Event, PROTECTION_KEYS, PROTECTION_RMP, STATUS_KILLED};
 use vmpl_device::{Device, Sandbox, Settings};
 use vmpl_error::Error;
 use vmpl_files::destinations::Sink;
+use vmpl_outside::Disclosure;
 use vmpl_policy::{Code, ExecuteOnly, Policy};
 use vmpl_process::message::say;
 use vmpl_wire::plan::{self, Mode, Outputs};
 use zerocopy::FromZeros;
 
+use enclave::{Enclave, Reports};
 pub use job::{Job, Origin};
 use log::Context;
 use mapper::{Files, Mapper};
@@ -67,6 +70,9 @@ struct Supervisor {
     sandbox: Arc<Sandbox>,
     /// `None` if no code is protected.
     mapper: Option<Mapper>,
+    /// For an enclave: what its server needs, until that has started, and what it reports.
+    enclave: Option<Enclave>,
+    reports: Option<Reports>,
     policy: Policy,
     files: Files,
     observer: Observer,
@@ -91,7 +97,11 @@ impl Supervisor {
         if let Some(image) = records::image_policy()? {
             policy.bind(image);
         }
-        let resources = Resources::prepare(&policy, options.mode)?;
+        if options.enclave {
+            enclave::check_code(&policy, options.execute_only)?;
+            (policy.code.execute_only, policy.speed) = (ExecuteOnly::Off, Default::default());
+        }
+        let resources = Resources::prepare(&policy, options)?;
         let probes = probe::find_all(&options.probes)
             .map_err(|error| Error::new(libc::EINVAL, format!("{error:#}")))?;
         let filter = match options.mode {
@@ -104,7 +114,7 @@ impl Supervisor {
             level: options.level,
             execute_only,
             inspect: observer.needs_inspection(),
-            trace: observer.needs_trace,
+            trace: observer.needs_trace && !options.enclave,
             hotcalls: policy.speed.hotcalls,
             memory_pool: policy.speed.memory_pool,
         };
@@ -120,7 +130,18 @@ impl Supervisor {
         }
         let mapper = execute_only.then(|| Mapper::start(&sandbox, &policy.code));
         let mapper = mapper.transpose();
+        let pair = options.enclave.then(Reports::pair).transpose();
+        let (reports, reporter) = pair
+            .map_err(|error| Error::os("start the enclave", error))?
+            .unzip();
+        let disclosure = match (observer.needs_trace, observer.needs_inspection()) {
+            (true, _) => Disclosure::Everything,
+            (_, true) => Disclosure::Verdicts,
+            _ => Disclosure::Numbers,
+        };
         Ok(Self {
+            enclave: reporter.map(|reporter| Enclave::new(&policy, filter, disclosure, reporter)),
+            reports,
             sandbox: Arc::new(sandbox),
             mapper: mapper.map_err(|error| Error::os("start the code mapper", error))?,
             policy,
@@ -177,6 +198,7 @@ impl Supervisor {
         let ours = [
             Some(self.sandbox.as_fd()),
             self.mapper.as_ref().map(AsFd::as_fd),
+            self.reports.as_ref().map(AsFd::as_fd),
         ];
         let fds = other.into_iter().chain(ours.into_iter().flatten());
         let mut fds = Vec::from_iter(fds.map(|fd| PollFd::from_borrowed_fd(fd, PollFlags::IN)));
@@ -210,10 +232,20 @@ impl Supervisor {
         for event in events {
             self.observer.take(event, context);
         }
+        let reported = self
+            .reports
+            .as_mut()
+            .and_then(|it| it.take(&mut self.observer, context));
         // First, so that a line of the trace comes before the output of the calls after it.
         self.observer.flush()?;
-        self.sandbox.release()?;
-        Ok(!events.is_empty())
+        match &self.reports {
+            Some(reports) => reported
+                .filter(|&waits| waits)
+                .into_iter()
+                .for_each(|_| reports.release()),
+            None => self.sandbox.release()?,
+        }
+        Ok(!events.is_empty() || reported.is_some())
     }
 
     /// Ends the sandbox and writes the outputs. Returns whether the policy had ended it.
@@ -228,7 +260,10 @@ impl Supervisor {
             files: &self.files,
         };
         let finished = self.observer.finish(context, status.dropped_events);
-        self.resources.finish().into_iter().for_each(say);
+        self.resources
+            .finish(self.reports.map_or(0, |it| it.refused_tasks))
+            .into_iter()
+            .for_each(say);
         finished?;
         if let Some(file) = self.outputs.report {
             report::write(file, self.policy.code.execute_only, reached, &self.files)

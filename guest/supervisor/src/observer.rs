@@ -46,7 +46,7 @@ struct Running {
 }
 
 pub struct Observer {
-    summary: Summary,
+    pub summary: Summary,
     log: Option<Log<Sink>>,
     trace: Trace,
     shows_calls: bool,
@@ -130,6 +130,10 @@ impl Observer {
             0 => Task::gone_on(event.tid),
             _ => Task::waiting(event.tid),
         };
+        self.take_from(task, event, context);
+    }
+
+    pub fn take_from(&mut self, task: &Task, event: &Event, context: Context) {
         match event.action {
             ACTION_RETURN => self.leave(task, event, context),
             ACTION_PROBE => self.hit(task, event),
@@ -277,7 +281,7 @@ impl Observer {
         }
     }
 
-    fn judge(
+    pub fn judge(
         &mut self,
         task: &Task,
         event: &Event,

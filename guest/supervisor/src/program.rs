@@ -17,6 +17,7 @@ use vmpl_process::{exec, exit, inherited};
 
 use super::{descriptors, resources};
 
+#[derive(Clone)]
 pub struct Program {
     pub name: OsString,
     pub args: Vec<OsString>,
@@ -40,7 +41,21 @@ impl Program {
             say(error);
             return exit::FAILURE;
         }
-        let error = self.replace_process();
+        self.explain(&self.replace_process())
+    }
+
+    /// What `execvp` would say of a program that [`Self::path`] does not find.
+    pub(super) fn why_not_found(&self) -> io::Error {
+        let is_path = self.name.as_encoded_bytes().contains(&b'/');
+        let found = is_path.then(|| Path::new(&self.name).metadata());
+        found.map_or(ErrorKind::NotFound.into(), |it| {
+            it.err()
+                .unwrap_or(io::Error::from_raw_os_error(libc::EACCES))
+        })
+    }
+
+    /// Says why the exec has failed, and returns the status to exit with.
+    pub(super) fn explain(&self, error: &io::Error) -> u8 {
         let path = Path::new(&self.name);
         let is_path = self.name.as_encoded_bytes().contains(&b'/');
         let (status, reason) = match error.kind() {
@@ -58,20 +73,22 @@ impl Program {
         status
     }
 
-    #[expect(unsafe_code, reason = "set-up before exec")]
-    fn replace_process(&self) -> io::Error {
+    pub(super) fn environment(&self) -> Vec<(OsString, OsString)> {
         let is_replaced = |name: &OsString| self.variables.iter().any(|(it, _)| it == name);
         let ours = std::env::vars_os().filter(|(name, _)| !is_replaced(name));
-        let environment = ours
-            .chain(BTreeMap::from_iter(self.variables.clone()))
-            .collect();
+        ours.chain(BTreeMap::from_iter(self.variables.clone()))
+            .collect()
+    }
+
+    #[expect(unsafe_code, reason = "set-up before exec")]
+    fn replace_process(&self) -> io::Error {
         let (mut command, keep) = (Command::new(&self.name), self.keep_fds.clone());
         // SAFETY: `exec` does not fork, so the closures run in an ordinary process with one thread.
         unsafe {
             command
                 .args(&self.args)
                 .pre_exec(move || Ok(inherited::restore(&keep)?));
-            exec::as_a_shell_does(&mut command, environment);
+            exec::as_a_shell_does(&mut command, self.environment());
         }
         command.exec()
     }

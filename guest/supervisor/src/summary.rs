@@ -30,6 +30,8 @@ pub struct Summary {
     harmless: Tally<(bool, String), ()>,
     /// The last read of each page.
     pages: Tally<(u64, u64), Violation>,
+    /// The calls that an enclave's kernel lacks.
+    unimplemented: Tally<Option<Call>, ()>,
 }
 
 /// How the run went, besides its incidents.
@@ -83,10 +85,36 @@ impl Summary {
         }
     }
 
+    pub fn note_unimplemented(&mut self, number: u32) {
+        self.unimplemented
+            .add(Call::from_number(number as usize), 1, || ());
+    }
+
+    fn unimplemented_line(&self) -> Option<String> {
+        let calls = BTreeSet::from_iter(
+            self.unimplemented
+                .latest()
+                .into_iter()
+                .map(|(call, _)| call),
+        );
+        let names = Vec::from_iter(
+            calls
+                .iter()
+                .map(|it| it.map_or("calls that Linux lacks too", Call::name)),
+        );
+        (!names.is_empty()).then(|| {
+            format!(
+                "an enclave does not implement {}, and answered ENOSYS",
+                names.join(", ")
+            )
+        })
+    }
+
     pub fn lines(&self, context: Context, ending: Ending) -> Vec<String> {
         let mut lines = self.harmless_lines(ending.has_succeeded);
         lines.extend(self.call_lines(context.policy));
         lines.extend(self.refusal_lines());
+        lines.extend(self.unimplemented_line());
         let mut rest = self.pages.total;
         for (_, page) in self.pages.latest().into_iter().take(MAX_VIOLATIONS) {
             lines.extend(page.value.describe(page.count, context));
@@ -148,7 +176,13 @@ impl Summary {
         let mut lines = Vec::new();
         for (kind, tally) in kinds {
             lines.push(kind.describe(tally.count, policy));
-            let remedies = (tally.value.iter()).map(|args| policy.remedy(kind.call?, args));
+            // An enclave shows no arguments, and zeros may meet another rule than the call did.
+            let fits = |args: &&[u64; 6]| {
+                kind.call
+                    .is_some_and(|call| policy.verdict(call, args).rule == kind.rule)
+            };
+            let remedies =
+                (tally.value.iter().filter(fits)).map(|args| policy.remedy(kind.call?, args));
             lines.extend(BTreeSet::from_iter(remedies.flatten()).iter().map(advice));
         }
         lines.extend((more > 0).then(|| format!("and {more} more denied or logged")));

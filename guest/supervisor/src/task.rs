@@ -1,18 +1,21 @@
-//! What `/proc` shows of a confined thread that is waiting for us.
+//! What `/proc`, or an enclave's kernel, shows of a confined thread that is waiting for us.
 //!
 //! Its other threads run on and can change all of this, so it describes and never decides.
 
 use std::cell::{Cell, OnceCell};
-use std::ffi::OsStr;
+use std::ffi::{OsStr, OsString};
 use std::fs::{self, File};
 use std::io::Read;
 use std::net::TcpListener;
-use std::os::unix::ffi::OsStrExt;
+use std::os::unix::ffi::{OsStrExt, OsStringExt};
 use std::os::unix::fs::FileExt;
 use std::path::{Component, Path, PathBuf};
 
 use rustix::process::{Pid, PidfdFlags, PidfdGetfdFlags, pidfd_getfd, pidfd_open};
 use vmpl_code_map::PAGE_SIZE;
+use vmpl_outside::Question;
+
+use super::enclave::Informant;
 
 pub const MAX_PATH: usize = libc::PATH_MAX as usize;
 /// As in Linux.
@@ -25,6 +28,8 @@ pub struct Task {
     memory: OnceCell<Option<File>>,
     /// A read of memory has failed.
     has_missed: Cell<bool>,
+    /// For a thread in an enclave, whose id means nothing to Linux: who can tell us of it, if anyone.
+    enclave: Option<Option<Informant>>,
 }
 
 impl Task {
@@ -33,7 +38,57 @@ impl Task {
             tid,
             memory: OnceCell::new(),
             has_missed: Cell::new(false),
+            enclave: None,
         }
+    }
+
+    pub fn in_enclave(tid: u32, informant: Option<Informant>) -> Self {
+        let task = if informant.is_some() {
+            Self::waiting(tid)
+        } else {
+            Self::gone_on(tid)
+        };
+        Self {
+            enclave: Some(informant),
+            ..task
+        }
+    }
+
+    /// Asks the enclave's kernel `question`, or else gives `from_linux` the thread's directory.
+    fn find(
+        &self,
+        question: Question,
+        from_linux: impl FnOnce(&Path) -> Option<Vec<u8>>,
+    ) -> Option<Vec<u8>> {
+        match &self.enclave {
+            Some(informant) => informant.as_ref()?.ask(question),
+            None => from_linux(format!("/proc/{}", self.tid).as_ref()),
+        }
+    }
+
+    fn link(&self, name: &str) -> Option<PathBuf> {
+        let read = |own: &Path| {
+            Some(
+                fs::read_link(own.join(name))
+                    .ok()?
+                    .into_os_string()
+                    .into_vec(),
+            )
+        };
+        Some(OsString::from_vec(self.find(Question::Entry(name.into()), read)?).into())
+    }
+
+    /// At most `limit` bytes of it.
+    fn text(&self, name: &str, limit: u64) -> Option<Vec<u8>> {
+        self.find(Question::Entry(name.into()), |own| {
+            let mut text = Vec::new();
+            File::open(own.join(name))
+                .ok()?
+                .take(limit)
+                .read_to_end(&mut text)
+                .ok()
+                .map(|_| text)
+        })
     }
 
     /// One that has gone on since the event: its memory says nothing about that.
@@ -55,19 +110,24 @@ impl Task {
         (!found.is_empty() || !is_blind()).then_some(found)
     }
 
-    fn entry(&self, name: &str) -> PathBuf {
-        format!("/proc/{}/{name}", self.tid).into()
-    }
-
-    pub fn bytes(&self, address: u64, size: usize) -> Option<Vec<u8>> {
-        let open = || File::open(self.entry("mem")).ok();
+    pub fn bytes(&self, address: u64, len: usize) -> Option<Vec<u8>> {
         if address == 0 {
             return None;
         }
-        let (memory, mut bytes) = (self.memory.get_or_init(open).as_ref(), vec![0; size]);
-        let read = memory.and_then(|it| it.read_exact_at(&mut bytes, address).ok());
-        self.has_missed.update(|it| it || read.is_none());
-        read.map(|()| bytes)
+        let bytes = self.find(Question::Memory { address, len }, |own| {
+            let memory = self.memory.get_or_init(|| File::open(own.join("mem")).ok());
+            let mut bytes = vec![0; len];
+            memory
+                .as_ref()?
+                .read_exact_at(&mut bytes, address)
+                .ok()
+                .map(|()| bytes)
+        });
+        let bytes = bytes
+            .or((len == 0).then(Vec::new))
+            .filter(|it| it.len() == len);
+        self.has_missed.update(|it| it || bytes.is_none());
+        bytes
     }
 
     pub fn words<const N: usize>(&self, address: u64) -> Option<[u64; N]> {
@@ -100,15 +160,12 @@ impl Task {
     }
 
     pub fn executable(&self) -> Option<PathBuf> {
-        fs::read_link(self.entry("exe")).ok()
+        self.link("exe")
     }
 
     /// The start of the command line.
     pub fn command(&self) -> Vec<u8> {
-        let mut text = Vec::new();
-        let file = File::open(self.entry("cmdline"));
-        let _ = file.and_then(|it| it.take(MAX_COMMAND).read_to_end(&mut text));
-        text
+        self.text("cmdline", MAX_COMMAND).unwrap_or_default()
     }
 
     /// A path, or something like `pipe:[7]`.
@@ -117,19 +174,27 @@ impl Task {
             libc::AT_FDCWD => "cwd".to_owned(),
             _ => format!("fd/{fd}"),
         };
-        fs::read_link(self.entry(&name)).ok()
+        self.link(&name)
     }
 
     /// Linux's name for a socket's protocol, such as `TCPv6` or `UNIX-STREAM`.
     pub fn protocol(&self, fd: i32) -> Option<String> {
-        let (socket, mut name) = (self.entry(&format!("fd/{fd}")), [0; 32]);
-        let size = rustix::fs::getxattr(socket, "system.sockprotoname", &mut name).ok()?;
-        let name = str::from_utf8(&name[..size]).ok()?;
-        Some(name.trim_end_matches('\0').to_owned())
+        let name = self.find(Question::Protocol(fd.cast_unsigned()), |own| {
+            let (socket, mut name) = (own.join(format!("fd/{fd}")), [0; 32]);
+            let size = rustix::fs::getxattr(socket, "system.sockprotoname", &mut name).ok()?;
+            Some(name[..size].into())
+        })?;
+        Some(
+            str::from_utf8(&name)
+                .ok()?
+                .trim_end_matches('\0')
+                .to_owned(),
+        )
     }
 
     /// Whether the socket has no port yet.
     pub fn is_unbound(&self, fd: i32) -> Option<bool> {
+        self.enclave.is_none().then_some(())?;
         let thread = PidfdFlags::from_bits_retain(libc::PIDFD_THREAD);
         let task = pidfd_open(Pid::from_raw(self.tid.try_into().ok()?)?, thread).ok()?;
         let socket = pidfd_getfd(task, fd, PidfdGetfdFlags::empty()).ok()?;
@@ -138,7 +203,7 @@ impl Task {
 
     /// The file that is mapped at `address`, and the offset in it.
     pub fn mapped_at(&self, address: u64) -> Option<(PathBuf, u64)> {
-        let maps = fs::read(self.entry("maps")).ok()?;
+        let maps = self.text("maps", u64::MAX)?;
         let mut lines = maps.split(|&byte| byte == b'\n');
         lines.find_map(|line| {
             let mut fields = line.splitn(6, |&byte| byte == b' ');
@@ -158,7 +223,7 @@ impl Task {
     /// Where `path` leads for this task, from the directory `dirfd`. The last component need not
     /// exist, and is followed only with `follow`. `None` for a pipe or the like. It opens nothing.
     pub fn resolve(&self, dirfd: i32, path: &Path, follow: bool) -> Option<PathBuf> {
-        let root = fs::read_link(self.entry("root")).ok()?;
+        let root = self.link("root")?;
         let mut reached = match path.is_absolute() {
             true => root.clone(),
             false => self.descriptor(dirfd).filter(|it| !is_nameless(it))?,

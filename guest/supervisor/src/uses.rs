@@ -8,7 +8,7 @@ use std::os::unix::fs::{FileTypeExt, OpenOptionsExt};
 use std::path::{Path, PathBuf};
 
 use libc::AT_FDCWD;
-use serde::{Deserialize, Serialize};
+pub use vmpl_outside::FileOp;
 use vmpl_policy::Call;
 use vmpl_process::executable::Executable;
 
@@ -19,24 +19,6 @@ use super::task::Task;
 const MAX_INTERPRETERS: usize = 6;
 /// `FS_IOC_FSSETXATTR`, and two more ioctls that change a file's attributes.
 const CHANGE_ATTRIBUTES: [u64; 3] = [0x401c_5820, libc::FS_IOC_SETFLAGS, libc::FS_IOC_SETVERSION];
-
-/// What a program does with a file.
-#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Serialize, Deserialize)]
-#[serde(rename_all = "lowercase")]
-pub enum FileOp {
-    Read,
-    List,
-    Write,
-    Create,
-    /// Makes a file with no name in this directory.
-    Scratch,
-    Remove,
-    /// Gives it another name.
-    Link,
-    Execute,
-    /// Changes its mode, owner, times or extended attributes.
-    Attributes,
-}
 
 #[derive(Clone, Debug, PartialEq)]
 pub enum Use {

@@ -23,6 +23,10 @@ pub struct Args {
     #[arg(value_parser = OsStringValueParser::new().map(Disk::parse))]
     disk: Vec<Disk>,
 
+    /// Boot the enclave image, in which `vmpl run --enclave` works
+    #[arg(long)]
+    enclave: bool,
+
     /// Print the QEMU command, and start nothing
     #[arg(long)]
     print: bool,
@@ -31,7 +35,8 @@ pub struct Args {
     options: Options,
 }
 
-pub fn main(args: Args) -> Result<u8> {
+pub fn main(mut args: Args) -> Result<u8> {
+    args.options.enclave = args.enclave;
     let disks = (args.standalone || !args.disk.is_empty()).then_some(&args.disk[..]);
     if args.print {
         return vmpl_launcher::print(&args.options, disks).map(|()| 0);

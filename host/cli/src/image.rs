@@ -64,6 +64,14 @@ pub struct Build {
     /// The proxy's ELF file [default: the installed one]
     #[arg(long, value_name = "FILE")]
     proxy: Option<PathBuf>,
+
+    /// Make an enclave image, in which VMPL2 runs enclaves and only VMPL3 sandboxes
+    #[arg(long)]
+    enclave: bool,
+
+    /// The enclave kernel's ELF file [default: the installed one]
+    #[arg(long, value_name = "FILE", requires = "enclave")]
+    enclave_kernel: Option<PathBuf>,
 }
 
 pub fn main(command: Command) -> Result<u8> {
@@ -96,7 +104,11 @@ fn build(args: &Build) -> Result<()> {
             ours.context("cannot use the installed image")?.command_line
         }
     };
+    let enclave_kernel = args
+        .enclave
+        .then(|| input("enclave kernel", &args.enclave_kernel, "enclave-kernel"));
     let image = igvm_build::build(&Inputs {
+        enclave_kernel: &enclave_kernel.transpose()?.unwrap_or_default(),
         policy: &policy,
         monitor: &input("monitor", &args.monitor, "svsm-monitor")?,
         proxy: &input("proxy", &args.proxy, "proxy-kernel")?,

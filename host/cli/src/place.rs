@@ -58,6 +58,7 @@ impl Place for Anywhere {
 fn in_new_guest(mut guest: Options, mut run: Run) -> Result<Exit> {
     // The machine's own limit would take the summary and the end of the log with it.
     run.sandbox.time_limit = guest.timeout;
+    guest.enclave = run.sandbox.enclave;
     guest.timeout = guest.timeout.map(|limit| limit.saturating_add(GRACE));
 
     let variables = guest.env.iter().filter_map(|variable| {

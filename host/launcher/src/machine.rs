@@ -227,6 +227,7 @@ mod tests {
             payload: Payload {
                 image: "a,trace=b".into(),
                 contents: Contents {
+                    has_enclave_kernel: false,
                     kernel: Fingerprint::of(b"kernel"),
                     initrd: Fingerprint::of(b""),
                     command_line: String::new(),

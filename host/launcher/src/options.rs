@@ -43,6 +43,10 @@ pub struct Options {
     #[arg(long, value_name = "DURATION", value_parser = parse_duration)]
     pub timeout: Option<Duration>,
 
+    /// The image must have the enclave kernel. Each command has its own option for that.
+    #[arg(skip)]
+    pub enclave: bool,
+
     /// Boot this IGVM file, from `vmpl image build`
     #[arg(long, value_name = "FILE")]
     pub image: Option<PathBuf>,

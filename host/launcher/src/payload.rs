@@ -10,6 +10,7 @@ use super::Options;
 use super::assets::{installed, readable};
 
 pub const IMAGE: &str = "vmpl.igvm";
+pub const ENCLAVE_IMAGE: &str = "enclave.igvm";
 pub const KERNEL: &str = "vmlinuz";
 pub const INITRD: &str = "initrd";
 
@@ -26,10 +27,20 @@ pub struct Payload {
 
 impl Payload {
     pub fn find(options: &Options) -> Result<Self> {
-        let image = options.image.clone().map_or_else(|| installed(IMAGE), Ok)?;
+        let usual = if options.enclave {
+            ENCLAVE_IMAGE
+        } else {
+            IMAGE
+        };
+        let image = options.image.clone().map_or_else(|| installed(usual), Ok)?;
         let image = readable("image", image)?;
         let contents = igvm_build::inspect(&read("image", &image, IMAGE_LIMIT)?)
             .with_context(|| format!("cannot boot {}", image.display()))?;
+        ensure!(
+            contents.has_enclave_kernel || !options.enclave,
+            "{} has no enclave kernel; build it with `vmpl image build --enclave`",
+            image.display()
+        );
 
         // Only a search compares hashes, which takes time. The monitor does so in any case.
         let part = |what, name, named: &Option<PathBuf>, wanted| match (named, &options.image) {

@@ -120,7 +120,7 @@ impl<'a, P: Platform> Vcpu<'a, P> {
     }
 
     /// From the top down: a level that still had a right could pass it to one already cleared.
-    fn revoke_all(&self, page: &Region, size: PageSize) -> Result<(), RmpError> {
+    pub(super) fn revoke_all(&self, page: &Region, size: PageSize) -> Result<(), RmpError> {
         [Vmpl::One, Vmpl::Two, Vmpl::Three]
             .into_iter()
             .try_for_each(|level| self.platform.set_rights(page, size, level, Rights::NONE))

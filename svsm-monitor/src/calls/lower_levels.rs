@@ -5,8 +5,9 @@
 
 use vmpl_abi::LowerLevel;
 use vmpl_abi::monitor::{
-    CALL_CREATE_LEVEL, CALL_QUERY, CALL_SET_RIGHTS, CALL_START_VCPU, FEATURE_EXECUTE_ONLY,
-    LIST_FLUSH, RIGHT_EXECUTE, RIGHT_READ, RIGHT_WRITE,
+    CALL_CREATE_LEVEL, CALL_DONATE, CALL_LEND, CALL_QUERY, CALL_RECLAIM, CALL_SET_RIGHTS,
+    CALL_START_VCPU, FEATURE_ENCLAVES, FEATURE_EXECUTE_ONLY, LIST_FLUSH, RIGHT_EXECUTE, RIGHT_READ,
+    RIGHT_WRITE,
 };
 use vmpl_snp::{Gpa, PAGE_SIZE, PageSize, Rights, RmpError};
 
@@ -41,14 +42,22 @@ impl<P: Platform> Vcpu<'_, P> {
     pub(super) fn lower_level_call(&mut self, call: u32, request: Request) -> Reply {
         let Request { rcx, rdx, .. } = request;
         match call {
-            CALL_QUERY if self.monitor.levels.execute_only => Ok(Some(FEATURE_EXECUTE_ONLY)),
-            CALL_QUERY => Ok(Some(0)),
+            CALL_QUERY => {
+                let levels = &self.monitor.levels;
+                let execute_only = u64::from(levels.execute_only) * FEATURE_EXECUTE_ONLY;
+                Ok(Some(
+                    execute_only | u64::from(levels.has_enclave_kernel()) * FEATURE_ENCLAVES,
+                ))
+            }
             CALL_CREATE_LEVEL => self.create_level(level_argument(rcx)?, page_argument(rdx)?),
             CALL_START_VCPU => {
                 let tsc_aux = rdx.try_into().map_err(|_| Refusal::INVALID_PARAMETER)?;
                 self.start_vcpu(self.existing_level(rcx)?, tsc_aux)
             }
             CALL_SET_RIGHTS => self.set_rights(page_argument(rcx)?),
+            CALL_DONATE => self.donate(rcx, rdx),
+            CALL_LEND => self.lend(rcx, rdx),
+            CALL_RECLAIM => self.reclaim(rcx, rdx),
             _ => Err(Refusal::UNSUPPORTED_CALL.into()),
         }
     }
@@ -64,12 +73,17 @@ impl<P: Platform> Vcpu<'_, P> {
 
     fn create_level(&self, level: LowerLevel, window: Gpa) -> Reply {
         let claim = self.claim_linux(window, PAGE_SIZE)?;
+        let is_ring = !self.monitor.levels.runs_proxy(level);
+        require(!is_ring || claim.owners().eq([Owner::LINUX]))?;
         let table = self.monitor.levels.create(self.platform, level, window)?;
         let table = table.ok_or(Refusal::INVALID_REQUEST)?;
         must(
             &claim.region(),
             self.grant(&claim, level, Rights::READ_WRITE),
         )?;
+        if is_ring {
+            claim.set(Owner::Mailboxes);
+        }
         Ok(Some(table.0))
     }
 
@@ -100,6 +114,7 @@ impl<P: Platform> Vcpu<'_, P> {
         // A caller that forgot to reset `next` must not believe that it has revoked anything.
         require(header.has_work() || (flush && header.count == 0 && header.next == 0))?;
         let level = self.existing_level(level.into())?;
+        require(self.monitor.levels.runs_proxy(level))?;
 
         self.run_list(list, header, flush, |batch, entry| {
             let page = Gpa(entry).align_down(PageSize::Small);

@@ -3,6 +3,7 @@
 mod attestation;
 mod batch;
 mod core_protocol;
+mod enclave;
 mod lower_levels;
 
 use vmpl_snp::{Gpa, PAGE_SIZE, PageSize, RmpError};

@@ -69,9 +69,13 @@ impl<'a, P: Platform> Arena<'a, P> {
         Ok((made, Region::new(GpaRange::between(start, self.next()))))
     }
 
-    /// The proxy's text and read-only data, which lie between the monitor's program and the arena.
-    pub fn proxy_image(&self, parameters: &Parameters) -> [Region<'static>; 2] {
-        [parameters.proxy_text(), parameters.proxy_rodata()].map(|range| {
+    /// A kernel's text and read-only data, which lie between the monitor's program and the arena.
+    pub fn kernel_image(
+        &self,
+        parameters: &Parameters,
+        parts: [GpaRange; 2],
+    ) -> [Region<'static>; 2] {
+        parts.map(|range| {
             assert!(range.start() >= layout::PROGRAM.end() && range.end() <= parameters.end());
             Region::new(range)
         })

@@ -31,10 +31,20 @@ pub enum Owner {
     Vmsa,
     /// Includes the VMSAs of the lower levels.
     Monitor,
-    /// The proxy's text and read-only data, which both lower levels run.
+    /// The text and read-only data of the proxy and of the enclave kernel.
     ProxyImage,
-    /// The page tables and blocks of one level's proxy.
+    /// The page tables and blocks of one lower level.
     Proxy(LowerLevel),
+    /// Zeroed, and closed to every level: on its way to or from an enclave.
+    Donated,
+    /// Closed to VMPL1 and VMPL3.
+    Enclave,
+    /// Still open to Linux: on its way to or from being a ring.
+    Lent,
+    /// Open to Linux and to the enclave kernel, and so never any enclave's memory.
+    Ring,
+    /// The same, for good.
+    Mailboxes,
 }
 
 const CLAIMED: u8 = 0x80;
@@ -59,6 +69,11 @@ impl Owner {
             Self::ProxyImage => 5,
             Self::Proxy(LowerLevel::Two) => 6,
             Self::Proxy(LowerLevel::Three) => 7,
+            Self::Donated => 8,
+            Self::Enclave => 9,
+            Self::Lent => 10,
+            Self::Ring => 11,
+            Self::Mailboxes => 12,
             Self::Linux(grants) => LINUX | grants.0,
         }
     }
@@ -73,6 +88,11 @@ impl Owner {
             5 => Self::ProxyImage,
             6 => Self::Proxy(LowerLevel::Two),
             7 => Self::Proxy(LowerLevel::Three),
+            8 => Self::Donated,
+            9 => Self::Enclave,
+            10 => Self::Lent,
+            11 => Self::Ring,
+            12 => Self::Mailboxes,
             _ => Self::Nobody,
         }
     }
@@ -135,11 +155,17 @@ impl Pages {
         size: PageSize,
         wanted: impl Fn(Owner) -> bool,
     ) -> Result<Claim<'_>, ClaimError> {
-        let start = address.align_down(size);
+        self.try_claim_run(address.align_down(size), size.bytes() / PAGE_SIZE, wanted)
+    }
+
+    fn try_claim_run(
+        &self,
+        start: Gpa,
+        pages: u64,
+        wanted: impl Fn(Owner) -> bool,
+    ) -> Result<Claim<'_>, ClaimError> {
         let first = start.frame() as usize;
-        let cells = self
-            .0
-            .get(first..first + (size.bytes() / PAGE_SIZE) as usize);
+        let cells = self.0.get(first..first + pages as usize);
         let cells = cells.ok_or(ClaimError::WrongOwner)?;
 
         // It grows with each lock taken, so that an early return releases just those.
@@ -164,8 +190,18 @@ impl Pages {
         size: PageSize,
         wanted: impl Fn(Owner) -> bool,
     ) -> Option<Claim<'_>> {
+        self.claim_run(address.align_down(size), size.bytes() / PAGE_SIZE, wanted)
+    }
+
+    /// The same for `pages` pages from the one at `start` on.
+    pub fn claim_run(
+        &self,
+        start: Gpa,
+        pages: u64,
+        wanted: impl Fn(Owner) -> bool,
+    ) -> Option<Claim<'_>> {
         loop {
-            match self.try_claim(address, size, &wanted) {
+            match self.try_claim_run(start, pages, &wanted) {
                 Err(ClaimError::Busy) => spin_loop(),
                 result => return result.ok(),
             }
@@ -173,7 +209,7 @@ impl Pages {
     }
 }
 
-/// The lock on a page of either size.
+/// The lock on a page of either size, or on a run of pages.
 #[must_use]
 pub struct Claim<'a> {
     start: Gpa,
@@ -185,7 +221,7 @@ impl Claim<'_> {
     ///
     /// # Panics
     ///
-    /// Unless all of it is Linux's memory, validated or not, or a VMSA of Linux's.
+    /// Unless all of it is memory that is or was Linux's.
     pub fn region(&self) -> Region<'_> {
         self.parts(0..self.cells.len())
     }
@@ -234,7 +270,13 @@ fn assert_open(cell: &AtomicU8) {
     let owner = Owner::decode(cell.load(Relaxed));
     assert!(matches!(
         owner,
-        Owner::Linux(_) | Owner::Unvalidated | Owner::Vmsa
+        Owner::Linux(_)
+            | Owner::Unvalidated
+            | Owner::Vmsa
+            | Owner::Donated
+            | Owner::Enclave
+            | Owner::Lent
+            | Owner::Ring
     ));
 }
 

@@ -54,6 +54,20 @@ impl PageTables {
         next_table(arena, self.root, index)
     }
 
+    /// Maps all of private memory in the root's slot `index`, for CPL0 and as data.
+    pub fn map_all(&self, arena: &mut Arena<impl Platform>, index: usize) -> Result<(), Stop> {
+        let table = self.child(arena, index)?;
+        for gib in 0..ENTRIES {
+            fill(
+                arena.platform,
+                table,
+                gib,
+                (Flags::DATA | Flags::HUGE).entry(Gpa((gib as u64) << 30)),
+            );
+        }
+        Ok(())
+    }
+
     /// Puts a table of Linux's in the root's slot `index`. Nothing may be mapped afterwards.
     pub fn link(&self, platform: &impl Platform, index: usize, table: Gpa) {
         fill(

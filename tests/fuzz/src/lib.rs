@@ -42,6 +42,7 @@ pub fn small_inputs() -> Inputs<'static> {
     });
     let [monitor, proxy, kernel] = &*FILES;
     Inputs {
+        enclave_kernel: &[],
         monitor,
         proxy,
         kernel,

@@ -23,7 +23,12 @@ pub fn run(project: &Project, filter: Option<&str>) -> Result<()> {
         "tools/xtask/src/test_install/dkms.sh",
     ];
     shellcheck.args(scripts.map(|script| project.root.join(script)));
-    let images = ["svsm-monitor", "proxy-kernel", "broken-proxy"];
+    let images = [
+        "svsm-monitor",
+        "proxy-kernel",
+        "enclave-kernel",
+        "broken-proxy",
+    ];
     let mut images = bare_metal::cargo(project, "clippy", &images)?;
     images.args(["--", "-D", "warnings"]);
     let tests = |arguments| {

@@ -110,19 +110,27 @@ pub fn build(project: &Project, parts: &[Part]) -> Result<()> {
         ("vmpl/lib/libvmpl.so", &library),
     ];
     let initrd = initrd(&image, &kernel, &ours)?;
-    let image_of = |name: &str, proxy: &PathBuf, command_line: &str| {
+    let image_of = |name: &str, kernels: &[(&str, &PathBuf)], command_line: &str| {
         let inputs = [
             ("--monitor", &built(Part::Monitor, "svsm-monitor")?),
-            ("--proxy", proxy),
             ("--kernel", &kernel.image()),
             ("--initrd", &initrd),
         ];
         let builder = built(Part::Monitor, "igvm-build")?;
-        igvm(&image, name, &builder, &inputs, command_line)
+        igvm(
+            &image,
+            name,
+            &builder,
+            &[&inputs, kernels].concat(),
+            command_line,
+        )
     };
     let proxy = built(Part::Proxy, "proxy-kernel")?;
     let usual = COMMAND_LINE.join(" ");
-    let igvm = image_of("vmpl.igvm", &proxy, &usual)?;
+    let igvm = image_of("vmpl.igvm", &[("--proxy", &proxy)], &usual)?;
+    let enclave_kernel = built(Part::Enclave, "enclave-kernel")?;
+    let both = [("--proxy", &proxy), ("--enclave-kernel", &enclave_kernel)];
+    let enclave_igvm = image_of("enclave.igvm", &both, &usual)?;
 
     let dist = project.dist();
     let test_files = dist.with_file_name("test-files");
@@ -137,7 +145,7 @@ pub fn build(project: &Project, parts: &[Part]) -> Result<()> {
     )?;
     let (name, command_line) = ("no-keys.igvm", format!("{usual} nopku"));
     files::copy(
-        &image_of(name, &proxy, &command_line)?,
+        &image_of(name, &[("--proxy", &proxy)], &command_line)?,
         &test_files.join(name),
     )?;
     if let Ok(module) = built(Part::BadLinux, "bad-linux.ko") {
@@ -145,7 +153,10 @@ pub fn build(project: &Project, parts: &[Part]) -> Result<()> {
     }
     if let Ok(proxy) = built(Part::BrokenProxy, "broken-proxy") {
         let name = "broken-proxy.igvm";
-        files::copy(&image_of(name, &proxy, &usual)?, &test_files.join(name))?;
+        files::copy(
+            &image_of(name, &[("--proxy", &proxy)], &usual)?,
+            &test_files.join(name),
+        )?;
     }
     files::mirror(
         &project.root.join("libvmpl/include"),
@@ -173,6 +184,8 @@ pub fn build(project: &Project, parts: &[Part]) -> Result<()> {
             built(Part::Monitor, "svsm-monitor")?,
         ),
         ("share/vmpl/proxy-kernel", proxy),
+        ("share/vmpl/enclave-kernel", enclave_kernel),
+        ("share/vmpl/enclave.igvm", enclave_igvm),
         ("share/vmpl/vmlinuz", kernel.image()),
         ("share/vmpl/initrd", initrd),
         ("share/vmpl/vmpl.igvm", igvm),

@@ -21,6 +21,8 @@ pub enum Part {
     Monitor,
     /// The proxy kernel
     Proxy,
+    /// The enclave kernel
+    Enclave,
     /// vmpl.ko
     Module,
     /// The file server, and its module for the guest
@@ -35,11 +37,12 @@ pub enum Part {
 
 impl Part {
     /// Those that the dist is made of.
-    pub const PRODUCT: [Self; 7] = [
+    pub const PRODUCT: [Self; 8] = [
         Self::Cli,
         Self::Libvmpl,
         Self::Monitor,
         Self::Proxy,
+        Self::Enclave,
         Self::Module,
         Self::Shares,
         Self::Emulator,
@@ -99,6 +102,7 @@ impl Part {
                 files::copy(&host("igvm-build"), &out.path("igvm-build"))
             }
             Self::Proxy => image("proxy-kernel"),
+            Self::Enclave => image("enclave-kernel"),
             Self::BrokenProxy => image("broken-proxy"),
             Self::Module => module("guest-module", "vmpl.ko"),
             Self::Shares => {

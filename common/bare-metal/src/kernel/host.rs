@@ -33,6 +33,7 @@ pub struct Host {
     ghcb: Ghcb,
     doorbell: &'static Doorbell,
     timer_armed: bool,
+    has_missed_tick: bool,
     tsc_aux: Option<u64>,
 }
 
@@ -65,6 +66,7 @@ impl Host {
             ghcb,
             doorbell,
             timer_armed: false,
+            has_missed_tick: false,
             tsc_aux: None,
         }
     }
@@ -78,7 +80,8 @@ impl Host {
             // monitor has set the value.
             let _ = self.ghcb.write_msr(TSC_AUX, tsc_aux);
         }
-        if self.has_rung() {
+        self.has_missed_tick = self.has_rung();
+        if self.has_missed_tick {
             self.answer_doorbell();
         }
         if !self.timer_armed {
@@ -87,6 +90,11 @@ impl Host {
         }
         // The program can run VMGEXIT, and the host then obeys whatever is in the MSR.
         msr_protocol::make_inert();
+    }
+
+    /// Whether the last slice ran out before this one began.
+    pub fn has_missed_tick(&self) -> bool {
+        self.has_missed_tick
     }
 
     /// Whether the slice is over.

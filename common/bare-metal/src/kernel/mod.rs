@@ -49,10 +49,11 @@ pub fn die(why: Fatal) -> ! {
     msr_protocol::terminate(ReasonSet::Proxy, why as u8)
 }
 
-/// Defines the image's first instruction and its panic handler. `$main` is a `fn(Vcpu) -> !`.
+/// Defines the image's first instruction and its panic handler. `$main` is a `fn(Vcpu) -> !`. A panic
+/// ends the guest, unless `$on_panic` deals with it and does not return.
 #[macro_export]
 macro_rules! kernel_entry {
-    ($main:path) => {
+    ($main:path $(, $on_panic:path)?) => {
         core::arch::global_asm!(
             ".section .text.start, \"ax\"",
             ".global start",
@@ -68,7 +69,8 @@ macro_rules! kernel_entry {
         }
 
         #[panic_handler]
-        fn panic(_: &core::panic::PanicInfo) -> ! {
+        fn panic(_info: &core::panic::PanicInfo) -> ! {
+            $($on_panic(_info);)?
             $crate::kernel::die(vmpl_abi::proxy::Fatal::Panic)
         }
     };

@@ -28,6 +28,8 @@ pub struct Confinement {
 #[derive(Clone, Debug, Default, Serialize, Deserialize)]
 pub struct Sandbox {
     pub mode: Mode,
+    /// The program runs in an enclave, and the sandbox holds only its server.
+    pub enclave: bool,
     #[serde(with = "level")]
     pub level: Option<LowerLevel>,
     /// Overrides the policy's.

@@ -215,7 +215,7 @@ fn counter(events: &str, key: &str) -> u64 {
     found.and_then(|(_, count)| count.parse().ok()).unwrap_or(0)
 }
 
-fn counted(count: u64, one: &str, many: &str) -> String {
+pub(super) fn counted(count: u64, one: &str, many: &str) -> String {
     format!("{count} {}", if count == 1 { one } else { many })
 }
 

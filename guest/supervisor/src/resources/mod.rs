@@ -11,7 +11,7 @@ use rustix::process::Pid;
 use vmpl_confine::{Ports, Restrictions};
 use vmpl_error::Error;
 use vmpl_policy::{Endpoints, Limits, Policy};
-use vmpl_wire::plan::Mode;
+use vmpl_wire::plan::{Mode, Sandbox};
 
 pub use cgroup::Cgroup;
 pub use coverage::Coverage;
@@ -22,19 +22,22 @@ pub struct Resources {
     restrictions: Restrictions,
     cgroup: Option<Cgroup>,
     pinned: Vec<OwnedFd>,
+    limits: Limits,
     image_limits: Limits,
 }
 
 impl Resources {
-    pub fn prepare(policy: &Policy, mode: Mode) -> Result<Self, Error> {
+    pub fn prepare(policy: &Policy, options: &Sandbox) -> Result<Self, Error> {
         check_paths(policy, "")?;
         policy.image().map(|it| check_paths(it, "")).transpose()?;
-        let cgroup = policy
-            .limits
-            .need_cgroup()
-            .then(|| Cgroup::create(&policy.limits));
+        // Linux sees only an enclave's carriers. Its kernel counts the program's tasks.
+        let limits = Limits {
+            tasks: policy.limits.tasks.filter(|_| !options.enclave),
+            ..policy.limits
+        };
+        let cgroup = limits.need_cgroup().then(|| Cgroup::create(&limits));
         let cgroup = cgroup.transpose()?;
-        let mut restrictions = match mode {
+        let mut restrictions = match options.mode {
             Mode::Enforce => restrictions(policy),
             Mode::Audit | Mode::Learn => Restrictions::default(),
         };
@@ -46,6 +49,7 @@ impl Resources {
             restrictions,
             cgroup,
             pinned: Vec::new(),
+            limits: policy.limits,
             image_limits: policy.image().map(|image| image.limits).unwrap_or_default(),
         })
     }
@@ -63,10 +67,25 @@ impl Resources {
         self.pinned = pinned.collect();
     }
 
-    /// Removes the cgroup of a sandbox that has ended, and returns the closing lines.
-    pub fn finish(self) -> Vec<String> {
-        let lines = self.cgroup.map(|cgroup| cgroup.finish(&self.image_limits));
-        lines.unwrap_or_default()
+    /// Removes the cgroup of a sandbox that has ended, and returns the closing lines. An enclave's
+    /// kernel has refused `refused_tasks`.
+    pub fn finish(self, refused_tasks: u64) -> Vec<String> {
+        let mut lines = self
+            .cgroup
+            .map(|cgroup| cgroup.finish(&self.image_limits))
+            .unwrap_or_default();
+        if let Some(tasks) = self.limits.tasks.filter(|_| refused_tasks > 0) {
+            let refused = cgroup::counted(
+                refused_tasks,
+                "new process or thread",
+                "new processes or threads",
+            );
+            lines.push(format!(
+                "the enclave reached its limit of {}, and refused {refused}",
+                cgroup::counted(tasks.into(), "task", "tasks")
+            ));
+        }
+        lines
     }
 }
 

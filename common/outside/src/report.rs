@@ -1,0 +1,68 @@
+//! What the kernel tells the supervisor, by way of the server.
+
+use alloc::vec::Vec;
+
+use serde::{Deserialize, Serialize};
+
+use crate::Errno;
+
+#[derive(Clone, Copy, Debug, Serialize, Deserialize)]
+pub enum Report<'a> {
+    /// The payload is a `vmpl_abi::device::Event`.
+    Event,
+    /// The payload answers the last [`Question`]. It is empty if there is no such thing.
+    Answer,
+    /// A call has failed in a way that a policy may be behind.
+    Refused {
+        tid: u32,
+        call: u32,
+        #[serde(borrow)]
+        used: Used<'a>,
+        errno: Errno,
+    },
+    /// This call got ENOSYS from the kernel.
+    Unimplemented(u32),
+    /// A process or thread was refused for `[limits] tasks`.
+    TaskLimit,
+}
+
+#[derive(Clone, Copy, Debug, Serialize, Deserialize)]
+pub enum Used<'a> {
+    /// Of a private file, the path ends with the private directory.
+    File(FileOp, &'a [u8]),
+    Connect(u16),
+    Bind(u16),
+    Udp(u16),
+}
+
+/// What a program does with a file.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Serialize, Deserialize)]
+#[serde(rename_all = "lowercase")]
+pub enum FileOp {
+    Read,
+    List,
+    Write,
+    Create,
+    /// Makes a file with no name in this directory.
+    Scratch,
+    Remove,
+    /// Gives it another name.
+    Link,
+    Execute,
+    /// Changes its mode, owner, times or extended attributes.
+    Attributes,
+}
+
+/// About the thread whose event was reported last. The kernel answers only as far as
+/// [`crate::Disclosure`] allows.
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
+pub enum Question {
+    Memory {
+        address: u64,
+        len: usize,
+    },
+    /// The text of the link or the file that has this name in the thread's directory of `/proc`.
+    Entry(Vec<u8>),
+    /// Linux's name for the protocol of this descriptor.
+    Protocol(u32),
+}

@@ -1,0 +1,197 @@
+//! Opens, reads and writes files.
+
+use std::os::fd::{AsFd, OwnedFd};
+
+use rustix::fs::{self, Access, AtFlags, CWD, FileType, Mode, OFlags, ResolveFlags, SeekFrom};
+use rustix::io::{Errno, Result};
+use vmpl_outside::{
+    Durability, Event, HandleId, News, OpenFlags, Position, Reply, Stability, Target,
+};
+use vmpl_shared::Bytes;
+
+use crate::handles::{Handles, path_of};
+use crate::{Answer, Breach, errno, raw};
+
+fn open_flags(flags: OpenFlags) -> OFlags {
+    let access = match (
+        flags.contains(OpenFlags::READ),
+        flags.contains(OpenFlags::WRITE),
+    ) {
+        (true, true) => OFlags::RDWR,
+        (false, true) => OFlags::WRONLY,
+        _ => OFlags::RDONLY,
+    };
+    let others = [
+        (OpenFlags::CREATE, OFlags::CREATE),
+        (OpenFlags::EXCLUSIVE, OFlags::EXCL),
+        (OpenFlags::TRUNCATE, OFlags::TRUNC),
+        (OpenFlags::DIRECTORY, OFlags::DIRECTORY),
+        (OpenFlags::UNNAMED, OFlags::TMPFILE),
+    ];
+    let others = others
+        .into_iter()
+        .filter(|it| flags.contains(it.0))
+        .map(|it| it.1);
+    access | others.collect() | OFlags::CLOEXEC | OFlags::NOCTTY | OFlags::NONBLOCK
+}
+
+/// The server runs outside the sandbox's syscall policy, so its own memory must stay out of reach,
+/// wherever `/proc` is mounted. Only what is about the whole system can be had of that.
+fn check_not_a_process(fd: &OwnedFd) -> Result<()> {
+    if fs::fstatfs(fd)?.f_type != fs::PROC_SUPER_MAGIC {
+        return Ok(());
+    }
+    let path = fs::readlink(path_of(fd.as_fd()), Vec::new())?;
+    let is_general = matches!(
+        path.as_bytes().strip_prefix(b"/proc/"),
+        Some([b'a'..=b'z', ..])
+    );
+    is_general.then_some(()).ok_or(Errno::ACCESS)
+}
+
+impl Handles {
+    pub fn open(&mut self, target: Target, flags: OpenFlags, mode: u32, ahead: &Bytes) -> Answer {
+        let (path, follows) = self.path(target)?;
+        if flags.contains(OpenFlags::EXECUTE) {
+            fs::accessat(CWD, &path, Access::EXEC_OK, AtFlags::EACCESS)?;
+        }
+        let mode = if flags.intersects(OpenFlags::CREATE | OpenFlags::UNNAMED) {
+            mode
+        } else {
+            0
+        };
+        let resolve = if follows {
+            ResolveFlags::empty()
+        } else {
+            ResolveFlags::NO_SYMLINKS
+        };
+        let fd = fs::openat2(
+            CWD,
+            &path,
+            open_flags(flags),
+            Mode::from_bits_truncate(mode),
+            resolve,
+        )?;
+        let attributes = self.mounts.of_fd(fd.as_fd())?;
+        let is_generated = attributes.stability == Stability::Generated;
+        if is_generated {
+            check_not_a_process(&fd)?;
+        }
+        let id = self.add_file(fd, &attributes);
+        let is_cached =
+            FileType::from_raw_mode(attributes.mode) == FileType::RegularFile && !is_generated;
+        let ahead = ahead.part(
+            ..if is_cached {
+                ahead.len().min(attributes.size as usize)
+            } else {
+                0
+            },
+        );
+        // A failure will come again when the program reads.
+        Ok((
+            Reply::Opened(id, attributes),
+            self.read_at(id, 0, ahead).unwrap_or(0),
+        ))
+    }
+
+    /// It stops short only at the end of the file.
+    fn read_at(&mut self, id: HandleId, offset: u64, into: &Bytes) -> Result<usize> {
+        let (fd, mut len) = (self.get(id)?.fd.as_fd(), 0);
+        while len < into.len() {
+            match raw::read(
+                fd,
+                into.part(len..),
+                Some(offset.saturating_add(len as u64)),
+            )? {
+                0 => break,
+                more => len += more,
+            }
+        }
+        self.note_read(id, offset, into.part(..len));
+        Ok(len)
+    }
+
+    pub fn read(&mut self, id: HandleId, offset: Option<u64>, into: &Bytes) -> Answer {
+        let Some(offset) = offset else {
+            self.watch(id)?;
+            // Someone else may have been quicker.
+            let len = raw::read(self.get(id)?.fd.as_fd(), into, None)
+                .inspect_err(|_| self.await_input(id))?;
+            return Ok((Reply::Done, len));
+        };
+        let len = self.read_at(id, offset, into)?;
+        Ok((self.stat(Target::Handle(id))?.0, len))
+    }
+
+    pub fn write(
+        &mut self,
+        id: HandleId,
+        at: Position,
+        bytes: &Bytes,
+    ) -> std::result::Result<(), Breach> {
+        let is_channel = self
+            .get(id)
+            .map_err(|_| Breach("it wrote to a handle that is not open"))?
+            .channel
+            .is_some();
+        if is_channel != (at == Position::Stream) {
+            return Err(Breach(
+                "it wrote to a file as if to a stream, or the reverse",
+            ));
+        }
+        if is_channel {
+            return self.send(id, bytes);
+        }
+        if let Err(error) = self.guarded_write(id, at, bytes) {
+            self.note_failure(id, error);
+        }
+        Ok(())
+    }
+
+    pub fn note_failure(&mut self, id: HandleId, error: Errno) {
+        if self
+            .get(id)
+            .is_ok_and(|it| it.failure.replace(error).is_none())
+        {
+            self.events
+                .push_back(Event::Handle(id, News::Failed(errno(error))));
+        }
+    }
+
+    pub fn flush(&mut self, id: HandleId, durability: Durability) -> Result<()> {
+        let handle = self.get(id)?;
+        handle.failure.take().map_or(Ok(()), Err)?;
+        match durability {
+            Durability::None => Ok(()),
+            Durability::Data => fs::fdatasync(&handle.fd),
+            Durability::All => fs::fsync(&handle.fd),
+        }
+    }
+
+    pub fn seek(&mut self, id: HandleId, offset: i64, whence: u32) -> Answer {
+        let position = match whence.cast_signed() {
+            libc::SEEK_SET => SeekFrom::Start(offset.cast_unsigned()),
+            libc::SEEK_CUR => SeekFrom::Current(offset),
+            libc::SEEK_END => SeekFrom::End(offset),
+            libc::SEEK_DATA => SeekFrom::Data(offset.cast_unsigned()),
+            libc::SEEK_HOLE => SeekFrom::Hole(offset.cast_unsigned()),
+            _ => return Err(Errno::INVAL),
+        };
+        Ok((Reply::Number(fs::seek(&self.get(id)?.fd, position)?), 0))
+    }
+}
+
+pub fn write_all(fd: &OwnedFd, at: Position, bytes: &Bytes) -> Result<()> {
+    let mut len = 0;
+    while len < bytes.len() {
+        let (offset, flags) = match at {
+            Position::At(offset) => (Some(offset.saturating_add(len as u64)), 0),
+            Position::End => (Some(0), libc::RWF_APPEND),
+            _ => (None, 0),
+        };
+        len += Some(raw::write(fd.as_fd(), bytes.part(len..), offset, flags)?)
+            .filter(|&it| it > 0)
+            .ok_or(Errno::IO)?;
+    }
+    Ok(())
+}

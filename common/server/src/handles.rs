@@ -1,0 +1,159 @@
+//! The files and sockets that the enclave has open.
+
+use std::collections::{BTreeMap, HashMap, VecDeque};
+use std::os::fd::{AsFd, AsRawFd, BorrowedFd, OwnedFd, RawFd};
+
+use rustix::event::epoll;
+use rustix::fs::{Dir, FileType, OFlags};
+use rustix::io::{Errno, Result};
+use vmpl_outside::{Attributes, Event, HandleId, Inherited, OpenFlags, Target};
+
+use crate::attributes::Mounts;
+use crate::channel::Channel;
+use crate::locks::{Identity, Locks};
+
+pub struct Handle {
+    pub fd: OwnedFd,
+    /// `None` for a socket of the enclave's own.
+    pub identity: Option<Identity>,
+    /// Why a posted write has failed, until the enclave has asked.
+    pub failure: Option<Errno>,
+    /// For what can make a reader or a writer wait.
+    pub channel: Option<Channel>,
+    pub listing: Option<Dir>,
+}
+
+pub struct Handles {
+    pub all: BTreeMap<HandleId, Handle>,
+    last: u64,
+    pub mounts: Mounts,
+    /// Of each file that is open.
+    pub locks: HashMap<Identity, Locks>,
+    pub epoll: OwnedFd,
+    /// News that waits for room.
+    pub events: VecDeque<Event>,
+    /// Sockets that may have something to take in.
+    pub active: VecDeque<HandleId>,
+    /// The first failure of a write that was closed unasked.
+    pub lost_write: Option<Errno>,
+}
+
+/// A name for an open file, whatever has become of its own.
+pub fn path_of(fd: BorrowedFd) -> Vec<u8> {
+    format!("/proc/thread-self/fd/{}", fd.as_raw_fd()).into()
+}
+
+pub fn checked(path: &[u8]) -> Result<&[u8]> {
+    path.starts_with(b"/").then_some(path).ok_or(Errno::INVAL)
+}
+
+impl Handles {
+    pub fn new() -> Result<Self> {
+        Ok(Self {
+            all: BTreeMap::new(),
+            last: 0,
+            mounts: Mounts::default(),
+            locks: HashMap::new(),
+            epoll: epoll::create(epoll::CreateFlags::CLOEXEC)?,
+            events: VecDeque::new(),
+            active: VecDeque::new(),
+            lost_write: None,
+        })
+    }
+
+    pub fn get(&mut self, id: HandleId) -> Result<&mut Handle> {
+        self.all.get_mut(&id).ok_or(Errno::BADF)
+    }
+
+    /// A path for `target`, and whether its last link is to be followed.
+    pub fn path(&mut self, target: Target) -> Result<(Vec<u8>, bool)> {
+        Ok(match target {
+            Target::Path(path) => (checked(path)?.into(), false),
+            Target::Handle(id) => (path_of(self.get(id)?.fd.as_fd()), true),
+        })
+    }
+
+    pub fn add(
+        &mut self,
+        fd: OwnedFd,
+        identity: Option<Identity>,
+        channel: Option<Channel>,
+    ) -> HandleId {
+        self.last += 1;
+        if let Some(identity) = identity {
+            self.locks.entry(identity).or_default().handles += 1;
+        }
+        self.all.insert(
+            HandleId(self.last),
+            Handle {
+                fd,
+                identity,
+                failure: None,
+                channel,
+                listing: None,
+            },
+        );
+        HandleId(self.last)
+    }
+
+    pub fn add_file(&mut self, fd: OwnedFd, attributes: &Attributes) -> HandleId {
+        let never_waits = [
+            FileType::RegularFile,
+            FileType::Directory,
+            FileType::BlockDevice,
+        ];
+        let channel = (!never_waits.contains(&FileType::from_raw_mode(attributes.mode)))
+            .then(Channel::stream);
+        self.add(fd, Some((attributes.device, attributes.inode)), channel)
+    }
+
+    pub fn remove(&mut self, id: HandleId) {
+        let Some(handle) = self.all.remove(&id) else {
+            return;
+        };
+        self.lost_write = self.lost_write.or(handle.failure);
+        if let Some(identity) = handle.identity {
+            // Another process may have the same description, which would keep it in the set.
+            if handle.channel.is_some_and(|it| it.is_registered) {
+                let _ = epoll::delete(&self.epoll, &handle.fd);
+            }
+            let locks = self.locks.entry(identity).or_default();
+            locks.handles -= 1;
+            if locks.handles == 0 {
+                self.locks.remove(&identity);
+            }
+        }
+    }
+
+    /// Two descriptors of one pipe or terminal become one stream, so that their writes stay in order.
+    pub fn inherit(&mut self, streams: Vec<(RawFd, OwnedFd)>) -> Result<Vec<Inherited>> {
+        let mut inherited = Vec::<Inherited>::new();
+        for (number, fd) in streams {
+            let (number, attributes) = (number.cast_unsigned(), self.mounts.of_fd(fd.as_fd())?);
+            let flags = match rustix::fs::fcntl_getfl(&fd)? & OFlags::RWMODE {
+                OFlags::RDONLY => OpenFlags::READ,
+                OFlags::WRONLY => OpenFlags::WRITE,
+                _ => OpenFlags::READ | OpenFlags::WRITE,
+            };
+            let key = |it: &Attributes, flags| (it.device, it.inode, flags);
+            let is_file = FileType::from_raw_mode(attributes.mode) == FileType::RegularFile;
+            match inherited
+                .iter_mut()
+                .find(|it| !is_file && key(&it.attributes, it.flags) == key(&attributes, flags))
+            {
+                Some(same) => same.descriptors.push(number),
+                None => {
+                    let name = rustix::fs::readlink(path_of(fd.as_fd()), Vec::new())?.into_bytes();
+                    self.add_file(fd, &attributes);
+                    inherited.push(Inherited {
+                        descriptors: vec![number],
+                        flags,
+                        attributes,
+                        name,
+                    });
+                }
+            }
+        }
+        Ok(inherited)
+    }
+}

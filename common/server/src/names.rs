@@ -1,0 +1,143 @@
+//! Looks names up, lists them, and makes and removes them.
+
+use std::os::fd::AsFd;
+
+use rustix::fs::{self, AtFlags, CWD, Dir, FileType, Mode, OFlags, RenameFlags, ResolveFlags};
+use rustix::io::{Errno, Result};
+use vmpl_outside::{
+    HandleId, Listed, MAX_PAYLOAD, Missing, NewNode, RenameMode, Reply, Stability, Target,
+};
+use vmpl_shared::Bytes;
+
+use crate::handles::{Handles, checked};
+use crate::{Answer, errno};
+
+pub fn remove(path: &[u8], is_directory: bool) -> Result<()> {
+    let flags = if is_directory {
+        AtFlags::REMOVEDIR
+    } else {
+        AtFlags::empty()
+    };
+    fs::unlinkat(CWD, checked(path)?, flags)
+}
+
+pub fn rename(from: &[u8], to: &[u8], mode: RenameMode) -> Result<()> {
+    let flags = match mode {
+        RenameMode::Replace => RenameFlags::empty(),
+        RenameMode::Keep => RenameFlags::NOREPLACE,
+        RenameMode::Exchange => RenameFlags::EXCHANGE,
+    };
+    fs::renameat_with(CWD, checked(from)?, CWD, checked(to)?, flags)
+}
+
+impl Handles {
+    pub fn look_up(&mut self, path: &[u8], known: usize, room: &Bytes) -> Answer {
+        let start = checked(path)?.get(..known).ok_or(Errno::INVAL)?.len();
+        let ends = Vec::from_iter(
+            (start + 1..=path.len()).filter(|&at| path.get(at).is_none_or(|&it| it == b'/')),
+        );
+        // Most paths exist and have no link on the way, which one look shows.
+        let flags = OFlags::PATH | OFlags::NOFOLLOW | OFlags::CLOEXEC;
+        let whole = (ends.len() > 2)
+            .then(|| fs::openat2(CWD, path, flags, Mode::empty(), ResolveFlags::NO_SYMLINKS));
+        let first = if matches!(whole, Some(Ok(_))) {
+            ends.len() - 1
+        } else {
+            0
+        };
+
+        let mut parent = None;
+        for (directories, &end) in ends.iter().enumerate().skip(first) {
+            let found = match &whole {
+                Some(Ok(fd)) => self.mounts.of_fd(fd.as_fd()),
+                _ => self.mounts.of_path(&path[..end]),
+            };
+            let kind = found.map(|it| FileType::from_raw_mode(it.mode));
+            if kind == Ok(FileType::Directory) && end < path.len() {
+                parent = found.ok();
+                continue;
+            }
+            let target = (kind == Ok(FileType::Symlink))
+                .then(|| fs::readlink(&path[..end], Vec::new()))
+                .transpose()?;
+            let target = target.unwrap_or_default().into_bytes();
+            let next = found.map_err(|error| {
+                let parent = parent.or_else(|| self.mounts.of_path(&path[..start]).ok());
+                Missing {
+                    errno: errno(error),
+                    stability: parent.map_or(Stability::Changing, |it| it.stability),
+                }
+            });
+            (target.len() <= room.len())
+                .then(|| room.write(&target))
+                .ok_or(Errno::NAMETOOLONG)?;
+            return Ok((Reply::Found { directories, next }, target.len()));
+        }
+        Err(Errno::INVAL)
+    }
+
+    pub fn make(&mut self, path: &[u8], node: NewNode) -> Answer {
+        match (checked(path)?, node) {
+            (path, NewNode::Directory(mode)) => fs::mkdir(path, Mode::from_bits_truncate(mode))?,
+            (path, NewNode::Symlink(target)) => fs::symlink(target, path)?,
+            (path, NewNode::Plain(mode)) => match FileType::from_raw_mode(mode) {
+                kind @ (FileType::RegularFile | FileType::Fifo | FileType::Socket) => {
+                    fs::mknodat(CWD, path, kind, Mode::from_raw_mode(mode), 0)?;
+                }
+                _ => return Err(Errno::PERM),
+            },
+            (path, NewNode::Link(old)) => {
+                let (old, follows) = self.path(old)?;
+                fs::linkat(
+                    CWD,
+                    old,
+                    CWD,
+                    path,
+                    if follows {
+                        AtFlags::SYMLINK_FOLLOW
+                    } else {
+                        AtFlags::empty()
+                    },
+                )?;
+            }
+        }
+        self.stat(Target::Path(path))
+    }
+
+    pub fn list(&mut self, id: HandleId, restart: bool, room: &Bytes) -> Answer {
+        let handle = self.get(id)?;
+        if restart {
+            // Opening it anew would ask for the right to list it again.
+            handle.listing = Some(Dir::new(rustix::io::fcntl_dupfd_cloexec(&handle.fd, 0)?)?);
+            handle.listing.iter_mut().for_each(Dir::rewind);
+        }
+        let mut batch = Vec::new();
+        while batch.len() < MAX_PAYLOAD / 2 {
+            let Some(entry) = handle.listing.as_mut().and_then(Dir::read).transpose()? else {
+                handle.listing = None;
+                break;
+            };
+            let (name, kind) = (entry.file_name().to_bytes(), entry.file_type());
+            let kind = if kind == FileType::Unknown {
+                0
+            } else {
+                (kind.as_raw_mode() >> 12) as u8
+            };
+            if !matches!(name, b"." | b"..") {
+                batch = postcard::to_extend(
+                    &Listed {
+                        inode: entry.ino(),
+                        kind,
+                        name,
+                    },
+                    batch,
+                )
+                .expect("it is plain data");
+            }
+        }
+        (batch.len() <= room.len())
+            .then(|| room.write(&batch))
+            .ok_or(Errno::INVAL)?;
+        Ok((Reply::Done, batch.len()))
+    }
+}

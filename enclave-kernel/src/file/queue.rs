@@ -1,0 +1,60 @@
+//! Bytes that wait to be read.
+
+use crate::prelude::*;
+
+/// Smaller chunks are joined, so that their bookkeeping never outweighs them.
+const SMALL: usize = 512;
+
+#[derive(Default)]
+pub struct ByteQueue {
+    chunks: VecDeque<Vec<u8>>,
+    /// How much of the first chunk has been read.
+    taken: usize,
+    len: usize,
+}
+
+impl ByteQueue {
+    pub fn len(&self) -> usize {
+        self.len
+    }
+
+    pub fn is_empty(&self) -> bool {
+        self.len == 0
+    }
+
+    pub fn push(&mut self, chunk: Vec<u8>) {
+        self.len += chunk.len();
+        match self.chunks.back_mut() {
+            Some(last) if last.len().max(chunk.len()) < SMALL => last.extend(chunk),
+            _ if chunk.is_empty() => {}
+            _ => self.chunks.push_back(chunk),
+        }
+    }
+
+    /// Copies at most `limit` bytes, and leaves them queued. Returns how many.
+    pub fn peek(&self, into: &mut Buffer, limit: usize) -> Result<usize> {
+        let (mut count, mut start) = (0, self.taken);
+        for chunk in &self.chunks {
+            let part = &chunk[core::mem::take(&mut start)..];
+            let copied = match into.put(&part[..part.len().min(limit - count)]) {
+                Err(errno) if count == 0 => return Err(errno),
+                copied => copied.unwrap_or(0),
+            };
+            count += copied;
+            if copied < part.len() {
+                break;
+            }
+        }
+        Ok(count)
+    }
+
+    /// Moves at most `limit` bytes. Returns how many.
+    pub fn read(&mut self, into: &mut Buffer, limit: usize) -> Result<usize> {
+        let count = self.peek(into, limit)?;
+        (self.len, self.taken) = (self.len - count, self.taken + count);
+        while let Some(first) = self.chunks.pop_front_if(|it| it.len() <= self.taken) {
+            self.taken -= first.len();
+        }
+        Ok(count)
+    }
+}

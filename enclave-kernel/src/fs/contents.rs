@@ -1,0 +1,181 @@
+//! The pages of a regular file: all of a private one, and a cache of an outside one.
+//!
+//! Reads, writes and mappings share the same frames, so they always agree. A write to an outside file
+//! is posted at once, and only updates the pages that are there. Bytes past the end are zero.
+
+use alloc::collections::BTreeSet;
+use core::ops::Range;
+
+use vmpl_outside::{MAX_PAYLOAD, Position, Reply, Request};
+
+use super::Body;
+use super::mapping::Claim;
+use crate::memory::Piece;
+use crate::outside::Handle;
+use crate::prelude::*;
+
+/// The most pages that one request reads.
+pub const MAX_FILL: u64 = MAX_PAYLOAD as u64 / PAGE;
+
+#[derive(Default)]
+pub struct Contents {
+    pub(super) pages: RefCell<BTreeMap<u64, Frame>>,
+    /// Of an outside file: those that a shared mapping may have changed.
+    pub(super) dirty: RefCell<BTreeSet<u64>>,
+    pub(super) mappings: Cell<usize>,
+    pub(super) claim: RefCell<Weak<Claim>>,
+}
+
+impl Inode {
+    /// Of a file that is open as a regular one.
+    pub(super) fn contents(&self) -> &Contents {
+        match &self.body {
+            Body::File(contents) => contents,
+            _ => unreachable!("it was opened as a regular file"),
+        }
+    }
+
+    pub(super) fn is_claimed(&self) -> bool {
+        matches!(&self.body, Body::File(it) if it.claim.borrow().strong_count() > 0)
+    }
+}
+
+impl Contents {
+    pub fn get(&self, index: u64) -> Option<Frame> {
+        self.pages.borrow().get(&index).cloned()
+    }
+
+    /// For a private file, in which a missing page is a hole.
+    pub fn get_or_add(&self, kernel: &Kernel, index: u64) -> Result<Frame> {
+        kernel.reserve_memory()?;
+        Ok(self
+            .pages
+            .borrow_mut()
+            .entry(index)
+            .or_insert_with(Frame::zeroed)
+            .clone())
+    }
+
+    /// Drops the pages in `range` that can be read again. Returns whether that was all of them.
+    pub fn evict(&self, range: Range<u64>) -> bool {
+        let (mut pages, dirty) = (self.pages.borrow_mut(), self.dirty.borrow());
+        pages
+            .extract_if(range.clone(), |index, frame| {
+                !frame.is_shared() && !dirty.contains(index)
+            })
+            .for_each(drop);
+        pages.range(range).next().is_none()
+    }
+
+    /// The outside's copy may have changed. A private mapping keeps what it has.
+    pub fn forget(&self, kernel: &Kernel, node: &Inode) {
+        if !node.is_claimed() && !self.pages.take().is_empty() {
+            self.unmap(kernel, node, 0..u64::MAX, false);
+        }
+    }
+
+    pub fn unmap(&self, kernel: &Kernel, node: &Inode, bytes: Range<u64>, all: bool) {
+        if self.mappings.get() > 0 {
+            for process in kernel.processes.all() {
+                process.space.borrow().unmap_file(node, &bytes, all);
+            }
+        }
+    }
+
+    /// The file's size has been set to `size`, from `old`.
+    pub fn truncate(&self, kernel: &Kernel, node: &Inode, old: u64, size: u64) {
+        let kept = size.div_ceil(PAGE);
+        self.pages.borrow_mut().split_off(&kept);
+        self.dirty.borrow_mut().split_off(&kept);
+        self.unmap(kernel, node, kept * PAGE..u64::MAX, true);
+        let end = old.min(size);
+        if let Some(last) = self.get(end / PAGE) {
+            last.part((end % PAGE) as usize..).zero();
+        }
+    }
+
+    /// Makes cached pages match a write at `offset`.
+    pub fn overwrite(&self, mut offset: u64, pieces: &[Piece]) {
+        let pages = self.pages.borrow();
+        for mut rest in pieces.iter().map(|it| &**it).filter(|_| !pages.is_empty()) {
+            while !rest.is_empty() {
+                let within = (offset % PAGE) as usize;
+                let len = rest.len().min(PAGE as usize - within);
+                if let Some(frame) = pages.get(&(offset / PAGE)) {
+                    frame.part(within..).copy_from(rest.part(..len));
+                }
+                (rest, offset) = (rest.part(len..), offset + len as u64);
+            }
+        }
+    }
+
+    /// Posts what shared mappings have changed.
+    pub fn write_back(&self, size: u64, handle: &Handle) -> Result {
+        self.dirty.take().into_iter().try_for_each(|index| {
+            let len = size.saturating_sub(index * PAGE) as usize;
+            match self.get(index).filter(|_| len > 0) {
+                Some(frame) => {
+                    handle.write(Position::At(index * PAGE), &[Piece::new(frame, 0, len)])
+                }
+                None => Ok(()),
+            }
+        })
+    }
+}
+
+pub fn frames_of(bytes: &Bytes) -> Vec<Frame> {
+    let starts = (0..bytes.len()).step_by(PAGE as usize);
+    starts
+        .map(|at| Frame::with(bytes.part(at..bytes.len().min(at + PAGE as usize))))
+        .collect()
+}
+
+impl Kernel {
+    /// Reads at most [`MAX_FILL`] `pages` of an outside file, and adds those that the cache lacks. It
+    /// renews the lease if asked to, or if the file's size is not what it was.
+    pub(super) fn fill(
+        &self,
+        node: &Inode,
+        handle: &Handle,
+        pages: Range<u64>,
+        renews: bool,
+    ) -> Result {
+        self.reserve_memory()?;
+        let (offset, len) = (
+            pages.start * PAGE,
+            ((pages.end - pages.start) * PAGE) as usize,
+        );
+        let request = Request::Read {
+            handle: handle.id,
+            offset: Some(offset),
+            len,
+        };
+        let (reply, got, frames) = self.link.exchange(request, &[], len, |reply, it| {
+            Ok((reply, it.len(), frames_of(it)))
+        })?;
+        let Reply::Attributes(attributes) = reply else {
+            return Err(self.link.misfit());
+        };
+        let is_expected = got as u64 == node.size().saturating_sub(offset).min(len as u64);
+        if renews || !is_expected {
+            let mut attributes = self.checked(attributes)?;
+            // The file may have changed between the server's two looks at it.
+            if got < len {
+                attributes.size = attributes.size.min(offset + got as u64);
+            }
+            self.link.believe(
+                self.update(node, attributes),
+                "an open file has become another",
+            )?;
+        }
+        self.add_pages(node, pages.start, frames);
+        Ok(())
+    }
+
+    pub(super) fn add_pages(&self, node: &Inode, first: u64, frames: Vec<Frame>) {
+        let mut pages = node.contents().pages.borrow_mut();
+        for (index, frame) in (first..node.size().div_ceil(PAGE)).zip(frames) {
+            pages.entry(index).or_insert(frame);
+        }
+    }
+}

@@ -1,0 +1,246 @@
+//! An open regular file.
+
+use linux_raw_sys::general::*;
+use vmpl_outside::{Durability, MAX_PAYLOAD, Position, Stability};
+
+use super::contents::MAX_FILL;
+use crate::outside::Handle;
+use crate::prelude::*;
+use crate::signal::Signal;
+
+const MAX_SIZE: u64 = i64::MAX as u64;
+/// What a read that follows no other brings into the cache at least, in pages.
+const MIN_FILL: u64 = 4;
+/// Of a larger file that is read in order, only the last pages stay cached.
+const STREAMED_SIZE: u64 = 1 << 20;
+
+#[derive(Default)]
+pub struct Regular {
+    position: Cell<u64>,
+    /// An append has left the position at the end, which only the outside knows.
+    is_at_end: Cell<bool>,
+    /// Where the last read ended.
+    next_read: Cell<u64>,
+}
+
+impl Kernel {
+    pub(super) fn note_write(&self, node: &Inode) {
+        node.touch_outside();
+        if !node.is_outside() {
+            let mut attributes = node.attributes.borrow_mut();
+            attributes.modified = self.clock.date();
+            attributes.changed = attributes.modified;
+        }
+    }
+}
+
+impl Task<'_> {
+    /// How large the process may make a file, if that is more than `size`.
+    pub(super) fn size_limit(&self, size: u64) -> Result<u64> {
+        let limit = self.process.limit(RLIMIT_FSIZE);
+        if size >= limit {
+            self.raise(Signal::of(SIGXFSZ));
+        }
+        require(size < limit.min(MAX_SIZE), EFBIG).map(|()| limit.min(MAX_SIZE))
+    }
+}
+
+impl Regular {
+    fn position(&self, task: &Task, file: &File) -> Result<u64> {
+        if self.is_at_end.take() {
+            self.position
+                .set(task.kernel.attributes(&file.inode, &file.at)?.size);
+        }
+        Ok(self.position.get())
+    }
+
+    /// Brings the page at `offset` into the cache, with those that `len` bytes or read-ahead call for.
+    fn fill(
+        &self,
+        kernel: &Kernel,
+        node: &Rc<Inode>,
+        handle: &Handle,
+        offset: u64,
+        len: usize,
+    ) -> Result {
+        let (first, is_in_order) = (offset / PAGE, offset > 0 && offset == self.next_read.get());
+        let wanted = (offset % PAGE + len as u64)
+            .div_ceil(PAGE)
+            .clamp(MIN_FILL, MAX_FILL);
+        let pages = first..first + if is_in_order { MAX_FILL } else { wanted };
+        if is_in_order && node.size() > STREAMED_SIZE {
+            node.contents()
+                .evict(first.saturating_sub(2 * MAX_FILL)..first);
+        } else {
+            kernel.fs.cache.add_pages(node, pages.clone());
+        }
+        kernel.fill(node, handle, pages, !kernel.has_lease(node))
+    }
+
+    fn read_at(&self, kernel: &Kernel, file: &File, into: &mut Buffer, start: u64) -> Result {
+        let (node, contents) = (&file.inode, file.inode.contents());
+        let mut has_asked = false;
+        if let Some(handle) = file.at.handle.as_ref().filter(|_| !kernel.has_lease(node)) {
+            // Where the cached page would not outlive a look at the times, one request does for both.
+            has_asked = node.attributes.borrow().stability == Stability::Changing
+                || contents.get(start / PAGE).is_none();
+            match has_asked {
+                true => self.fill(kernel, node, handle, start, into.left())?,
+                false => drop(kernel.attributes(node, &file.at)?),
+            }
+        }
+        let mut offset = start;
+        while into.left() > 0 && offset < node.size() {
+            let frame = match (contents.get(offset / PAGE), &file.at.handle) {
+                (Some(frame), _) => frame,
+                (None, None) => kernel.zeros.clone(),
+                (None, Some(_)) if has_asked => return Err(EIO),
+                (None, Some(handle)) => {
+                    self.fill(kernel, node, handle, offset, into.left())?;
+                    has_asked = true;
+                    continue;
+                }
+            };
+            let within = offset % PAGE;
+            let end = PAGE.min(within + node.size() - offset);
+            offset += into.put_shared(frame.part(within as usize..end as usize))? as u64;
+            self.next_read.set(offset);
+            has_asked = false;
+        }
+        Ok(())
+    }
+
+    /// With no `start`, it appends wherever the outside has the end.
+    fn write_at(kernel: &Kernel, file: &File, from: &mut Buffer, start: Option<u64>) -> Result {
+        let (node, contents) = (&file.inode, file.inode.contents());
+        let grow = |end: u64| {
+            let mut attributes = node.attributes.borrow_mut();
+            attributes.size = attributes.size.max(end);
+        };
+        while from.left() > 0 {
+            let offset = start.map(|it| it + from.done() as u64);
+            match (&file.at.handle, offset) {
+                (Some(handle), None) => {
+                    node.end_lease();
+                    handle.write(Position::End, &from.pin(MAX_PAYLOAD)?)?;
+                }
+                (Some(handle), Some(offset)) => {
+                    let pieces = from.pin(MAX_PAYLOAD)?;
+                    handle.write(Position::At(offset), &pieces)?;
+                    contents.overwrite(offset, &pieces);
+                }
+                (None, offset) => {
+                    let offset = offset.expect("a private file's end is known");
+                    from.take_into(
+                        contents
+                            .get_or_add(kernel, offset / PAGE)?
+                            .part((offset % PAGE) as usize..),
+                    )?;
+                }
+            }
+            start.inspect(|it| grow(it + from.done() as u64));
+        }
+        Ok(())
+    }
+}
+
+impl Object for Regular {
+    fn has_offsets(&self) -> bool {
+        true
+    }
+
+    fn read(&self, task: &Task, file: &File, into: &mut Buffer, offset: Option<u64>) -> Result {
+        let start = offset.map_or_else(|| self.position(task, file), Ok)?;
+        into.limit((MAX_SIZE - MAX_PAYLOAD as u64).saturating_sub(start));
+        if into.left() == 0 {
+            return Ok(());
+        }
+        let result = self.read_at(task.kernel, file, into, start);
+        if offset.is_none() {
+            self.position.set(start + into.done() as u64);
+        }
+        result
+    }
+
+    fn write(&self, task: &Task, file: &File, from: &mut Buffer, offset: Option<u64>) -> Result {
+        let (node, flags) = (&file.inode, file.flags.get());
+        if from.left() == 0 {
+            return Ok(());
+        }
+        // Otherwise a program that fills a disk would never hear of it.
+        if let Some(handle) = file
+            .at
+            .handle
+            .as_ref()
+            .filter(|it| it.error.take().is_some())
+        {
+            node.end_lease();
+            handle.flush(Durability::None)?;
+        }
+        let start = match flags & O_APPEND {
+            0 => Some(offset.map_or_else(|| self.position(task, file), Ok)?),
+            _ => (!node.is_outside() || node.is_claimed()).then(|| node.size()),
+        };
+        let known = start.unwrap_or(node.size());
+        from.limit(task.size_limit(known)? - known);
+        let result = Self::write_at(task.kernel, file, from, start);
+        task.kernel.note_write(node);
+        if offset.is_none() {
+            self.is_at_end.set(start.is_none());
+            self.position.set(known + from.done() as u64);
+        }
+        if flags & O_DSYNC != 0 {
+            let durability = if flags & O_SYNC == O_SYNC {
+                Durability::All
+            } else {
+                Durability::Data
+            };
+            file.sync(task.kernel, durability)
+                .inspect_err(|_| from.sent(0))?;
+        }
+        result
+    }
+
+    fn seek(&self, task: &Task, file: &File, offset: i64, whence: u32) -> Result<u64> {
+        let size = || {
+            task.kernel
+                .attributes(&file.inode, &file.at)
+                .map(|it| it.size)
+        };
+        let (base, offset) = match whence {
+            SEEK_SET => (0, offset),
+            SEEK_CUR => (self.position(task, file)?, offset),
+            SEEK_END => (size()?, offset),
+            SEEK_DATA | SEEK_HOLE if offset.cast_unsigned() >= size()? => return Err(ENXIO),
+            // No hole is shown but the one at the end.
+            SEEK_DATA => (0, offset),
+            SEEK_HOLE => (size()?, 0),
+            _ => return Err(EINVAL),
+        };
+        let position = base
+            .checked_add_signed(offset)
+            .filter(|&it| it <= MAX_SIZE)
+            .ok_or(EINVAL)?;
+        self.is_at_end.set(false);
+        self.position.set(position);
+        Ok(position)
+    }
+
+    fn unread(&self, task: &Task, file: &File) -> Result<u64> {
+        let size = task.kernel.attributes(&file.inode, &file.at)?.size;
+        Ok(size.saturating_sub(self.position(task, file)?))
+    }
+}
+
+impl File {
+    pub fn sync(&self, kernel: &Kernel, durability: Durability) -> Result {
+        kernel.write_back(&self.inode, Durability::None)?;
+        let flushed = self
+            .at
+            .handle
+            .as_ref()
+            .map_or(Ok(()), |it| it.flush(durability));
+        // The cache has bytes that the file has not.
+        flushed.inspect_err(|_| self.inode.end_lease())
+    }
+}

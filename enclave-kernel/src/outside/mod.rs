@@ -1,0 +1,288 @@
+//! The kernel's end of the outside protocol.
+//!
+//! Everything from the server passes through here first. Once it has said something that no honest
+//! Linux could, every request fails and no program code runs again.
+
+mod events;
+mod handle;
+
+use vmpl_outside::{
+    Event, Garbled, HandleId, MAX_HEADER, MAX_PAYLOAD, News, Position, Receiver, Reply, Request,
+    Sender, ToKernel, ToServer,
+};
+
+pub use handle::{Connection, Handle};
+
+use crate::Machine;
+use crate::memory::Piece;
+use crate::prelude::*;
+
+const GARBLED: &str = "the ring is garbled";
+
+pub struct Link {
+    machine: Rc<dyn Machine>,
+    wire: RefCell<Wire>,
+    /// They wait for the end of the current syscall, so that nothing changes under it.
+    events: RefCell<VecDeque<(Event, Vec<u8>)>>,
+    handles: RefCell<BTreeMap<HandleId, Weak<Handle>>>,
+    newest_handle: Cell<HandleId>,
+    /// Whether the server has been sent anything since this was last cleared.
+    has_posted: Cell<bool>,
+    lie: Cell<Option<&'static str>>,
+}
+
+struct Wire {
+    sender: Box<dyn Sender>,
+    receiver: Box<dyn Receiver>,
+    /// The private copy of a header, on its way in or out.
+    header: Box<[u8]>,
+    calls: u64,
+    /// The last write is not sent yet, so that the next can join it.
+    unsent: Option<Unsent>,
+}
+
+struct Unsent {
+    handle: HandleId,
+    at: Position,
+    len: usize,
+}
+
+impl Wire {
+    fn send(&mut self, call: Option<u64>, request: Request, len: usize) {
+        let header = postcard::to_slice(&ToServer { call, request }, &mut self.header);
+        self.sender
+            .send(header.expect("no request has more than two paths"), len);
+    }
+
+    fn send_write(&mut self) {
+        if let Some(Unsent { handle, at, len }) = self.unsent.take() {
+            self.send(None, Request::Write { handle, at }, len);
+        }
+    }
+}
+
+impl Link {
+    pub fn new(
+        machine: Rc<dyn Machine>,
+        sender: Box<dyn Sender>,
+        receiver: Box<dyn Receiver>,
+    ) -> Rc<Self> {
+        Rc::new(Self {
+            machine,
+            wire: RefCell::new(Wire {
+                sender,
+                receiver,
+                header: vec![0; MAX_HEADER].into(),
+                calls: 0,
+                unsent: None,
+            }),
+            events: RefCell::default(),
+            handles: RefCell::default(),
+            newest_handle: Cell::new(HandleId(0)),
+            has_posted: Cell::new(false),
+            lie: Cell::new(None),
+        })
+    }
+
+    pub fn lie(&self) -> Option<&'static str> {
+        self.lie.get()
+    }
+
+    /// Ends the enclave. The error only unwinds the current call: no program sees it.
+    pub fn caught(&self, lie: &'static str) -> Errno {
+        self.lie.set(self.lie.get().or(Some(lie)));
+        EIO
+    }
+
+    pub fn believe(&self, is_possible: bool, lie: &'static str) -> Result {
+        if is_possible {
+            Ok(())
+        } else {
+            Err(self.caught(lie))
+        }
+    }
+
+    /// For a reply of another kind than its request gets.
+    pub fn misfit(&self) -> Errno {
+        self.caught("a reply does not fit its request")
+    }
+
+    /// Sends what is held back. Returns whether the server has been given work since the last time.
+    pub fn flush(&self) -> bool {
+        self.wire.borrow_mut().send_write();
+        self.has_posted.take()
+    }
+
+    pub fn post(&self, request: Request) {
+        self.post_with(request, &[]);
+    }
+
+    pub fn post_with(&self, request: Request, payload: &[u8]) {
+        // It fails only when the enclave is ending.
+        let _ = self.send(&mut self.wire.borrow_mut(), None, request, payload);
+    }
+
+    /// Posts a write of at most [`MAX_PAYLOAD`] bytes, which the server makes in one piece.
+    pub fn write(&self, handle: HandleId, at: Position, pieces: &[Piece]) -> Result {
+        let wire = &mut *self.wire.borrow_mut();
+        let added: usize = pieces.iter().map(|piece| piece.len()).sum();
+        let joins = |last: &Unsent| {
+            let next = match last.at {
+                Position::At(offset) => Position::At(offset + last.len as u64),
+                other => other,
+            };
+            (last.handle, next) == (handle, at) && last.len + added <= MAX_PAYLOAD
+        };
+        if !wire.unsent.as_ref().is_some_and(joins) {
+            wire.send_write();
+        }
+        let mut unsent = wire.unsent.take().unwrap_or(Unsent { handle, at, len: 0 });
+        self.with_room(wire, MAX_PAYLOAD, |room| {
+            for piece in pieces {
+                room.part(unsent.len..).copy_from(piece);
+                unsent.len += piece.len();
+            }
+        })?;
+        wire.unsent = Some(unsent);
+        Ok(())
+    }
+
+    /// Makes a call whose reply has no payload.
+    pub fn call(&self, request: Request) -> Result<Reply> {
+        self.exchange(request, &[], 0, |reply, _| Ok(reply))
+    }
+
+    /// Makes a call that only succeeds or fails.
+    pub fn order(&self, request: Request) -> Result {
+        match self.call(request)? {
+            Reply::Done => Ok(()),
+            _ => Err(self.misfit()),
+        }
+    }
+
+    /// Makes a call whose reply is nothing but a payload.
+    pub fn fetch(&self, request: Request) -> Result<Vec<u8>> {
+        self.trade(request, &[], MAX_PAYLOAD)
+    }
+
+    /// The same, with a payload each way.
+    pub fn trade(&self, request: Request, payload: &[u8], limit: usize) -> Result<Vec<u8>> {
+        self.exchange(request, payload, limit, |reply, payload| match reply {
+            Reply::Done => Ok(payload.to_vec()),
+            _ => Err(self.misfit()),
+        })
+    }
+
+    /// Makes a call, and gives `take` the reply, whose payload has at most `limit` bytes. `take`
+    /// cannot make a request, and so can neither touch a program's memory nor drop a handle.
+    pub fn exchange<T>(
+        &self,
+        request: Request,
+        payload: &[u8],
+        limit: usize,
+        take: impl FnOnce(Reply, &Bytes) -> Result<T>,
+    ) -> Result<T> {
+        let wire = &mut *self.wire.borrow_mut();
+        wire.calls += 1;
+        let expected = wire.calls;
+        self.send(wire, Some(expected), request, payload)?;
+        let mut take = Some(take);
+        loop {
+            self.machine.wait_for_server();
+            let outcome = self.receive(wire, |call, result, payload| {
+                self.believe(call == expected, "a reply is out of turn")?;
+                self.believe(payload.len() <= limit, "a reply is longer than its buffer")?;
+                let reply = result.map_err(|errno| self.checked(errno))?;
+                if let Reply::Opened(handle, _) | Reply::Socket(handle) = reply {
+                    self.admit(handle)?;
+                }
+                take.take().expect("the first reply ends the call")(reply, payload)
+            })?;
+            if let Some(outcome) = outcome {
+                self.has_posted.set(false);
+                return outcome;
+            }
+        }
+    }
+
+    /// An error number that has come from outside.
+    pub fn checked(&self, errno: Errno) -> Errno {
+        match errno.is_real() && errno != EFAULT {
+            true => errno,
+            false => self.caught("a reply has an impossible error number"),
+        }
+    }
+
+    /// Two of the program's descriptors must never turn out to be one.
+    fn admit(&self, handle: HandleId) -> Result {
+        self.believe(
+            handle > self.newest_handle.replace(handle),
+            "a handle came twice",
+        )
+    }
+
+    fn send(&self, wire: &mut Wire, call: Option<u64>, request: Request, payload: &[u8]) -> Result {
+        wire.send_write();
+        self.with_room(wire, payload.len(), |room| room.write(payload))?;
+        wire.send(call, request, payload.len());
+        Ok(())
+    }
+
+    fn with_room(&self, wire: &mut Wire, len: usize, fill: impl FnOnce(&Bytes)) -> Result {
+        self.has_posted.set(true);
+        while self.lie().is_none() {
+            let room = wire
+                .sender
+                .reserve(len)
+                .map_err(|Garbled| self.caught(GARBLED))?;
+            if let Some(room) = room {
+                fill(room);
+                return Ok(());
+            }
+            // The server may in turn be waiting for room.
+            self.machine.wait_for_server();
+            self.take_events(wire)?;
+        }
+        Err(EIO)
+    }
+
+    fn take_events(&self, wire: &mut Wire) -> Result {
+        let unasked = self.receive(wire, |_, _, _| ())?;
+        self.believe(unasked.is_none(), "a reply came unasked")
+    }
+
+    /// Queues events up to the first reply, which goes to `take`.
+    fn receive<T>(
+        &self,
+        wire: &mut Wire,
+        mut take: impl FnMut(u64, Result<Reply>, &Bytes) -> T,
+    ) -> Result<Option<T>> {
+        while let Some(message) = wire
+            .receiver
+            .peek()
+            .map_err(|Garbled| self.caught(GARBLED))?
+        {
+            let header = &mut wire.header[..message.header.len()];
+            message.header.read(header);
+            let decoded = postcard::from_bytes(header);
+            match decoded.map_err(|_| self.caught("a message is malformed"))? {
+                ToKernel::Reply { call, result } => {
+                    let taken = take(call, result, message.payload);
+                    wire.receiver.consume();
+                    return Ok(Some(taken));
+                }
+                ToKernel::Event(event) => {
+                    if let Event::Handle(_, News::Accepted { handle, .. }) = event {
+                        self.admit(handle)?;
+                    }
+                    self.events
+                        .borrow_mut()
+                        .push_back((event, message.payload.to_vec()));
+                    wire.receiver.consume();
+                    self.machine.relax();
+                }
+            }
+        }
+        Ok(None)
+    }
+}

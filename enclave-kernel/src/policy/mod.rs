@@ -1,0 +1,110 @@
+//! The policy: `[syscalls]` by the proxy's evaluator, and `[files]` and `[net]` by path and port.
+//!
+//! The server is under the same `[files]` and `[net]`, since it does not trust this kernel either.
+
+mod report;
+
+use core::ops::RangeInclusive;
+
+use syscalls::x86_64::Sysno;
+use vmpl_abi::device::{ACTION_ALLOW, ACTION_DENY, ACTION_KILL, ACTION_LOG};
+use vmpl_filter::{Action, Filter, Verdict};
+use vmpl_outside::{Disclosure, Ending, FileOp, Grant, Rules, Used};
+
+use crate::fs::Location;
+use crate::prelude::*;
+
+/// Linux answers these in the vDSO, where no policy sees them.
+pub fn is_unjudged(number: u32) -> bool {
+    use Sysno::*;
+    [clock_gettime, clock_getres, gettimeofday, time, getcpu]
+        .iter()
+        .any(|&it| it as u32 == number)
+}
+
+impl Task<'_> {
+    /// Whether the call may go ahead.
+    pub fn judge(&self, number: u32, args: &[u64; 6]) -> Result {
+        if is_unjudged(number) {
+            return Ok(());
+        }
+        let policy = &self.kernel.policy;
+        let verdict = Filter::parse(&policy.filter)
+            .map_or(Verdict::MALFORMED, |it| it.judge(number.into(), args));
+        let (action, errno, result) = match verdict.action {
+            Action::Allow if policy.disclosure != Disclosure::Everything => return Ok(()),
+            Action::Allow => (ACTION_ALLOW, 0, Ok(())),
+            Action::Log => (ACTION_LOG, 0, Ok(())),
+            Action::Deny(errno) => (ACTION_DENY, errno, Err(Errno(errno))),
+            Action::Kill => {
+                self.kernel.end(Ending::KilledByPolicy);
+                (ACTION_KILL, 0, Err(ENOSYS))
+            }
+        };
+        self.report_verdict(action, verdict.rule, errno);
+        result
+    }
+
+    /// Whether `[files]` allows `op` at `at`.
+    pub fn is_permitted(&self, op: FileOp, at: &Location) -> bool {
+        let mut lists = self
+            .kernel
+            .policy
+            .rules
+            .iter()
+            .filter_map(|it| it.files.as_ref())
+            .peekable();
+        // A pipe or a memfd is nowhere, and so under no rule.
+        if lists.peek().is_none() || at.directory.is_none() {
+            return true;
+        }
+        let path = match (op, &at.directory) {
+            (FileOp::Create | FileOp::Remove | FileOp::Link, Some(directory)) => directory.path(),
+            _ => at.path(),
+        };
+        let allows = |grant: &Grant, path: &[u8]| {
+            let rest = path.strip_prefix(grant.path.strip_suffix(b"/").unwrap_or(&grant.path));
+            rest.is_some_and(|it| matches!(it, [] | [b'/', ..]))
+                && match op {
+                    FileOp::Read | FileOp::List => true,
+                    FileOp::Execute => grant.execute,
+                    _ => grant.write,
+                }
+        };
+        path.is_ok_and(|path| lists.all(|list| list.iter().any(|grant| allows(grant, &path))))
+    }
+
+    /// Runs `act` if `[files]` allows `op`, and reports a refusal, be it ours or the outside's.
+    pub fn permitted<T>(
+        &self,
+        op: FileOp,
+        at: &Location,
+        act: impl FnOnce() -> Result<T>,
+    ) -> Result<T> {
+        let is_permitted = self.is_permitted(op, at);
+        let result = require(is_permitted, EACCES).and_then(|()| act());
+        match result {
+            Err(errno) if !is_permitted || matches!(errno, EROFS | EBUSY) && at.is_outside() => {
+                self.report_refusal(Used::File(op, &at.public_path()), errno);
+            }
+            _ => {}
+        }
+        result
+    }
+
+    /// Whether `[net]` allows it.
+    pub fn permit_port(&self, used: Used) -> Result {
+        let has = |ports: &Option<Vec<RangeInclusive<u16>>>, port| {
+            ports
+                .as_ref()
+                .is_none_or(|it| it.iter().any(|range| range.contains(&port)))
+        };
+        let allows = |rules: &Rules| match used {
+            Used::Connect(port) => has(&rules.connect, port),
+            Used::Bind(port) => has(&rules.bind, port),
+            _ => !rules.refuse_udp,
+        };
+        let allowed = require(self.kernel.policy.rules.iter().all(allows), EACCES);
+        allowed.inspect_err(|&errno| self.report_refusal(used, errno))
+    }
+}

@@ -1,0 +1,205 @@
+//! The threads that lend an enclave their time.
+//!
+//! A carrier that comes back from the enclave serves its requests itself, so a call costs one round trip
+//! and wakes nobody. Only the last to run out of work waits for news. The others sleep until the kernel
+//! has more threads to run than carriers.
+
+use std::os::fd::{AsFd, OwnedFd};
+use std::sync::{Arc, Condvar, Mutex, MutexGuard};
+use std::time::{Duration, Instant};
+use std::{io, thread};
+
+use vmpl_abi::enclave::*;
+use vmpl_device::Enclave;
+use vmpl_outside::{Ending, ring};
+use vmpl_process::signals::{block_only, suffer};
+use vmpl_server::Server;
+
+use crate::signals::Signals;
+
+/// How an enclave has ended.
+#[derive(Debug)]
+pub enum Conclusion {
+    /// With the error of a write that was lost, if one was.
+    Ended(Ending, Option<io::Error>),
+    /// Its kernel has caught the outside in this lie.
+    Fooled(String),
+    Failed(String),
+}
+
+struct Carriers {
+    enclave: Enclave,
+    news: OwnedFd,
+    signals: Signals,
+    state: Mutex<State>,
+    wakeup: Condvar,
+    conclude: Box<dyn Fn(Conclusion) -> u8 + Send + Sync>,
+}
+
+struct State {
+    server: Server,
+    started: u32,
+    /// Those that are not asleep, or have been told to wake.
+    awake: u32,
+    /// How many have been told to wake, and have not yet.
+    wakeups: u32,
+    /// The earliest by which any idle carrier was asked to come back.
+    deadline: Option<Instant>,
+}
+
+/// Runs `enclave` to its end, and then exits with the status that `conclude` gives.
+pub fn carry(
+    enclave: Enclave,
+    server: Server,
+    conclude: impl Fn(Conclusion) -> u8 + Send + Sync + 'static,
+) -> io::Result<std::convert::Infallible> {
+    let signals = Signals::open()?;
+    server.also_watch(signals.as_fd())?;
+    let carriers = Arc::new(Carriers {
+        enclave,
+        news: server.news().try_clone_to_owned()?,
+        signals,
+        state: Mutex::new(State {
+            server,
+            started: 1,
+            awake: 1,
+            wakeups: 0,
+            deadline: None,
+        }),
+        wakeup: Condvar::new(),
+        conclude: Box::new(conclude),
+    });
+    carriers.run(0)
+}
+
+impl Carriers {
+    fn run(self: Arc<Self>, index: u32) -> ! {
+        loop {
+            let outcome = self.enclave.carry(index, self.news.as_fd());
+            let mut state = self.state.lock().expect("a panic ends the process");
+            let conclusion = match outcome {
+                Ok(outcome) => match self.serve(state, outcome) {
+                    Ok(()) => continue,
+                    Err((locked, conclusion)) => {
+                        state = locked;
+                        conclusion
+                    }
+                },
+                Err(error) if error.kind() == io::ErrorKind::Interrupted => continue,
+                Err(error) => Conclusion::Failed(format!("cannot run the enclave: {error}")),
+            };
+            // Nobody is left to take them, and what remains may take long.
+            block_only([libc::SIGPIPE, libc::SIGXFSZ]);
+            let conclusion = match (conclusion, state.server.finish()) {
+                (Conclusion::Ended(ending, _), finished) => {
+                    Conclusion::Ended(ending, finished.err())
+                }
+                (other, _) => other,
+            };
+            vmpl_process::exit_child((self.conclude)(conclusion));
+        }
+    }
+
+    /// Does what a carrier has come back for. It keeps the lock if that was the end.
+    fn serve<'a>(
+        self: &'a Arc<Self>,
+        mut state: MutexGuard<'a, State>,
+        Outcome { exit, flags, value }: Outcome,
+    ) -> Result<(), (MutexGuard<'a, State>, Conclusion)> {
+        if flags & FLAG_NEWS != 0 {
+            self.collect_news(&mut state, Some(Duration::ZERO));
+        }
+        let served = state.server.serve();
+        let last_words =
+            || String::from_utf8_lossy(&ring::last_words(self.enclave.rings[0])).into_owned();
+        let conclusion = match (exit, served, state.server.ending()) {
+            (EXIT_FOOLED, ..) => Conclusion::Fooled(last_words()),
+            (EXIT_FAILED, ..) => Conclusion::Failed(format!(
+                "the enclave kernel failed one of its own checks ({})",
+                last_words()
+            )),
+            (EXIT_OUT_OF_MEMORY, ..) => Conclusion::Ended(Ending::OutOfMemory, None),
+            (_, Err(breach), _) => Conclusion::Failed(breach.to_string()),
+            (.., Some(ending)) => Conclusion::Ended(ending, None),
+            (EXIT_TICK | EXIT_CALL | EXIT_IDLE | EXIT_STOPPED, Ok(has_sent), None) => {
+                if let Some(signal) = state.server.take_suspension() {
+                    let is_stop =
+                        [libc::SIGTSTP, libc::SIGTTIN, libc::SIGTTOU].contains(&signal.into());
+                    suffer(if is_stop {
+                        signal.into()
+                    } else {
+                        libc::SIGSTOP
+                    });
+                    block_only(crate::signals::forwarded());
+                }
+                if flags & FLAG_WANTS_CARRIER != 0 {
+                    self.wake_another(&mut state);
+                }
+                return match exit {
+                    EXIT_IDLE if !has_sent && !state.server.has_backlog() => {
+                        self.idle(state, value)
+                    }
+                    // The carrier that has ended it is on its way.
+                    EXIT_STOPPED => Ok(drop(self.wakeup.wait(state))),
+                    _ => Ok(()),
+                };
+            }
+            _ => Conclusion::Failed(format!(
+                "the enclave kernel gave the unexpected answer {exit}"
+            )),
+        };
+        Err((state, conclusion))
+    }
+
+    fn collect_news(&self, state: &mut State, timeout: Option<Duration>) {
+        if state.server.collect_news(timeout) {
+            self.signals
+                .pending()
+                .for_each(|event| state.server.tell(event));
+        }
+    }
+
+    fn wake_another(self: &Arc<Self>, state: &mut State) {
+        if state.awake < state.started {
+            (state.awake, state.wakeups) = (state.awake + 1, state.wakeups + 1);
+            self.wakeup.notify_one();
+        } else if state.started < self.enclave.carriers {
+            let (this, index) = (self.clone(), state.started);
+            // Without it the enclave is only slower.
+            if thread::Builder::new()
+                .spawn(move || this.run(index))
+                .is_ok()
+            {
+                (state.awake, state.started) = (state.awake + 1, state.started + 1);
+            }
+        }
+    }
+
+    fn idle<'a>(
+        &self,
+        mut state: MutexGuard<'a, State>,
+        timeout: u64,
+    ) -> Result<(), (MutexGuard<'a, State>, Conclusion)> {
+        let deadline = (timeout != FOR_EVER)
+            .then(|| Instant::now().checked_add(Duration::from_nanos(timeout)))
+            .flatten();
+        state.deadline = state.deadline.into_iter().chain(deadline).min();
+        if state.awake > 1 {
+            state.awake -= 1;
+            self.wakeup
+                .wait_while(state, |it| it.wakeups == 0)
+                .expect("a panic ends the process")
+                .wakeups -= 1;
+            return Ok(());
+        }
+        let timeout = state
+            .deadline
+            .take()
+            .map(|it| it.saturating_duration_since(Instant::now()));
+        self.collect_news(&mut state, timeout);
+        match state.server.serve() {
+            Ok(_) => Ok(()),
+            Err(breach) => Err((state, Conclusion::Failed(breach.to_string()))),
+        }
+    }
+}

@@ -1,0 +1,11 @@
+//! What Linux sees of an enclave: one process, whose threads are its carriers and its server.
+//!
+//! It stands in for the program: it takes the program's signals, stops when that stops, and ends as
+//! that ends. The enclave trusts none of it.
+
+mod carriers;
+mod launch;
+mod signals;
+
+pub use carriers::{Conclusion, carry};
+pub use launch::{describe_process, private_exceptions};

@@ -1,0 +1,219 @@
+//! What the supervisor's child does to become an enclave's server.
+
+use std::convert::Infallible;
+use std::ffi::OsString;
+use std::io;
+use std::os::fd::{BorrowedFd, OwnedFd, RawFd};
+use std::os::unix::ffi::OsStringExt;
+use std::path::PathBuf;
+
+use vmpl_abi::device::{ENTER_CHECKED, ENTER_ON_EXEC, Ticket};
+use vmpl_confine::{FileAccess, Restrictions};
+use vmpl_device::Device;
+use vmpl_enclave::{Conclusion, describe_process, private_exceptions};
+use vmpl_error::Error;
+use vmpl_outside::ring::{Reader, Writer};
+use vmpl_outside::{Disclosure, Ending, Grant, Policy, Rules};
+use vmpl_policy::Size;
+use vmpl_process::message::say;
+use vmpl_process::{exit, inherited, signals};
+use vmpl_server::Server;
+
+use super::reports::Reporter;
+use crate::program::Program;
+use crate::resources;
+
+/// What the supervisor has prepared.
+pub struct Enclave {
+    /// But for its rules, which are resolved in the child, as a sandbox's are.
+    policy: Policy,
+    memory_limit: Option<u64>,
+    reporter: Reporter,
+}
+
+fn rules(layer: &Restrictions) -> Rules {
+    let grant = |it: &vmpl_confine::Grant| {
+        let path = std::fs::canonicalize(&it.path)
+            .ok()?
+            .into_os_string()
+            .into_vec();
+        Some(Grant {
+            path,
+            write: it.access == FileAccess::Write,
+            execute: it.access == FileAccess::Exec,
+        })
+    };
+    Rules {
+        files: layer
+            .files
+            .as_ref()
+            .map(|grants| grants.iter().filter_map(grant).collect()),
+        connect: layer.connect.clone(),
+        bind: layer.bind.clone(),
+        refuse_udp: layer.refuse_udp,
+    }
+}
+
+/// Copies of the descriptors that an `exec` would pass on.
+#[expect(unsafe_code, reason = "borrows descriptors by number")]
+fn streams(keep: &[RawFd]) -> io::Result<Vec<(RawFd, OwnedFd)>> {
+    let numbers = std::collections::BTreeSet::from_iter((0..3).chain(keep.iter().copied()));
+    // SAFETY: each is open, and nothing in this process closes it.
+    let open = numbers
+        .into_iter()
+        .filter(|&it| inherited::is_open(it))
+        .map(|it| (it, unsafe { BorrowedFd::borrow_raw(it) }));
+    let passed_on =
+        open.filter(|it| rustix::io::fcntl_getfd(it.1).is_ok_and(|flags| flags.is_empty()));
+    passed_on
+        .map(|(number, fd)| Ok((number, fd.try_clone_to_owned()?)))
+        .collect()
+}
+
+impl Enclave {
+    pub fn new(
+        policy: &vmpl_policy::Policy,
+        filter: Vec<u8>,
+        disclosure: Disclosure,
+        reporter: Reporter,
+    ) -> Self {
+        Self {
+            policy: Policy {
+                filter,
+                tasks: policy.limits.tasks,
+                disclosure,
+                ..Policy::default()
+            },
+            memory_limit: policy.limits.memory,
+            reporter,
+        }
+    }
+
+    /// Returns only if the enclave never ran, having said why, with the status to exit with. It calls
+    /// `started` once the enclave is about to run.
+    pub fn serve(
+        self,
+        program: &Program,
+        ticket: Ticket,
+        restrictions: Restrictions,
+        started: impl FnOnce(),
+    ) -> u8 {
+        let Some(path) = program.path() else {
+            return program.explain(&program.why_not_found());
+        };
+        let Err(error) = self.try_serve(program, path, ticket, restrictions, started);
+        say(error);
+        exit::FAILURE
+    }
+
+    fn try_serve(
+        mut self,
+        program: &Program,
+        path: PathBuf,
+        ticket: Ticket,
+        mut restrictions: Restrictions,
+        started: impl FnOnce(),
+    ) -> Result<Infallible, Error> {
+        let cannot = |error| Error::os("start the enclave", error);
+        resources::prepare_launch(&mut restrictions, &path)?;
+        self.policy.rules = restrictions.layers().map(rules).collect();
+        self.policy.refuse_jit = restrictions.refuse_jit;
+        let device = Device::open()?;
+        let enclave = device.open_enclave()?;
+        inherited::restore(&program.keep_fds).map_err(|errno| cannot(errno.into()))?;
+        let (streams, mut launch) = (
+            streams(&program.keep_fds).map_err(cannot)?,
+            describe_process().map_err(cannot)?,
+        );
+
+        let granted = restrictions
+            .files
+            .iter()
+            .flatten()
+            .map(|it| PathBuf::from(&it.path));
+        launch.mounts =
+            private_exceptions(granted.chain([".".into(), path.clone()])).map_err(cannot)?;
+        let variable =
+            |(name, value): (OsString, OsString)| [name.into_vec(), value.into_vec()].join(&b'=');
+        launch.environment = program.environment().into_iter().map(variable).collect();
+        launch.arguments = [&program.name]
+            .into_iter()
+            .chain(&program.args)
+            .map(|it| it.clone().into_vec())
+            .collect();
+        launch.program = path.into_os_string().into_vec();
+        launch.memory = launch.memory.min(self.memory_limit.unwrap_or(u64::MAX));
+        launch.policy = self.policy;
+
+        // First, so that all of the enclave's memory is charged to the sandbox's cgroup.
+        vmpl_confine::enter(
+            &device,
+            ticket,
+            ENTER_ON_EXEC | ENTER_CHECKED,
+            &restrictions,
+        )?;
+        let (program, limit) = (program.clone(), self.memory_limit);
+        let enclave = enclave.start().map_err(|error| match error.kind() {
+            io::ErrorKind::OutOfMemory => Error::new(libc::ENOMEM, out_of_memory(limit)),
+            _ => cannot(error),
+        })?;
+        let (receiver, sender) = (Reader::new(enclave.rings[0]), Writer::new(enclave.rings[1]));
+        let server = Server::new(
+            Box::new(sender),
+            Box::new(receiver),
+            launch,
+            streams,
+            Box::new(self.reporter),
+        )
+        .map_err(cannot)?;
+        started();
+        vmpl_enclave::carry(enclave, server, move |conclusion| {
+            conclude(&program, limit, conclusion)
+        })
+        .map_err(cannot)
+    }
+}
+
+fn out_of_memory(limit: Option<u64>) -> String {
+    match limit {
+        Some(bytes) => format!(
+            "the enclave ran out of memory, with a limit of {}",
+            Size(bytes)
+        ),
+        None => "the enclave ran out of memory; a guest gets more with --memory".into(),
+    }
+}
+
+/// Returns the status to exit with, or dies of the program's signal.
+fn conclude(program: &Program, limit: Option<u64>, conclusion: Conclusion) -> u8 {
+    let (ending, lost) = match conclusion {
+        Conclusion::Ended(ending, lost) => (ending, lost),
+        Conclusion::Fooled(lie) => {
+            say(format_args!(
+                "the enclave stopped, because the outside lied to it: {lie}"
+            ));
+            return exit::FAILURE;
+        }
+        Conclusion::Failed(reason) => {
+            say(reason);
+            return exit::FAILURE;
+        }
+    };
+    lost.iter()
+        .for_each(|error| say(format_args!("a write of the program's was lost: {error}")));
+    match ending {
+        Ending::Exited(0) if lost.is_some() => exit::FAILURE,
+        Ending::Exited(status) => status,
+        Ending::Signaled(signal) => {
+            // Only this one makes a difference to the supervisor.
+            (i32::from(signal) == libc::SIGINT).then(|| signals::suffer(libc::SIGINT));
+            exit::signaled(signal.into())
+        }
+        Ending::NotStarted(errno) => program.explain(&io::Error::from_raw_os_error(errno.0.into())),
+        Ending::KilledByPolicy => exit::KILLED_BY_POLICY,
+        Ending::OutOfMemory => {
+            say(out_of_memory(limit));
+            exit::signaled(libc::SIGKILL)
+        }
+    }
+}
