@@ -106,6 +106,7 @@ fn fetch(link: &Link) -> Result<Launch> {
             && it.umask <= 0o777
             && it.limits.iter().all(|(soft, hard)| soft <= hard)
             && time::is_date(it.date)
+            && it.mounts.iter().all(fs::can_be_outside)
             && it
                 .streams
                 .iter()

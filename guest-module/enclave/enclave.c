@@ -162,14 +162,19 @@ static long lend_thread(struct enclave *enclave, struct vmpl_carry __user *argum
 
 static long enclave_ioctl(struct file *file, unsigned int command, unsigned long address)
 {
+	struct enclave *enclave = file->private_data;
+
 	/* A sandbox must not get a way out of its policy with a descriptor that it has inherited. */
 	if (vmpl_confining_id(current))
 		return -EPERM;
+	/* Or the memory would count for one process, and serve another. */
+	if (enclave->donations.mm != current->mm)
+		return -EPERM;
 	switch (command) {
 	case VMPL_IOC_START:
-		return start(file->private_data, (void __user *)address);
+		return start(enclave, (void __user *)address);
 	case VMPL_IOC_CARRY:
-		return lend_thread(file->private_data, (void __user *)address);
+		return lend_thread(enclave, (void __user *)address);
 	}
 	return -ENOTTY;
 }

@@ -88,7 +88,7 @@ pub struct Grant {
 /// What the supervisor gets to see. It is fixed before the program starts.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq, PartialOrd, Ord, Serialize, Deserialize)]
 pub enum Disclosure {
-    /// The numbers of the calls that the policy stops or logs, and no register.
+    /// The numbers of the calls that the policy stops or logs, and the kind of such a socket.
     #[default]
     Numbers,
     /// Their arguments too, and whatever memory it then asks for.

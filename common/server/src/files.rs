@@ -78,6 +78,9 @@ impl Handles {
             check_not_a_process(&fd)?;
         }
         let id = self.add_file(fd, &attributes);
+        if flags.contains(OpenFlags::TRUNCATE) {
+            self.note_size(id, 0);
+        }
         let is_cached =
             FileType::from_raw_mode(attributes.mode) == FileType::RegularFile && !is_generated;
         let ahead = ahead.part(

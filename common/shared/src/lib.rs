@@ -26,6 +26,7 @@ pub struct Bytes([UnsafeCell<u8>]);
 unsafe impl Sync for Bytes {}
 
 impl Bytes {
+    #[inline]
     pub fn from_mut(bytes: &mut [u8]) -> &Self {
         // SAFETY: the result borrows `bytes`.
         unsafe { Self::from_raw(bytes.as_mut_ptr(), bytes.len()) }
@@ -34,24 +35,29 @@ impl Bytes {
     /// # Safety
     ///
     /// The memory must stay readable and writable for `'a`, and hold no Rust object.
+    #[inline]
     pub unsafe fn from_raw<'a>(start: *mut u8, len: usize) -> &'a Self {
         // SAFETY: the caller's promise. `Self` is a slice of bytes.
         unsafe { &*(core::ptr::slice_from_raw_parts_mut(start, len) as *const Self) }
     }
 
+    #[inline]
     pub fn len(&self) -> usize {
         self.0.len()
     }
 
+    #[inline]
     pub fn is_empty(&self) -> bool {
         self.0.is_empty()
     }
 
     /// For a syscall that copies.
+    #[inline]
     pub fn as_ptr(&self) -> *mut u8 {
         UnsafeCell::raw_get(self.0.as_ptr())
     }
 
+    #[inline]
     pub fn part(
         &self,
         range: impl SliceIndex<[UnsafeCell<u8>], Output = [UnsafeCell<u8>]>,
@@ -62,18 +68,21 @@ impl Bytes {
     }
 
     /// Fills `into` from the start.
+    #[inline]
     pub fn read(&self, into: &mut [u8]) {
         let from = self.part(..into.len());
         Self::from_mut(into).copy_from(from);
     }
 
     /// Puts `from` at the start.
+    #[inline]
     pub fn write(&self, from: &[u8]) {
         // SAFETY: both have that many bytes.
         unsafe { copy(from.as_ptr(), self.part(..from.len()).as_ptr(), from.len()) }
     }
 
     /// Puts `from` at the start.
+    #[inline]
     pub fn copy_from(&self, from: &Self) {
         // SAFETY: both have that many bytes.
         unsafe { copy(from.as_ptr(), self.part(..from.len()).as_ptr(), from.len()) }
@@ -106,6 +115,7 @@ impl Bytes {
         }
     }
 
+    #[inline]
     pub fn u32_at(&self, offset: usize) -> &AtomicU32 {
         let word = self.part(offset..).part(..4).as_ptr().cast::<u32>();
         assert!(word.is_aligned());
@@ -113,6 +123,7 @@ impl Bytes {
         unsafe { AtomicU32::from_ptr(word) }
     }
 
+    #[inline]
     pub fn u64_at(&self, offset: usize) -> &AtomicU64 {
         let word = self.part(offset..).part(..8).as_ptr().cast::<u64>();
         assert!(word.is_aligned());
@@ -147,6 +158,7 @@ impl Page {
 impl Deref for Page {
     type Target = Bytes;
 
+    #[inline]
     fn deref(&self) -> &Bytes {
         // SAFETY: the result borrows the page, which is nothing but bytes.
         unsafe { Bytes::from_raw(UnsafeCell::raw_get(self.0.as_ptr()), PAGE_SIZE) }

@@ -62,6 +62,7 @@ impl Watch {
     }
 
     fn poll(&self, task: &Task) -> u32 {
+        task.kernel.machine.relax();
         self.file
             .upgrade()
             .map_or(0, |it| it.object.poll(task) & self.wanted.get().events)
@@ -100,6 +101,10 @@ impl Epoll {
 
 impl Object for Epoll {
     fn poll(&self, task: &Task) -> u32 {
+        self.ready
+            .list
+            .borrow_mut()
+            .retain(|it| it.strong_count() > 0);
         let list = self.ready.list.borrow().clone();
         when(
             list.iter()

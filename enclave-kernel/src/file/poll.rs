@@ -15,10 +15,16 @@ struct PollFd {
 }
 
 impl Task<'_> {
+    /// A signal comes before the timeout, even if that is zero.
+    fn gives_up(&self, timeout: Option<u64>) -> bool {
+        timeout.is_some_and(|it| self.time_left(it) == 0) && !self.is_interrupted()
+    }
+
     /// Sets what is found of each, and waits unless that is anything. Returns how many are ready.
     fn poll(&self, list: &mut [PollFd], timeout: Option<u64>) -> Result<usize> {
         let mut files = Vec::new();
         for entry in list.iter_mut() {
+            self.kernel.machine.relax();
             let file = u32::try_from(entry.fd).ok().map(|fd| self.file(fd));
             entry.found = match &file {
                 None => 0,
@@ -30,7 +36,7 @@ impl Task<'_> {
             files.extend(file.and_then(Result::ok));
         }
         let ready = list.iter().filter(|it| it.found != 0).count();
-        if ready > 0 || self.has_timed_out(timeout) {
+        if ready > 0 || self.gives_up(timeout) {
             return Ok(ready);
         }
         files
@@ -155,6 +161,7 @@ impl Task<'_> {
                 for bit in (0..64 - asked.leading_zeros() as usize)
                     .filter(|it| asked >> it & 1 != 0 && index * 64 + it < count)
                 {
+                    self.kernel.machine.relax();
                     let file = self.file((index * 64 + bit) as u32)?;
                     *word |= u64::from(file.object.poll(self) & events != 0) << bit;
                     files.push(file);
@@ -162,7 +169,7 @@ impl Task<'_> {
                 ready += word.count_ones() as usize;
             }
         }
-        if ready == 0 && !self.has_timed_out(timeout) {
+        if ready == 0 && !self.gives_up(timeout) {
             files
                 .iter()
                 .filter_map(|it| it.object.queue())

@@ -69,6 +69,13 @@ impl Cache {
         }
         let is_used = |node: &Rc<Inode>| {
             Rc::strong_count(node) > 1
+                || matches!(
+                    node.body,
+                    Body::Link {
+                        is_foreign: false,
+                        ..
+                    }
+                )
                 || node
                     .directory()
                     .is_ok_and(|it| !it.entries.borrow().is_empty())

@@ -57,6 +57,9 @@ pub struct Directory {
     /// Its one parent and name. The root's name is empty, and one that is removed has none.
     pub name: RefCell<Option<(Weak<Inode>, Vec<u8>)>>,
     pub entries: RefCell<BTreeMap<Vec<u8>, Entry>>,
+    /// It lies in a private directory, and a link of the outside's has led here. So `..` may not be what
+    /// the program takes it for.
+    pub is_led_to: Cell<bool>,
 }
 
 pub enum Kind {
@@ -96,6 +99,7 @@ impl Directory {
             kind,
             name: RefCell::default(),
             entries: RefCell::default(),
+            is_led_to: Cell::new(false),
         }
     }
 

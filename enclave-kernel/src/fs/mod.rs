@@ -70,6 +70,13 @@ const LINKS: [(&str, &str); 5] = [
     ("/proc/mounts", "self/mounts"),
 ];
 
+/// The outside must never stand in for `/dev/urandom`, or for `/proc`.
+pub fn can_be_outside(mount: &Mount) -> bool {
+    [&b"/tmp"[..], b"/dev/shm"]
+        .iter()
+        .any(|it| matches!(mount.path.strip_prefix(*it), Some([] | [b'/', ..])))
+}
+
 pub struct Namespace {
     pub root: Rc<Inode>,
     pub cache: cache::Cache,

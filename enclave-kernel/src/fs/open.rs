@@ -59,7 +59,7 @@ impl Task<'_> {
     }
 
     pub fn open_to_execute(&self, at: Location, node: Rc<Inode>) -> Result<Rc<File>> {
-        require(matches!(node.body, Body::File(_)), EACCES)?;
+        require(node.is_regular(), EACCES)?;
         let found = Found {
             at,
             node: Some(node),

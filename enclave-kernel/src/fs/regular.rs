@@ -123,6 +123,9 @@ impl Regular {
                 (Some(handle), None) => {
                     node.end_lease();
                     handle.write(Position::End, &from.pin(MAX_PAYLOAD)?)?;
+                    if contents.mappings.get() > 0 {
+                        contents.forget(kernel, node);
+                    }
                 }
                 (Some(handle), Some(offset)) => {
                     let pieces = from.pin(MAX_PAYLOAD)?;
@@ -179,7 +182,14 @@ impl Object for Regular {
         }
         let start = match flags & O_APPEND {
             0 => Some(offset.map_or_else(|| self.position(task, file), Ok)?),
-            _ => (!node.is_outside() || node.is_claimed()).then(|| node.size()),
+            _ if node.is_claimed() => {
+                // Mappings must see the bytes at once, so they need an offset, and that must be the end.
+                let size = node.size();
+                node.end_lease();
+                require(task.kernel.attributes(node, &file.at)?.size == size, EBUSY)?;
+                Some(size)
+            }
+            _ => (!node.is_outside()).then(|| node.size()),
         };
         let known = start.unwrap_or(node.size());
         from.limit(task.size_limit(known)? - known);

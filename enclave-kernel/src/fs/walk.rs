@@ -121,12 +121,16 @@ impl<'a> Walk<'a> {
             directory = node.ok_or(ENOENT)?;
             position += name.len();
         };
-        let is_private =
-            |node: &Rc<Inode>| !node.is_outside() && !matches!(node.body, Body::Device(_));
-        require(
-            !(self.is_led && found.node.as_ref().is_some_and(is_private)),
-            EXDEV,
-        )?;
+        if let Some(node) = found.node.as_ref().filter(|_| self.is_led) {
+            // The private directories are one step from the root, in whatever call comes next.
+            let is_harmless = node.is_outside() || matches!(node.body, Body::Device(_));
+            require(is_harmless && !Rc::ptr_eq(node, root), EXDEV)?;
+            if let Ok(directory) = node.directory()
+                && node.ancestors().any(|it| !it.is_outside())
+            {
+                directory.is_led_to.set(true);
+            }
+        }
         Ok(found)
     }
 
@@ -142,6 +146,7 @@ impl<'a> Walk<'a> {
         task.check_rights(parent, &Location::new(parent, b""), EXECUTE)?;
         if matches!(name, b"" | b"." | b"..") {
             require(!self.has_guessed, ELOOP)?;
+            self.is_led |= name == b".." && directory.is_led_to.get();
             let is_root = Rc::ptr_eq(parent, &task.kernel.fs.root);
             let node = if name == b".." && !is_root {
                 directory.parent().ok_or(ENOENT)?
@@ -168,8 +173,12 @@ impl<'a> Walk<'a> {
                     self.has_guessed = true;
                     None
                 }
-                _ => {
-                    let names = rest.split(|&it| it == b'/').filter(|it| !it.is_empty());
+                old => {
+                    // What follows a link may be private.
+                    let is_link = old.is_some_and(|it| matches!(it.body, Body::Link { .. }));
+                    let names = if is_link { name } else { rest }
+                        .split(|&it| it == b'/')
+                        .filter(|it| !it.is_empty());
                     task.kernel
                         .look_up(parent, &Vec::from_iter(names.take_while(|it| is_name(it))))?;
                     directory.child(name)

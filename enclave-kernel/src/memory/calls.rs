@@ -26,9 +26,12 @@ fn pages(start: Address, len: u64) -> Result<Range<u64>> {
 
 impl Task<'_> {
     /// Linux's own guess: what could never be had is refused at once.
-    fn check_growth(&self, space: &Space, len: u64, is_committed: bool) -> Result {
-        let limit = self.process.limit(RLIMIT_AS);
-        require(limit == u64::MAX || space.size() + len <= limit, ENOMEM)?;
+    fn check_growth(&self, space: &Space, new: Range<u64>, is_committed: bool) -> Result {
+        let (limit, len) = (self.process.limit(RLIMIT_AS), new.end - new.start);
+        require(
+            limit == u64::MAX || space.size() - space.size_within(&new) + len <= limit,
+            ENOMEM,
+        )?;
         require(!is_committed || len <= self.kernel.system.memory, ENOMEM)
     }
 
@@ -43,7 +46,7 @@ impl Task<'_> {
             let (old, new) = (whole_pages(end)?, whole_pages(wanted)?);
             if new > old {
                 require(space.is_free(&(old..new + PAGE)), ENOMEM)?;
-                self.check_growth(&space, new - old, true)?;
+                self.check_growth(&space, old..new, true)?;
                 return space.map(old, Area::new(new, Rights::DATA, None));
             }
             space.unmap(new..old);
@@ -101,7 +104,7 @@ impl Task<'_> {
         let file = file.filter(|it| !it.maps_as_zeros());
         let is_committed =
             flags & MAP_NORESERVE == 0 && rights.contains(Rights::WRITE) && file.is_none();
-        self.check_growth(&space, len, is_committed)?;
+        self.check_growth(&space, start..start + len, is_committed)?;
         let file = match file {
             Some(file) => {
                 require(
@@ -128,7 +131,14 @@ impl Task<'_> {
             .ok()
             .filter(|it| !it.is_empty())
             .ok_or(EINVAL)?;
-        self.memory().space.unmap(range);
+        let space = self.memory().space;
+        let splits_one = space
+            .area_at(range.start.wrapping_sub(PAGE))
+            .is_some_and(|it| it.end > range.end);
+        if splits_one {
+            space.check_count()?;
+        }
+        space.unmap(range);
         Ok(())
     }
 
@@ -230,7 +240,7 @@ impl Task<'_> {
         )?;
         self.check_growth(
             &space,
-            growth.end - growth.start,
+            TOP..TOP + (growth.end - growth.start),
             area.file.is_none() && area.rights.contains(Rights::WRITE),
         )?;
         if fixed.is_none() && growth.end <= TOP && space.is_free(&growth) {
@@ -249,20 +259,8 @@ impl Task<'_> {
                 ..area
             },
         )?;
-        let tables = space.tables.borrow();
-        let moved = Vec::from_iter(
-            tables
-                .iter(old.clone())
-                .map(|(page, frame, rights)| (page, frame.clone(), rights)),
-        );
-        drop(tables);
-        space.unmap(old.clone());
-        for (page, frame, rights) in moved {
-            space
-                .tables
-                .borrow_mut()
-                .set(page - old.start + start, frame, rights);
-        }
+        space.tables.borrow_mut().move_pages(old.clone(), start);
+        space.unmap(old);
         Ok(start)
     }
 
@@ -287,6 +285,7 @@ impl Task<'_> {
                     Rights::WRITE
                 };
                 for page in range.clone().step_by(PAGE as usize) {
+                    self.kernel.machine.relax();
                     self.memory().pin(Address(page), 1, access)?;
                 }
             }

@@ -118,6 +118,13 @@ impl Space {
         }
     }
 
+    /// Whatever runs in it comes to the kernel with its next access. No page is lost.
+    pub fn make_all_fault(&self) {
+        self.tables
+            .borrow_mut()
+            .change_rights(0..TOP, |_| Rights::empty());
+    }
+
     /// In pages: now, and at most.
     pub fn resident(&self) -> (u64, u64) {
         let tables = self.tables.borrow();
@@ -125,10 +132,15 @@ impl Space {
     }
 
     pub fn size(&self) -> u64 {
+        self.size_within(&(0..TOP))
+    }
+
+    pub(super) fn size_within(&self, range: &Range<u64>) -> u64 {
+        let clamp = |at: u64| at.clamp(range.start, range.end);
         self.areas
             .borrow()
             .iter()
-            .map(|(start, area)| area.end - start)
+            .map(|(&start, area)| clamp(area.end) - clamp(start))
             .sum()
     }
 
@@ -318,6 +330,7 @@ impl Space {
             .iter()
             .filter(|it| it.1.on_fork != OnFork::Drop)
         {
+            kernel.reserve_memory()?;
             child.areas.borrow_mut().insert(start, area.clone());
             // What the file still has can be found again, and most children exec at once.
             let is_private = |(page, frame, _): &(u64, &Frame, Rights)| {

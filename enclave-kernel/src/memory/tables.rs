@@ -199,6 +199,25 @@ impl Tables {
         }
     }
 
+    /// Nothing is mapped at `to`, which lies apart from `range`.
+    pub fn move_pages(&mut self, range: Range<u64>, to: u64) {
+        let mut rest = range.clone();
+        loop {
+            let owned = self
+                .iter(rest.clone())
+                .map(|(page, frame, rights)| (page, frame.clone(), rights));
+            let batch = Vec::from_iter(owned.take(ENTRIES));
+            let Some((last, ..)) = batch.last() else {
+                return;
+            };
+            self.unmap(rest.start..last + PAGE);
+            rest.start = last + PAGE;
+            for (page, frame, rights) in batch {
+                self.set(page - range.start + to, frame, rights);
+            }
+        }
+    }
+
     pub fn unmap(&mut self, range: Range<u64>) {
         self.change_rights(range.clone(), |_| Rights::empty());
         let (mut freed, mut unlinked) = (0, Vec::new());

@@ -156,7 +156,11 @@ impl Task<'_> {
             (SOL_SOCKET, SO_RCVTIMEO_OLD | SO_RCVTIMEO_NEW) => &socket.options().receive_timeout,
             (SOL_SOCKET, SO_SNDTIMEO_OLD | SO_SNDTIMEO_NEW) => &socket.options().send_timeout,
             _ => {
-                return socket.set_option(level, name, &self.get_bytes(value, len.min(MAX_OPTION))?);
+                return socket.set_option(
+                    level,
+                    name,
+                    &self.get_bytes(value, len.min(MAX_OPTION))?,
+                );
             }
         };
         require(len >= size_of::<Timeval>(), EINVAL)?;

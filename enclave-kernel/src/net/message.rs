@@ -286,7 +286,9 @@ impl Task<'_> {
                     flags | MSG_DONTWAIT
                 },
             );
-            self.thread.call.borrow_mut().done = 0;
+            if !matches!(result, Err(WAIT | WAIT_ONCE)) {
+                self.thread.call.borrow_mut().done = 0;
+            }
             if let Err(errno) =
                 result.and_then(|len| self.put(header + size_of::<Header>() as u64, &(len as u32)))
             {

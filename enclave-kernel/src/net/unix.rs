@@ -43,6 +43,8 @@ pub struct UnixSocket {
     /// The process, user and group.
     owner: Cell<[u32; 3]>,
     peer: RefCell<Option<Peer>>,
+    /// The datagram sockets that have connected to it, and may be waiting for room.
+    senders: RefCell<Vec<Weak<UnixSocket>>>,
     /// While it listens: the limit, and the connections that wait.
     backlog: RefCell<Option<(usize, VecDeque<Rc<UnixSocket>>)>>,
     inbox: RefCell<VecDeque<Message>>,
@@ -156,6 +158,15 @@ impl UnixSocket {
         self.peer.borrow().as_ref()?.socket.upgrade()
     }
 
+    fn wake_senders(&self) {
+        let senders = self.senders.borrow();
+        senders
+            .iter()
+            .filter_map(Weak::upgrade)
+            .chain(self.peer())
+            .for_each(|it| it.queue.wake(WRITABLE));
+    }
+
     fn room(&self) -> usize {
         CAPACITY.saturating_sub(self.queued.get() + self.inbox.borrow().len() * MESSAGE_COST)
     }
@@ -196,6 +207,7 @@ impl Drop for UnixSocket {
             peer.stop(true, true);
         }
         self.queue.wake(POLLERR);
+        self.wake_senders();
         // An accepted socket has its listener's name.
         let (name, mut names) = (self.name.take(), registry.abstract_names.borrow_mut());
         if names.get(&name).is_some_and(|it| it.strong_count() == 0) {
@@ -285,7 +297,11 @@ impl Socket for Rc<UnixSocket> {
         }
         let target = task.find_socket(address, self.kind)?;
         if self.kind == SOCK_DGRAM {
-            return Ok(self.join(&target));
+            let mut senders = target.senders.borrow_mut();
+            senders.retain(|it| it.upgrade().is_some_and(|it| !Rc::ptr_eq(&it, self)));
+            senders.push(Rc::downgrade(self));
+            self.join(&target);
+            return Ok(());
         }
         require(self.peer.borrow().is_none(), EISCONN)?;
         require(!self.is_listening(), EINVAL)?;
@@ -432,7 +448,7 @@ impl Socket for Rc<UnixSocket> {
                 break;
             }
         }
-        self.peer().inspect(|peer| peer.queue.wake(WRITABLE));
+        self.wake_senders();
         if self.kind != SOCK_STREAM {
             self.queue.wake(0);
         }

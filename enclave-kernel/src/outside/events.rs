@@ -14,6 +14,7 @@ impl Kernel {
         let next = || self.link.events.borrow_mut().pop_front();
         while let Some((event, payload)) = next() {
             let _ = self.take_event(event, payload);
+            self.machine.relax();
         }
     }
 

@@ -13,7 +13,19 @@ use vmpl_outside::{Disclosure, MAX_PAYLOAD, Question, Reply, Report, Request, Us
 use crate::prelude::*;
 use crate::signal::Info;
 
+/// With `SOCK_NONBLOCK` and `SOCK_CLOEXEC`.
+const SOCKET_TYPE: u64 = 0x8_080f;
+
+/// A number that Linux could never give to a call is only the contents of a register.
+fn public_number(number: u32) -> u32 {
+    if number < 1024 { number } else { u32::MAX }
+}
+
 impl Task<'_> {
+    pub fn report_unimplemented(&self, number: u32) {
+        self.report(Report::Unimplemented(public_number(number)));
+    }
+
     pub fn report(&self, report: Report) {
         self.kernel.link.post(Request::Report(report));
     }
@@ -33,9 +45,14 @@ impl Task<'_> {
                 ..event
             });
         }
-        // The kind of a socket tells libc's probes from the program's own, and would leave if allowed.
+        event.number = public_number(call);
+        // The family, type and protocol of a socket tell libc's probes from the program's own.
         if call == Sysno::socket as u32 {
-            event.args[..3].copy_from_slice(&[0, 1, 2].map(|at| args[at] & 0xf_ffff));
+            event.args[..3].copy_from_slice(&[
+                args[0] & 0x3f,
+                args[1] & SOCKET_TYPE,
+                args[2] & 0xff,
+            ]);
         } else {
             event.flags = EVENT_NO_ARGUMENTS;
         }

@@ -378,6 +378,7 @@ impl Task<'_> {
     /// From here on nothing can fail.
     fn replace_program(&self, space: Rc<Space>, program: Program, entry: u64) {
         let (kernel, process, thread) = (self.kernel, self.process, self.thread);
+        process.halt_threads();
         process
             .threads()
             .iter()

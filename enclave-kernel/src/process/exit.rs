@@ -32,6 +32,7 @@ fn info_about(child: &Process, signal: Signal, status: u32) -> Info {
 impl Kernel {
     /// A carrier that is running the thread drops it at its next stop.
     pub(super) fn end_thread(&self, thread: &Rc<Thread>) {
+        self.machine.relax();
         self.charge(thread);
         thread.running_since.set(None);
         thread.state.set(State::Dead);
@@ -48,6 +49,7 @@ impl Kernel {
                 (_, signal) => Ending::Signaled(signal as u8),
             });
         }
+        process.halt_threads();
         process
             .threads()
             .iter()
@@ -112,6 +114,14 @@ impl Kernel {
 }
 
 impl Process {
+    /// Before their robust locks are given up, threads on other carriers must have stopped using them.
+    pub(super) fn halt_threads(&self) {
+        let (threads, space) = (self.threads(), self.space.borrow());
+        if threads.len() > 1 && threads.iter().any(|it| it.state.get() == State::Running) {
+            space.make_all_fault();
+        }
+    }
+
     /// At its end, and at an `exec`.
     pub(super) fn leave_space(&self) {
         let space = self.space.borrow().clone();

@@ -41,6 +41,16 @@ impl Drop for FutexWait {
     }
 }
 
+impl Thread {
+    /// For one that stops, and would take wake-ups from those that can use them.
+    pub fn leave_futex_queue(&self) {
+        self.call
+            .borrow_mut()
+            .futex
+            .take_if(|it| it.1.place.get().is_some());
+    }
+}
+
 impl Futexes {
     fn enqueue(&self, key: Key, waiter: Rc<Waiter>) {
         self.arrivals.update(|it| it + 1);

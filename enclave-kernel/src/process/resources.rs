@@ -95,11 +95,11 @@ impl Task<'_> {
 }
 
 impl Kernel {
-    /// Acts on the timers and the limit that go by the CPU time of `process`.
-    pub(crate) fn check_cpu_time(&self, process: &Rc<Process>) {
-        process
-            .timers
-            .ring_by_cpu_time(self, process.cpu_time.get());
+    /// Acts on the timers and the limit that go by the CPU time of the process of `thread`, which has
+    /// just run.
+    pub(crate) fn check_cpu_time(&self, thread: &Rc<Thread>) {
+        let process = &thread.process;
+        process.timers.ring_by_cpu_time(self, thread);
         let (limit, seconds) = (
             &process.limits.as_array_of_cells()[RLIMIT_CPU as usize],
             process.cpu_time.get() / SECOND,

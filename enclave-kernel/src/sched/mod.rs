@@ -15,6 +15,9 @@ use crate::Extended;
 use crate::memory::Space;
 use crate::prelude::*;
 
+/// Threads that only wake each other never run program code, and so would never meet a tick.
+const MAX_ROUNDS: usize = 256;
+
 /// What a carrier is to do.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum Next {
@@ -127,7 +130,7 @@ impl Kernel {
         if stop.is_none() {
             self.ring_alarms();
         }
-        loop {
+        for _ in 0..MAX_ROUNDS {
             self.check_memory();
             self.take_events();
             if let Some(lie) = self.link.lie() {
@@ -155,6 +158,7 @@ impl Kernel {
                 self.put_down(&thread);
             }
         }
+        self.tick(current)
     }
 
     fn pick(&self) -> Option<Rc<Thread>> {
@@ -213,7 +217,7 @@ impl Kernel {
         let is_backed_up = !queue.was_empty.take() && !queue.threads.borrow().is_empty();
         if let Some(thread) = current {
             self.put_down(&thread);
-            self.check_cpu_time(&thread.process);
+            self.check_cpu_time(&thread);
             Task::new(self, &thread).give_way();
         }
         let is_idle = |it: &Carrier| !it.is_busy.get();

@@ -107,6 +107,13 @@ pub struct Pending {
 }
 
 impl Pending {
+    pub fn has(&self, info: &Info) -> bool {
+        self.queue
+            .borrow()
+            .iter()
+            .any(|it| it.as_bytes() == info.as_bytes())
+    }
+
     /// Only a real-time signal can be pending more than once.
     fn add(&self, info: Info) -> Result {
         let (signal, mut queue) = (info.signal(), self.queue.borrow_mut());
@@ -208,6 +215,10 @@ impl Actions {
 }
 
 impl Thread {
+    pub fn blocks(&self, signal: Signal) -> bool {
+        signal.is_in(self.blocked.get())
+    }
+
     fn alert(self: &Rc<Self>) {
         self.is_signaled.set(true);
         self.wake();
@@ -272,7 +283,7 @@ impl Kernel {
             .borrow()
             .values()
             .next()
-            .is_some_and(|it| info.signal().is_in(it.blocked.get()));
+            .is_some_and(|it| it.blocks(info.signal()));
         if self.prepare_signal(process, info.signal(), is_blocked) {
             process.pending.add(info)?;
             process.pass_signals_on();
@@ -281,7 +292,7 @@ impl Kernel {
     }
 
     pub(crate) fn signal_thread(&self, thread: &Rc<Thread>, info: Info) -> Result {
-        let is_blocked = info.signal().is_in(thread.blocked.get());
+        let is_blocked = thread.blocks(info.signal());
         if self.prepare_signal(&thread.process, info.signal(), is_blocked) {
             thread.pending.add(info)?;
             (!is_blocked).then(|| thread.alert());
@@ -307,10 +318,10 @@ impl Kernel {
 
     fn stop_process(&self, process: &Rc<Process>, signal: Signal) {
         process.is_stopped.set(true);
-        process
-            .threads()
-            .iter()
-            .for_each(|it| it.is_signaled.set(true));
+        for thread in process.threads() {
+            thread.is_signaled.set(true);
+            thread.leave_futex_queue();
+        }
         self.tell_parent_of_stop(process, Some(signal));
         // A stopped server would stop all the others too, one of which may be about to send SIGCONT.
         let is_first = self
@@ -341,7 +352,7 @@ impl Task<'_> {
     /// For a fault, which would only happen again if the signal were blocked or ignored.
     pub fn force_signal(&self, info: Info) {
         let (signal, mut actions) = (info.signal(), self.process.actions.borrow_mut());
-        if signal.is_in(self.thread.blocked.get()) || actions.ignores(signal) {
+        if self.thread.blocks(signal) || actions.ignores(signal) {
             actions.of(signal).handler = DEFAULT;
             self.thread.blocked.update(|it| it & !signal.bit());
         }

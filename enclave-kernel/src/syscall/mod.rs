@@ -4,7 +4,6 @@ mod table;
 
 use linux_raw_sys::general::SA_RESTART;
 use syscalls::x86_64::Sysno;
-use vmpl_outside::Report;
 
 use crate::prelude::*;
 use crate::sched::{State, WAIT_ALWAYS};
@@ -64,7 +63,7 @@ impl<'a> Task<'a> {
     }
 
     fn unimplemented(&self, number: u32) -> Errno {
-        self.report(Report::Unimplemented(number));
+        self.report_unimplemented(number);
         ENOSYS
     }
 

@@ -188,7 +188,10 @@ impl Kernel {
         while let Some(sleeper) = next() {
             match sleeper {
                 Sleeper::Thread(thread) => thread.upgrade().iter().for_each(Thread::wake),
-                Sleeper::Timer(timer) => timer.upgrade().iter().for_each(|it| it.ring(self, now)),
+                Sleeper::Timer(timer) => timer
+                    .upgrade()
+                    .iter()
+                    .for_each(|it| it.ring(self, now, None)),
             }
         }
     }

@@ -41,12 +41,12 @@ impl Timers {
         self.by_id.borrow_mut().split_off(&0);
     }
 
-    pub fn ring_by_cpu_time(&self, kernel: &Kernel, now: u64) {
-        let timers = self.by_id.borrow();
+    pub fn ring_by_cpu_time(&self, kernel: &Kernel, running: &Rc<Thread>) {
+        let (timers, now) = (self.by_id.borrow(), running.process.cpu_time.get());
         timers
             .values()
             .filter(|it| it.counts_cpu_time())
-            .for_each(|it| it.ring(kernel, now));
+            .for_each(|it| it.ring(kernel, now, Some(running)));
     }
 
     fn created(&self, id: i32) -> Result<Rc<Timer>> {
@@ -71,7 +71,8 @@ impl Timer {
             .set(on_uptime.map(|it| kernel.alarms.set(it, Sleeper::Timer(Rc::downgrade(self)))));
     }
 
-    pub(super) fn ring(self: &Rc<Self>, kernel: &Kernel, now: u64) {
+    /// A profiler wants its signal in the thread that is `running`.
+    pub(super) fn ring(self: &Rc<Self>, kernel: &Kernel, now: u64, running: Option<&Rc<Thread>>) {
         let Some(deadline) = self.deadline.get().filter(|&it| it <= now) else {
             return;
         };
@@ -81,22 +82,25 @@ impl Timer {
             kernel,
             (interval > 0).then(|| deadline.saturating_add(count.saturating_mul(interval))),
         );
-        self.expirations.update(|it| {
-            if self.signal.is_some() {
-                count
-            } else {
-                it.saturating_add(count)
-            }
-        });
+        self.expirations.update(|it| it.saturating_add(count));
         self.queue.wake(READABLE);
-        // A signal that finds its queue full is lost, as an overrun is.
-        let _ = match (self.signal, self.process.upgrade()) {
-            (Some((info, Some(tid))), _) => kernel
-                .processes
-                .thread(tid)
-                .map(|it| kernel.signal_thread(&it, info)),
-            (Some((info, None)), Some(process)) => Some(kernel.signal_process(&process, info)),
-            _ => None,
+        let Some(((info, tid), process)) = self.signal.zip(self.process.upgrade()) else {
+            return;
+        };
+        let thread = match tid {
+            Some(tid) => process.threads.borrow().get(&tid).cloned(),
+            None => running.filter(|it| !it.blocks(info.signal())).cloned(),
+        };
+        // One whose last signal is still there has overrun.
+        if process.pending.has(&info) || thread.as_ref().is_some_and(|it| it.pending.has(&info)) {
+            return;
+        }
+        self.expirations.set(count);
+        // A signal that finds its queue full is lost.
+        let _ = match thread {
+            Some(thread) => kernel.signal_thread(&thread, info),
+            None if tid.is_none() => kernel.signal_process(&process, info),
+            None => Ok(()),
         };
     }
 }
@@ -109,7 +113,7 @@ impl Object for Rc<Timer> {
     }
 
     fn poll(&self, task: &Task) -> u32 {
-        self.ring(task.kernel, task.kernel.clock.now());
+        self.ring(task.kernel, task.kernel.clock.now(), None);
         when(self.expirations.get() > 0, READABLE)
     }
 

@@ -119,7 +119,8 @@ impl Carriers {
                 last_words()
             )),
             (EXIT_OUT_OF_MEMORY, ..) => Conclusion::Ended(Ending::OutOfMemory, None),
-            (_, Err(breach), _) => Conclusion::Failed(breach.to_string()),
+            (EXIT_REFUSED, ..) => Conclusion::Failed("the enclave kernel refused to run it: something else in Linux has run or destroyed it".into()),
+(_, Err(breach), _) => Conclusion::Failed(breach.to_string()),
             (.., Some(ending)) => Conclusion::Ended(ending, None),
             (EXIT_TICK | EXIT_CALL | EXIT_IDLE | EXIT_STOPPED, Ok(has_sent), None) => {
                 if let Some(signal) = state.server.take_suspension() {
