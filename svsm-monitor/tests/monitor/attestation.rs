@@ -11,7 +11,6 @@ use crate::guest::*;
 use crate::machine::Moment;
 use crate::psp::{self, Mishap};
 
-const ATTEST: u64 = 1 << 32;
 const NO_REPORT: u64 = 0x8000_1000;
 const MANIFEST: [u32; 6] = [0x6384_9ebb, 0x4670_3d92, 0xf958_ffa1, 0xbb87_4bc9, 24, 0];
 

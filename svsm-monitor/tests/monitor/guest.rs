@@ -8,6 +8,7 @@ use vmpl_snp::vmsa::{EFER_SVME, EXIT_VMGEXIT, Vmsa};
 use vmpl_snp::{Gpa, GpaRange, PAGE_SIZE, Rights, Vmpl};
 use zerocopy::IntoBytes;
 
+use crate::enclave_kernel::Kernel;
 use crate::host::{self, RAM_END};
 use crate::machine::{Entry, Machine, State};
 
@@ -25,10 +26,14 @@ pub const REMAP_CA: u64 = 0;
 pub const PVALIDATE: u64 = 1;
 pub const CREATE_VCPU: u64 = 2;
 pub const DELETE_VCPU: u64 = 3;
+pub const ATTEST: u64 = 1 << 32;
 pub const QUERY: u64 = (vmpl_abi::monitor::PROTOCOL as u64) << 32;
 pub const CREATE_LEVEL: u64 = QUERY + 1;
 pub const START_VCPU: u64 = QUERY + 2;
 pub const SET_RIGHTS: u64 = QUERY + 3;
+pub const DONATE: u64 = QUERY + 4;
+pub const LEND: u64 = QUERY + 5;
+pub const RECLAIM: u64 = QUERY + 6;
 
 // The low bits of a PVALIDATE entry.
 pub const LARGE: u64 = 1;
@@ -213,6 +218,13 @@ impl Cpu {
         result
     }
 
+    /// Takes the enclave kernel of this vCPU.
+    pub fn kernel_call(&mut self, kernel: Kernel, call: u64, start: u64, pages: u64) -> u64 {
+        kernel.ask(&mut self.guest.state(), call, start, pages);
+        self.vcpu.step().unwrap();
+        kernel.status(&self.guest.state())
+    }
+
     pub fn write_list(&self, count: usize, next: u16, rest: [u8; 4], entries: &[u64]) {
         let list = [[count as u16, next].as_bytes(), &rest, entries.as_bytes()].concat();
         self.guest.state().poke(self.list, &list);
@@ -256,4 +268,16 @@ pub fn with_levels() -> (Guest, Cpu) {
     let mut cpu = guest.first_cpu();
     cpu.create_levels();
     (guest, cpu)
+}
+
+/// A booted enclave image, with both lower levels started on the first vCPU.
+pub fn with_enclave_kernel() -> (Guest, Cpu, Kernel) {
+    let guest = Guest::try_boot(State::add_enclave_kernel).unwrap();
+    let mut cpu = guest.first_cpu();
+    cpu.create_levels();
+    for level in [2, 3] {
+        assert_eq!(cpu.call(START_VCPU, [level, 0, 0]), OK);
+    }
+    let kernel = Kernel::find(&guest.state(), 0).unwrap();
+    (guest, cpu, kernel)
 }

@@ -34,6 +34,8 @@ pub struct Host {
     pub vmsas: BTreeMap<(u32, Vmpl), Gpa>,
     pub creations: usize,
     pub runs: usize,
+    pub last_run: Option<Vmpl>,
+    pub has_enclave_kernel: bool,
     pub psp: Psp,
     /// What is left of the selected fw_cfg file.
     unread: Vec<u8>,
@@ -81,16 +83,8 @@ pub fn launch() -> Machine {
         layout::STACK,
         GpaRange::between(layout::PROGRAM.start(), parameters.end()),
     ];
-    for page in launched.into_iter().flat_map(GpaRange::pages) {
-        state.rmp.insert(
-            page,
-            Entry {
-                private: true,
-                validated: true,
-                ..Entry::default()
-            },
-        );
-        state.poke(page, &[0; PAGE_SIZE as usize]);
+    for range in launched {
+        state.launch_zeros(range);
     }
     state.poke(layout::PARAMETERS, parameters.as_bytes());
     state.poke(parameters.acpi().start(), b"RSD PTR ");
@@ -112,6 +106,31 @@ pub fn launch() -> Machine {
 }
 
 impl State {
+    fn launch_zeros(&mut self, range: GpaRange) {
+        for page in range.pages() {
+            self.rmp.insert(
+                page,
+                Entry {
+                    private: true,
+                    validated: true,
+                    ..Entry::default()
+                },
+            );
+            self.poke(page, &[0; PAGE_SIZE as usize]);
+        }
+    }
+
+    /// Makes the image that was launched an enclave image.
+    pub fn add_enclave_kernel(&mut self) {
+        let mut parameters: Parameters = self.get(layout::PARAMETERS);
+        parameters.enclave_text_pages.set(3);
+        parameters.enclave_rodata_pages.set(2);
+        self.launch_zeros(parameters.enclave_text());
+        self.launch_zeros(parameters.enclave_rodata());
+        self.poke(layout::PARAMETERS, parameters.as_bytes());
+        self.host.has_enclave_kernel = true;
+    }
+
     /// Takes the first frame, the number of frames and the type of each entry.
     pub fn set_memory_map(&mut self, entries: &[(u64, u64, u64)]) {
         let words: Vec<_> = entries

@@ -9,31 +9,11 @@ use vmpl_abi::run::{PROXY_SLOT, WINDOW_SLOT};
 use vmpl_snp::{Gpa, Rights, Vmpl};
 
 use crate::guest::*;
+use crate::machine::{ADDRESS, NO_EXECUTE, PRIVATE, WRITABLE};
 
-const ADDRESS: u64 = 0x7_ffff_ffff_f000;
-const WRITABLE: u64 = 1 << 1;
-const USER: u64 = 1 << 2;
-const PRIVATE: u64 = 1 << 51;
-const NO_EXECUTE: u64 = 1 << 63;
-
-/// Walks the page tables as `level` would, and returns the page and its permission bits.
 fn translate(guest: Guest, level: Vmpl, address: u64) -> Option<(Gpa, u64)> {
-    let mut entry = guest.vmsa(0, level).cr3;
-    for shift in [39, 30, 21, 12] {
-        let table = Gpa(entry & ADDRESS);
-        assert_eq!(
-            guest.entry(table).rights[level as usize - 1],
-            Rights::READ_WRITE
-        );
-        entry = guest.state().get(table + 8 * ((address >> shift) % 512));
-        if entry & 1 == 0 {
-            return None;
-        }
-    }
-    Some((
-        Gpa(entry & ADDRESS),
-        entry & (WRITABLE | USER | PRIVATE | NO_EXECUTE),
-    ))
+    let root = guest.vmsa(0, level).cr3;
+    guest.state().translate(level, root, address)
 }
 
 fn started() -> (Guest, Cpu) {

@@ -12,6 +12,14 @@ use crate::host::Host;
 
 const GARBAGE: u8 = 0xa5;
 
+// The parts of a page table entry.
+pub const ADDRESS: u64 = 0x7_ffff_ffff_f000;
+pub const WRITABLE: u64 = 1 << 1;
+pub const USER: u64 = 1 << 2;
+const HUGE: u64 = 1 << 7;
+pub const PRIVATE: u64 = 1 << 51;
+pub const NO_EXECUTE: u64 = 1 << 63;
+
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
 pub struct Entry {
     pub private: bool,
@@ -73,6 +81,27 @@ impl State {
             data[part.clone()].copy_from_slice(bytes.split_off(..part.len()).unwrap());
             self.contents.insert(page, data);
         }
+    }
+
+    /// Walks the page tables as `level` would, and returns the page and its permission bits.
+    pub fn translate(&self, level: Vmpl, cr3: u64, address: u64) -> Option<(Gpa, u64)> {
+        let (mut entry, mut shift) = (cr3, 48);
+        while shift > 12 && entry & HUGE == 0 {
+            shift -= 9;
+            let table = Gpa(entry & ADDRESS);
+            assert_eq!(
+                self.entry(table).rights[level as usize - 1],
+                Rights::READ_WRITE
+            );
+            entry = self.get(table + 8 * ((address >> shift) % 512));
+            if entry & 1 == 0 {
+                return None;
+            }
+        }
+        Some((
+            Gpa((entry | (address % (1 << shift))) & ADDRESS),
+            entry & (WRITABLE | USER | PRIVATE | NO_EXECUTE),
+        ))
     }
 
     /// What RMPUPDATE does: a frame with other contents, not validated.
@@ -209,6 +238,7 @@ impl Platform for Machine {
                 [Rights::NONE; 3],
                 "granted before zeroed"
             );
+            assert!(!state.stale.contains(&page), "zeroed before flushed");
             state.contents.insert(page, Vec::new());
         }
     }
@@ -318,8 +348,10 @@ impl Platform for Machine {
     }
 
     fn run_vmpl(&self, level: Vmpl) -> Result<(), HostError> {
-        assert_eq!(level, Vmpl::One);
-        self.state().host.runs += 1;
+        let host = &mut self.state().host;
+        assert!(level == Vmpl::One || (level == Vmpl::Two && host.has_enclave_kernel));
+        host.runs += 1;
+        host.last_run = Some(level);
         Ok(())
     }
 

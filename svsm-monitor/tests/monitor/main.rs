@@ -3,6 +3,8 @@
 mod attestation;
 mod boot;
 mod core_protocol;
+mod enclave;
+mod enclave_kernel;
 mod guest;
 mod host;
 mod lower_levels;
