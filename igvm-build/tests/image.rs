@@ -7,9 +7,10 @@ use igvm::measurement::generate_snp_measurement;
 use igvm::{IgvmDirectiveHeader as Directive, IgvmFile};
 use igvm_build::{BuildError, Fingerprint, ImageError, Inputs, VmsaPlace, build, inspect, measure};
 use sha2::{Digest, Sha384};
+use svsm_monitor::launch::Parameters;
 use svsm_monitor::layout;
 use vmpl_abi::proxy::{IMAGE_BASE, IMAGE_LIMIT};
-use zerocopy::IntoBytes;
+use zerocopy::{FromBytes, IntoBytes};
 
 const MONITOR_BASE: u64 = layout::PROGRAM.start().0;
 const TEXT: u64 = 5;
@@ -43,6 +44,7 @@ fn elf(entry: u64, segments: &[(u64, u64, u64)]) -> Vec<u8> {
 struct Files {
     monitor: Vec<u8>,
     proxy: Vec<u8>,
+    enclave_kernel: Vec<u8>,
     kernel: Vec<u8>,
     initrd: Vec<u8>,
     command_line: String,
@@ -72,6 +74,7 @@ impl Files {
                     (READ_ONLY, IMAGE_BASE + 0x2000, 8),
                 ],
             ),
+            enclave_kernel: Vec::new(),
             kernel,
             initrd: b"initrd".to_vec(),
             command_line: "quiet".into(),
@@ -80,10 +83,19 @@ impl Files {
         }
     }
 
+    fn for_enclaves() -> Self {
+        let segments = [
+            (TEXT, IMAGE_BASE, 0x2001),
+            (READ_ONLY, IMAGE_BASE + 0x3000, 0x1001),
+        ];
+        Self::changed(|files| files.enclave_kernel = elf(IMAGE_BASE, &segments))
+    }
+
     fn build(&self) -> Result<Vec<u8>, BuildError> {
         let Self {
             monitor,
             proxy,
+            enclave_kernel,
             kernel,
             initrd,
             command_line,
@@ -91,7 +103,7 @@ impl Files {
             vmsa,
         } = self;
         build(&Inputs {
-            enclave_kernel: &[],
+            enclave_kernel,
             monitor,
             proxy,
             kernel,
@@ -128,6 +140,73 @@ fn inspect_returns_what_the_image_was_built_for() {
     assert_eq!(contents.initrd, Fingerprint::of(&files.initrd));
     assert_eq!(contents.command_line, "quiet");
     assert_eq!(contents.policy, Some(files.policy));
+    assert!(!contents.has_enclave_kernel);
+}
+
+#[test]
+fn an_enclave_image_differs_only_in_having_the_kernel() {
+    let mut expected = inspect(&Files::new().build().unwrap()).unwrap();
+    expected.has_enclave_kernel = true;
+    assert_eq!(
+        inspect(&Files::for_enclaves().build().unwrap()),
+        Ok(expected)
+    );
+}
+
+#[test]
+fn the_enclave_kernel_is_measured_where_the_monitor_looks_for_it() {
+    // It follows the policy, which may be absent or end anywhere in a page.
+    for policy_size in [0, 0x1000, 5000] {
+        let mut files = Files::for_enclaves();
+        files.policy.truncate(policy_size);
+        let image = files.build().unwrap();
+        let measured = measure(&image).unwrap();
+        let file = IgvmFile::new_from_binary(&image, None).unwrap();
+        let theirs = generate_snp_measurement(file.initializations(), file.directives(), 1);
+        assert_eq!(measured.digest.0, theirs.unwrap());
+
+        let parameters = file
+            .directives()
+            .iter()
+            .find_map(|directive| match directive {
+                Directive::PageData { gpa, data, .. } if *gpa == layout::PARAMETERS.0 => Some(data),
+                _ => None,
+            });
+        let (parameters, _) = Parameters::read_from_prefix(parameters.unwrap()).unwrap();
+        let (text, rodata) = (parameters.enclave_text(), parameters.enclave_rodata());
+        assert_eq!([text.len(), rodata.len()], [0x3000, 0x2000]);
+
+        let mut bytes = vec![0; 0x5000];
+        for segment in [0, 0x3000] {
+            bytes[segment..][..8].copy_from_slice(b"contents");
+        }
+        let [.., kernel, vmsa] = &measured.regions[..] else {
+            panic!("too few regions");
+        };
+        assert_eq!([kernel.name, vmsa.name], ["enclave kernel", "VMSA"]);
+        assert_eq!(
+            (kernel.range.start(), kernel.range.end()),
+            (text.start(), rodata.end())
+        );
+        assert_eq!(kernel.sha384, Some(Sha384::digest(bytes).into()));
+    }
+}
+
+#[test]
+fn the_digest_tells_whether_there_is_an_enclave_kernel_and_which() {
+    let mut other = Files::for_enclaves();
+    *other.enclave_kernel.last_mut().unwrap() ^= 1;
+    let [stock, enclave, again, other] = [
+        Files::new(),
+        Files::for_enclaves(),
+        Files::for_enclaves(),
+        other,
+    ]
+    .map(|files| measure(&files.build().unwrap()).unwrap());
+    assert_eq!(enclave, again);
+    assert_ne!(enclave.digest, stock.digest);
+    assert_ne!(enclave.digest, other.digest);
+    assert!(stock.regions.iter().all(|it| it.name != "enclave kernel"));
 }
 
 #[test]
@@ -306,7 +385,7 @@ fn a_program_of_another_shape_is_refused() {
     position_independent[16] = 3;
     let mut cut_short = elf(IMAGE_BASE, &[text, rodata]);
     cut_short.pop();
-    for (proxy, expected) in [
+    for (program, expected) in [
         (b"#!/bin/sh".to_vec(), "is not a valid ELF file"),
         (cut_short, "is not a valid ELF file"),
         (position_independent, "is not an x86-64 executable"),
@@ -336,9 +415,14 @@ fn a_program_of_another_shape_is_refused() {
         ),
         (elf(IMAGE_BASE + 1, &[text, rodata]), "has its entry point"),
     ] {
-        let message = refusal(|files| files.proxy = proxy);
+        let message = refusal(|files| files.proxy = program.clone());
         assert!(
             message.starts_with(&format!("the proxy {expected}")),
+            "{message}"
+        );
+        let message = refusal(|files| files.enclave_kernel = program);
+        assert!(
+            message.starts_with(&format!("the enclave kernel {expected}")),
             "{message}"
         );
     }
