@@ -28,9 +28,9 @@ static void sift(int *heap, int at, int size)
 	heap[at] = value;
 }
 
-static long sort_numbers(void)
+long sort_numbers(void)
 {
-	static int numbers[4000];
+	int numbers[4000];
 	const int size = COUNT(numbers);
 
 	/* 1237 shares no factor with the size, so this is a permutation. */

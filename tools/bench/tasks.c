@@ -97,48 +97,71 @@ static pthread_barrier_t barrier;
 static atomic_long made;
 static long parent;
 static int busy_cpus;
+/* What every thread does between two looks at the clock. */
+static long (*shared_step)(void);
 
-static void make_calls(void)
+static void take_part(void)
 {
 	long count = 0;
 
 	pthread_barrier_wait(&barrier);
-	for (; !time_is_up(); count += 32)
-		for (int i = 0; i < 32; i++)
-			check(syscall(SYS_getppid) == parent);
+	while (!time_is_up())
+		count += shared_step();
 	made += count;
 	pthread_barrier_wait(&barrier);
 }
 
-static void *keep_calling(void *)
+static void *keep_taking_part(void *)
 {
 	for (;;)
-		make_calls();
+		take_part();
 	return NULL;
+}
+
+/* COUNT: how many threads there are to be, this one included. Returns it. */
+static int start_threads(char **args, long (*step)(void))
+{
+	int threads = args[0] ? atoi(args[0]) : 0;
+	pthread_t thread;
+
+	shared_step = step;
+	check(threads > 0 && !pthread_barrier_init(&barrier, NULL, threads));
+	for (int i = 1; i < threads; i++)
+		check(!pthread_create(&thread, NULL, keep_taking_part, NULL));
+	return threads;
+}
+
+static long make_calls(void)
+{
+	for (int i = 0; i < 32; i++)
+		check(syscall(SYS_getppid) == parent);
+	return 32;
 }
 
 static void start_callers(char **args)
 {
-	int threads = args[0] ? atoi(args[0]) : 0;
-	pthread_t thread;
+	int threads = start_threads(args, make_calls);
 	cpu_set_t cpus;
 
-	check(threads > 0 && !pthread_barrier_init(&barrier, NULL, threads));
 	check(!sched_getaffinity(0, sizeof(cpus), &cpus));
 	busy_cpus = CPU_COUNT(&cpus) < threads ? CPU_COUNT(&cpus) : threads;
 	parent = getppid();
-	for (int i = 1; i < threads; i++)
-		check(!pthread_create(&thread, NULL, keep_calling, NULL));
 }
 
-/* A call costs the time of every CPU that the threads keep busy. */
-static void call_together(void)
+/* Each is owed a CPU, so a kernel that offers fewer shows as slower. */
+static void start_sorters(char **args)
+{
+	busy_cpus = start_threads(args, sort_numbers);
+}
+
+/* An operation costs the time of every CPU that the threads keep busy. */
+static void work_together(void)
 {
 	long elapsed;
 
 	made = 0;
 	begin();
-	make_calls();
+	take_part();
 	elapsed = end();
 	report(made, elapsed * busy_cpus);
 }
@@ -147,6 +170,7 @@ const struct workload tasks[] = {
 	{ "run", keep_command, .step = run_command },
 	{ "futex", start_partner, .step = pass_turn },
 	{ "pipe", start_echo, .step = pass_byte },
-	{ "threads", start_callers, .sample = call_together },
+	{ "threads", start_callers, .sample = work_together },
+	{ "sorters", start_sorters, .sample = work_together },
 	{}
 };

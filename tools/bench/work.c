@@ -70,11 +70,10 @@ void report(double operations, long nanoseconds)
 	check(dprintf(1, "@sample %f %ld\n", operations, nanoseconds) > 0);
 }
 
-void repeat(long (*step)(void))
+long step_until_time_is_up(long (*step)(void))
 {
 	long operations = 0, batch = 1, elapsed;
 
-	begin();
 	do {
 		for (long i = 0; i < batch; i++)
 			operations += step();
@@ -83,6 +82,15 @@ void repeat(long (*step)(void))
 		if (elapsed < duration / 16)
 			batch *= 2;
 	} while (elapsed < duration);
+	return operations;
+}
+
+void repeat(long (*step)(void))
+{
+	long operations;
+
+	begin();
+	operations = step_until_time_is_up(step);
 	report(operations, end());
 }
 
@@ -131,7 +139,7 @@ int main(int argc, char **argv)
 #ifdef WOLFSSL
 	const struct workload *const lists[] = { wolfssl };
 #else
-	const struct workload *const lists[] = { calls, memory, tasks, kernels, programs, clients };
+	const struct workload *const lists[] = { calls, files, memory, tasks, kernels, programs, clients };
 #endif
 
 	for (size_t i = 0; i < COUNT(lists); i++) {

@@ -19,7 +19,8 @@ struct workload {
 };
 
 /* Each list ends with an entry that has no name. The last is the only one of wolfssl.c's program. */
-extern const struct workload calls[], memory[], tasks[], kernels[], programs[], clients[], wolfssl[];
+extern const struct workload calls[], files[], memory[], tasks[], kernels[], programs[], clients[],
+	wolfssl[];
 
 #define check(condition) ((condition) ? (void)0 : fail(__FILE__, __LINE__, #condition))
 _Noreturn void fail(const char *file, int line, const char *what);
@@ -33,8 +34,13 @@ long end(void);
 /* Whether the sample has lasted as long as the host asked. */
 bool time_is_up(void);
 void report(double operations, long nanoseconds);
-/* A sample that calls step() until the time is up. */
+/* Returns the operations that the steps made. */
+long step_until_time_is_up(long (*step)(void));
+/* A sample of nothing but that. */
 void repeat(long (*step)(void));
+
+/* A step of kernels.c that several threads may take at once. */
+long sort_numbers(void);
 
 /* Forks and runs @argv, with @in and @out as its stdin and stdout unless they are -1. */
 pid_t spawn(char *const argv[], int in, int out);

@@ -5,7 +5,7 @@ use std::fmt;
 use clap::ValueEnum;
 use serde::{Deserialize, Serialize};
 
-use Config::{Both, Hotcalls, Pool, Runsc, Seccomp, Strace, Unconfined, Vmpl};
+use Config::{Both, Enclave, Hotcalls, Pool, Runsc, Seccomp, Strace, Unconfined, Vmpl};
 
 #[derive(Clone, Copy, Debug, Deserialize, Eq, Ord, PartialEq, PartialOrd, Serialize, ValueEnum)]
 #[serde(rename_all = "lowercase")]
@@ -25,10 +25,36 @@ pub enum Config {
     Strace,
     /// gVisor, on its systrap platform and the guest's network
     Runsc,
+    /// `vmpl run --enclave`, for the workloads of `enclave::`
+    Enclave,
+}
+
+/// Enclaves need another image, so a run has two parts, each with a guest of its own.
+#[derive(Clone, Copy, PartialEq, Eq)]
+pub enum Guest {
+    Stock,
+    Enclaves,
+}
+
+impl Guest {
+    pub fn configs(self) -> &'static [Config] {
+        match self {
+            Self::Stock => &[
+                Unconfined, Seccomp, Vmpl, Hotcalls, Pool, Both, Strace, Runsc,
+            ],
+            Self::Enclaves => &[Unconfined, Vmpl, Enclave],
+        }
+    }
+
+    pub fn workloads(self) -> impl Iterator<Item = &'static Workload> {
+        WORKLOADS
+            .iter()
+            .filter(move |workload| (workload.group() == ENCLAVE) == (self == Self::Enclaves))
+    }
 }
 
 impl Config {
-    pub const OURS: [Self; 4] = [Vmpl, Hotcalls, Pool, Both];
+    pub const OURS: [Self; 5] = [Vmpl, Hotcalls, Pool, Both, Enclave];
 
     /// What stands before a command to run it so.
     pub fn launcher(self) -> String {
@@ -36,6 +62,7 @@ impl Config {
             Unconfined => String::new(),
             Seccomp => "filter".into(),
             Vmpl => "vmpl run --".into(),
+            Enclave => "vmpl run --enclave --".into(),
             Hotcalls | Pool | Both => format!("vmpl run -p $BENCH/{self}.toml --"),
             Strace => "strace -f -qq -o /dev/null".into(),
             // Only the rootless mode leaves it in the guest's network namespace.
@@ -98,9 +125,9 @@ pub struct Workload {
     pub milliseconds: u64,
     /// A sample takes seconds, so only the unconfined run gets one to warm up with.
     pub slow: bool,
-    /// The module's `slice_us`. Nothing sets it back, so workloads that have one come last.
+    /// The module's `slice_us`. Nothing sets it back, so workloads that have one come last in their guest.
     pub slice: Option<u32>,
-    /// Empty for all.
+    /// Empty for all of its guest's.
     only: &'static [Config],
 }
 
@@ -209,6 +236,9 @@ pub fn policy_with_rules(count: usize) -> String {
 /// The groups of workloads that only compute.
 pub const COMPUTE: [&str; 3] = ["nbench", "openssl", "wolfssl"];
 
+/// The group of workloads that run in [`Guest::Enclaves`].
+pub const ENCLAVE: &str = "enclave";
+
 pub const NOTHING: &str = "nothing";
 pub const SPIN: &str = "spin";
 
@@ -275,6 +305,19 @@ pub const WORKLOADS: &[Workload] = &[
     sliced(work("slice::1250-mprotect", "", "work mprotect"), 1250),
     sliced(compute("slice::2000-compute", "work numeric-sort"), 2000),
     sliced(work("slice::2000-mprotect", "", "work mprotect"), 2000),
+    work("enclave::getppid", "a call", "work getppid"),
+    work("enclave::futex", "a turn there and back", "work futex"),
+    work("enclave::pipe", "a byte there and back", "work pipe"),
+    work("enclave::mmap", "mapping, touching and unmapping 64 KiB", "work mmap"),
+    work("enclave::tmp", "making, writing, reading and removing a file in /tmp", "work small-files $PRIVATE"),
+    work("enclave::read", "the next 2 KiB of an outside file", "work read-in-order").paced(5, 300),
+    work("enclave::write", "the same, written", "work write-in-order").paced(5, 300),
+    work("enclave::sqlite3", "a transaction of 25 rows", "work sqlite3").paced(5, 300),
+    work("enclave::redis", "an INCR", "work redis").at(Place::ClientOf("redis")).paced(5, 300),
+    work("enclave::nginx", "a GET of 4 KiB", "work nginx").at(Place::ClientOf("nginx")).paced(5, 300),
+    work("enclave::1-thread", "a pass of numeric-sort", "work sorters 1").paced(11, 100),
+    work("enclave::2-threads", "the same, in each of two threads", "work sorters 2").paced(11, 100),
+    work("enclave::start", "a new sandbox or enclave for `true`", "work run").at(Place::Launching).paced(5, 200),
 ];
 
 pub fn group(name: &str) -> impl Iterator<Item = &'static Workload> {

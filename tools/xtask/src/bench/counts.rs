@@ -26,6 +26,9 @@ pub struct Counters {
     pub tick_ns: [u64; 4],
     pub timer_writes: [u64; 4],
     pub rmpadjust: u64,
+    /// Older results lack it.
+    #[serde(default)]
+    pub granted_pages: [u64; 4],
 }
 
 fn lower(counts: [u64; 4]) -> f64 {
@@ -61,6 +64,10 @@ impl Counters {
             tick_ns: growth(|counters| counters.tick_ns),
             timer_writes: growth(|counters| counters.timer_writes),
             rmpadjust: self.rmpadjust - before.rmpadjust,
+            // This one can also fall.
+            granted_pages: array::from_fn(|i| {
+                self.granted_pages[i].saturating_sub(before.granted_pages[i])
+            }),
         }
     }
 
@@ -98,11 +105,11 @@ impl Counters {
     }
 }
 
-/// What each tick of the proxy's timer costs a program that does nothing but compute.
+/// What each tick of a lower level's timer costs a program that does nothing but compute.
 #[derive(Debug, Default, PartialEq)]
 pub struct Timer {
     pub period_ns: f64,
-    /// The interrupt, and what the proxy does about it.
+    /// The interrupt, and what the level's kernel does about it.
     pub exits_in_level: f64,
     /// To Linux and back.
     pub switch_exits: f64,

@@ -9,11 +9,12 @@ use std::time::{Duration, Instant};
 use anyhow::{Context, Result, ensure};
 use tempfile::TempDir;
 
-use super::catalog::{Config, Place, Workload};
+use super::catalog::{Config, Guest, Place, Workload};
 use super::counts::Counters;
 use super::inputs::Inputs;
-use super::results::{Measured, Sample, Series};
+use super::results::{IdleEnclave, Measured, Sample, Series};
 use super::shell::{Channel, Shell};
+use super::startup;
 use crate::command;
 use crate::project::Project;
 
@@ -23,6 +24,8 @@ const WARM_UP_IN_MILLISECONDS: u64 = 20;
 const SLICE: &str = "/sys/module/vmpl/parameters/slice_us";
 /// A tmpfs, in gVisor too.
 const SCRATCH: &str = "/dev/shm";
+/// A tmpfs of the guest's that an enclave shares with it, which /dev/shm is not.
+const OUTSIDE_SCRATCH: &str = "/var/tmp";
 /// An idle gVisor keeps waking, which would disturb the others' samples. It is frozen meanwhile.
 const RUNSC_CGROUP: &str = "/sys/fs/cgroup/runsc";
 
@@ -35,7 +38,7 @@ pub struct Bench {
 }
 
 impl Bench {
-    pub fn start(project: &Project, inputs: &Inputs, cpus: u32) -> Result<Self> {
+    pub fn start(project: &Project, inputs: &Inputs, guest: Guest, cpus: u32) -> Result<Self> {
         let counters = project.work.lock("bench-counters")?.path("counters.json");
         let mut boot = project.vmpl();
         boot.args([
@@ -53,6 +56,13 @@ impl Bench {
         for dir in [&inputs.root].into_iter().chain(&inputs.runsc) {
             boot.arg(format!("--share={}:static", dir.display()));
         }
+        let scratch = match guest {
+            Guest::Stock => SCRATCH,
+            Guest::Enclaves => {
+                boot.arg("--enclave");
+                OUTSIDE_SCRATCH
+            }
+        };
         let runsc = inputs.runsc.as_deref().unwrap_or(Path::new("/usr/bin"));
         // A page's first use costs the host a fault of its own. dd keeps that out of the samples.
         let set_up = format!(
@@ -60,7 +70,7 @@ impl Bench {
              cp -R bench /run
              mkdir {RUNSC_CGROUP}
              mount --bind '{}/usr' /usr
-             export BENCH=/run/bench SCRATCH={SCRATCH} PATH=/run/bench:$PATH:'{}'
+             export BENCH=/run/bench SCRATCH={scratch} PRIVATE=/tmp PATH=/run/bench:$PATH:'{}'
              cd $BENCH",
             inputs.root.display(),
             runsc.display()
@@ -71,6 +81,7 @@ impl Bench {
         let mut bash = command::new("bash");
         bash.current_dir(inputs.work.dir())
             .env("SCRATCH", scratch.path())
+            .env("PRIVATE", scratch.path())
             .env_remove("LD_LIBRARY_PATH");
         let set_up = "export BENCH=$PWD/bench PATH=$PWD/bench:$PWD/host:/usr/bin:/bin";
         Ok(Self {
@@ -96,6 +107,16 @@ impl Bench {
             native = series.remove(&Config::Unconfined);
         }
         Ok(Measured { native, guest })
+    }
+
+    pub fn idle_enclave(&mut self) -> Result<IdleEnclave> {
+        let counters = self
+            .guest
+            .counters
+            .as_deref()
+            .expect("a guest has counters");
+        startup::idle_enclave(&mut self.guest.shell, counters)
+            .context("cannot measure an idle enclave")
     }
 }
 

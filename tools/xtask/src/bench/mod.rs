@@ -20,11 +20,10 @@ use std::path::{Path, PathBuf};
 use std::time::Instant;
 
 use anyhow::{Result, ensure};
-use clap::ValueEnum;
 
 use crate::project::Project;
 use crate::{dist, files};
-use catalog::{Config, Workload};
+use catalog::{Config, ENCLAVE, Guest};
 use inputs::Inputs;
 use measure::Bench;
 use results::Results;
@@ -33,6 +32,7 @@ use results::Results;
 const BOOT: &str = "boot";
 const POLICY: &str = "policy-check";
 const FOOTPRINT: &str = "footprint";
+const IDLE_ENCLAVE: &str = "enclave::idle";
 /// The guest follows the caller's `PATH`, and a virtual environment there would change the figures.
 const SYSTEM_PATH: &str = "/usr/sbin:/usr/bin:/sbin:/bin";
 
@@ -61,8 +61,8 @@ pub struct Options {
     /// Run nothing, and report on the results.json of an earlier run
     #[arg(long, value_name = "FILE", conflicts_with_all = ["filters", "config", "samples", "cpus", "runs", "cold"])]
     from: Option<PathBuf>,
-    /// Rewrite the figures of docs/performance.md, and its chart
-    #[arg(long, conflicts_with_all = ["filters", "config"])]
+    /// Rewrite the figures of docs/performance.md, and its chart. With the filter `enclave::`, only those of enclaves
+    #[arg(long, conflicts_with = "config")]
     update_docs: bool,
 }
 
@@ -70,11 +70,25 @@ impl Options {
     fn selects(&self, name: &str) -> bool {
         self.filters.is_empty() || self.filters.iter().any(|filter| name.contains(filter))
     }
+
+    /// Empty if those asked for give no reason to boot `guest`.
+    fn configs(&self, guest: Guest) -> Vec<Config> {
+        let mut configs = guest.configs().to_vec();
+        if !self.config.is_empty() {
+            let is_wanted =
+                |config: &Config| (*config == Config::Enclave) == (guest == Guest::Enclaves);
+            let boots = self.config.iter().any(is_wanted);
+            configs.retain(|config| {
+                boots && (self.config.contains(config) || *config == Config::Unconfined)
+            });
+        }
+        configs
+    }
 }
 
 pub fn run(project: &Project, options: &Options) -> Result<()> {
     let names = catalog::WORKLOADS.iter().map(|workload| workload.name);
-    let names = Vec::from_iter(names.chain([BOOT, POLICY, FOOTPRINT]));
+    let names = Vec::from_iter(names.chain([IDLE_ENCLAVE, BOOT, POLICY, FOOTPRINT]));
     if options.list {
         println!("{}", names.join("\n"));
         return Ok(());
@@ -85,6 +99,14 @@ pub fn run(project: &Project, options: &Options) -> Result<()> {
             "no workload's name contains `{filter}`: `cargo xtask bench --list` names them"
         );
     }
+    ensure!(
+        !options.update_docs
+            || options
+                .filters
+                .iter()
+                .all(|filter| filter.trim_end_matches(':') == ENCLAVE),
+        "--update-docs takes a whole run, or the filter `{ENCLAVE}::`"
+    );
 
     let out = project.target.join("bench");
     let results = match &options.from {
@@ -92,7 +114,8 @@ pub fn run(project: &Project, options: &Options) -> Result<()> {
         None => take(project, options, &out.join("results.json"))?,
     };
     let (sections, chart) = (report::sections(&results), chart::draw(&results));
-    let markdown = report::markdown(&sections);
+    let enclave_sections = report::enclave_sections(&results);
+    let markdown = report::markdown(sections.iter().chain(&enclave_sections));
     print!("{markdown}");
     files::write(&out.join("results.md"), markdown)?;
     files::write(&out.join("performance.svg"), &chart)?;
@@ -101,13 +124,20 @@ pub fn run(project: &Project, options: &Options) -> Result<()> {
     let failed = results.our_failures();
     ensure!(failed.is_empty(), "failed: {}", failed.join(", "));
     if options.update_docs {
+        let enclaves = results.enclaves.as_deref();
+        let only_enclaves = enclaves.is_some() && results.workloads.is_empty();
         ensure!(
-            results.is_whole(),
-            "the docs take only the results of a whole run"
+            (only_enclaves || results.is_whole(Guest::Stock))
+                && enclaves.is_none_or(|part| part.is_whole(Guest::Enclaves)),
+            "the docs take only the results of a whole run, or of all of `{ENCLAVE}::`"
         );
         let page = project.root.join("docs/performance.md");
-        files::write(&page, report::splice(&files::read_text(&page)?, &sections)?)?;
-        files::write(&page.with_extension("svg"), chart)?;
+        let mut text = report::splice(&files::read_text(&page)?, &enclave_sections)?;
+        if !only_enclaves {
+            text = report::splice(&text, &sections)?;
+            files::write(&page.with_extension("svg"), chart)?;
+        }
+        files::write(&page, text)?;
     }
     Ok(())
 }
@@ -116,30 +146,8 @@ pub fn run(project: &Project, options: &Options) -> Result<()> {
 fn take(project: &Project, options: &Options, file: &Path) -> Result<Results> {
     dist::build(project, &[])?;
     let mut results = Results::new(options.cpus.get())?;
-    let mut configs = Config::value_variants().to_vec();
-    configs.retain(|config| {
-        options.config.is_empty()
-            || options.config.contains(config)
-            || *config == Config::Unconfined
-    });
-    let mut workloads: Vec<&Workload> = catalog::WORKLOADS.iter().collect();
-    workloads.retain(|workload| options.selects(workload.name));
-
-    if !workloads.is_empty() {
-        let inputs = Inputs::get(project, &workloads, &configs)?;
-        let mut bench = Bench::start(project, &inputs, options.cpus.get())?;
-        for workload in catalog::REFERENCES.iter().chain(workloads) {
-            let start = Instant::now();
-            let measured = bench.measure(workload, &configs, options.samples)?;
-            results.workloads.insert(workload.name.into(), measured);
-            results.write(file)?;
-            eprintln!(
-                "xtask: {}, in {:.1} s",
-                workload.name,
-                start.elapsed().as_secs_f64()
-            );
-            eprint!("{}", report::progress(&results, workload));
-        }
+    for guest in [Guest::Stock, Guest::Enclaves] {
+        take_in(guest, project, options, &mut results, file)?;
     }
     if options.selects(BOOT) {
         eprintln!("xtask: {BOOT}");
@@ -158,4 +166,45 @@ fn take(project: &Project, options: &Options, file: &Path) -> Result<Results> {
         results.write(file)?;
     }
     Ok(results)
+}
+
+/// Boots `guest`, if anything is to be measured there.
+fn take_in(
+    guest: Guest,
+    project: &Project,
+    options: &Options,
+    results: &mut Results,
+    file: &Path,
+) -> Result<()> {
+    let configs = options.configs(guest);
+    let workloads = Vec::from_iter(
+        guest
+            .workloads()
+            .filter(|workload| options.selects(workload.name)),
+    );
+    let idle_enclave = guest == Guest::Enclaves && options.selects(IDLE_ENCLAVE);
+    if configs.is_empty() || (workloads.is_empty() && !idle_enclave) {
+        return Ok(());
+    }
+    let inputs = Inputs::get(project, &workloads, &configs)?;
+    let mut bench = Bench::start(project, &inputs, guest, options.cpus.get())?;
+    for workload in catalog::REFERENCES.iter().chain(workloads) {
+        let start = Instant::now();
+        let measured = bench.measure(workload, &configs, options.samples)?;
+        let part = results.part(guest)?;
+        part.workloads.insert(workload.name.into(), measured);
+        eprintln!(
+            "xtask: {}, in {:.1} s",
+            workload.name,
+            start.elapsed().as_secs_f64()
+        );
+        eprint!("{}", report::progress(part, workload));
+        results.write(file)?;
+    }
+    if idle_enclave {
+        eprintln!("xtask: {IDLE_ENCLAVE}");
+        results.part(guest)?.idle_enclave = Some(bench.idle_enclave()?);
+        results.write(file)?;
+    }
+    Ok(())
 }

@@ -7,7 +7,7 @@ use super::catalog::{self, Config, SPIN, WORKLOADS, Workload};
 use super::counts::Counters;
 use super::results::Results;
 use super::stats::{Summary, figure};
-use super::targets;
+use super::targets::{self, Target};
 
 /// A part of the report, and the region of the docs that has its name.
 pub struct Section {
@@ -16,9 +16,9 @@ pub struct Section {
     text: String,
 }
 
-/// Those that the run has figures for.
+/// All but those about enclaves.
 pub fn sections(results: &Results) -> Vec<Section> {
-    let sections = [
+    with_figures([
         ("machine", "Machine", machine(results)),
         ("times", "Emulated time against unconfined", times(results)),
         (
@@ -32,21 +32,56 @@ pub fn sections(results: &Results) -> Vec<Section> {
             projection(results),
         ),
         ("slices", "Slice length", slices(results)),
-        ("targets", "Targets", verdicts(results)),
+        ("targets", "Targets", verdicts(&targets::sandboxes(results))),
         ("boot", "Start-up", boot(results)),
         ("cold", "First run", cold(results)),
         ("footprint", "Memory", footprints(results)),
-    ];
-    let sections = sections.map(|(name, title, text)| Section { name, title, text });
+    ])
+}
+
+pub fn enclave_sections(results: &Results) -> Vec<Section> {
+    let Some(results) = results.enclaves.as_deref() else {
+        return Vec::new();
+    };
+    with_figures([
+        ("enclave-machine", "Enclaves: machine", machine(results)),
+        (
+            "enclave-times",
+            "Enclaves: emulated time against unconfined",
+            times(results),
+        ),
+        (
+            "enclave-counts",
+            "Enclaves: round trips / monitor entries / RMPADJUSTs for an operation",
+            counts(results),
+        ),
+        (
+            "enclave-projection",
+            "Enclaves: projection to hardware, against unconfined",
+            projection(results),
+        ),
+        (
+            "enclave-targets",
+            "Enclaves: targets",
+            verdicts(&targets::enclaves(results)),
+        ),
+    ])
+}
+
+/// Keeps those that the run has figures for.
+fn with_figures(
+    sections: impl IntoIterator<Item = (&'static str, &'static str, String)>,
+) -> Vec<Section> {
     sections
         .into_iter()
+        .map(|(name, title, text)| Section { name, title, text })
         .filter(|section| !section.text.is_empty())
         .collect()
 }
 
-pub fn markdown(sections: &[Section]) -> String {
+pub fn markdown<'a>(sections: impl IntoIterator<Item = &'a Section>) -> String {
     let part = |Section { title, text, .. }: &Section| format!("## {title}\n\n{text}");
-    Vec::from_iter(sections.iter().map(part)).join("\n")
+    Vec::from_iter(sections.into_iter().map(part)).join("\n")
 }
 
 /// Puts each section between `<!-- bench:NAME -->` and the next `<!-- /bench -->`.
@@ -206,18 +241,17 @@ fn projection(results: &Results) -> String {
         };
         Some(ratio + if unpriced { " †" } else { "" })
     });
-    match results
-        .timer(SPIN, Config::Vmpl)
-        .filter(|_| !table.is_empty())
-    {
-        Some(timer) => format!(
-            "The proxy's timer causes {:.1} exits every {:.2} ms, which would take {:.2}% of a processor.\n\n{table}",
+    let timer = |(config, kernel): (Config, &str)| {
+        let timer = results.timer(SPIN, config).filter(|_| !table.is_empty())?;
+        Some(format!(
+            "The {kernel}'s timer causes {:.1} exits every {:.2} ms, which would take {:.2}% of a processor.\n\n",
             timer.exits(),
             timer.period_ns / 1e6,
             100.0 * timer.share(results.host.gigahertz)
-        ),
-        None => table,
-    }
+        ))
+    };
+    let kernels = [(Config::Vmpl, "proxy"), (Config::Enclave, "enclave kernel")];
+    String::from_iter(kernels.into_iter().filter_map(timer)) + &table
 }
 
 fn slices(results: &Results) -> String {
@@ -253,10 +287,8 @@ fn slices(results: &Results) -> String {
     )
 }
 
-fn verdicts(results: &Results) -> String {
-    let rows = targets::all(results)
-        .into_iter()
-        .filter(|target| !target.figures().is_empty());
+fn verdicts(targets: &[Target]) -> String {
+    let rows = targets.iter().filter(|target| !target.figures().is_empty());
     table(
         &["Target", "Figures", "Verdict"].map(String::from),
         rows.map(|target| {
@@ -338,7 +370,8 @@ mod tests {
 
     #[test]
     fn the_docs_have_a_region_for_every_section() {
-        let names = "machine times counts projection slices targets boot cold footprint";
+        let names = "machine times counts projection slices targets boot cold footprint \
+                     enclave-machine enclave-times enclave-counts enclave-projection enclave-targets";
         let page = include_str!("../../../../docs/performance.md");
         splice(page, &Vec::from_iter(names.split(' ').map(section))).unwrap();
     }

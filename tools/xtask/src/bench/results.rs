@@ -5,10 +5,9 @@ use std::path::Path;
 use std::thread;
 
 use anyhow::{Context, Result, ensure};
-use clap::ValueEnum;
 use serde::{Deserialize, Serialize};
 
-use super::catalog::{Config, WORKLOADS};
+use super::catalog::{Config, Guest, Workload};
 use super::counts::Counters;
 use super::stats::{Summary, median};
 use crate::files;
@@ -27,6 +26,10 @@ pub struct Results {
     pub policy_checks: Vec<f64>,
     pub footprints: Vec<Footprint>,
     pub cold: Option<Cold>,
+    /// What was measured in the guest for enclaves, which has references of its own.
+    pub enclaves: Option<Box<Results>>,
+    /// Only within [`Self::enclaves`].
+    pub idle_enclave: Option<IdleEnclave>,
 }
 
 #[derive(Default, Deserialize, Serialize)]
@@ -64,6 +67,14 @@ pub struct Footprint {
     pub mapped_mib: i64,
     pub default_kib: i64,
     pub strict_kib: i64,
+}
+
+#[derive(Deserialize, Serialize)]
+pub struct IdleEnclave {
+    /// To its cgroup: its pages, and its processes in Linux.
+    pub charged_kib: u64,
+    /// To VMPL2, by the emulator's count.
+    pub granted_kib: u64,
 }
 
 /// In seconds.
@@ -124,6 +135,17 @@ impl Results {
 
     pub fn write(&self, file: &Path) -> Result<()> {
         files::write(file, serde_json::to_vec(self)?)
+    }
+
+    /// Where the figures from `guest` go.
+    pub fn part(&mut self, guest: Guest) -> Result<&mut Self> {
+        Ok(match guest {
+            Guest::Stock => self,
+            Guest::Enclaves => {
+                let empty = Box::new(Self::new(self.vcpus)?);
+                self.enclaves.get_or_insert(empty)
+            }
+        })
     }
 
     pub fn series(&self, workload: &str, config: Config) -> Option<&Series> {
@@ -192,15 +214,18 @@ impl Results {
             .filter(|(_, config, _)| !matches!(config, Some(Config::Strace | Config::Runsc)));
         let mut names = Vec::from_iter(ours.map(|(name, ..)| name));
         names.dedup();
+        names.extend(self.enclaves.iter().flat_map(|part| part.our_failures()));
         names
     }
 
-    pub fn is_whole(&self) -> bool {
-        WORKLOADS.iter().all(|workload| {
-            Config::value_variants().iter().all(|&config| {
+    /// Whether these, the figures from `guest`, have all that runs there.
+    pub fn is_whole(&self, guest: Guest) -> bool {
+        let has = |workload: &Workload| {
+            guest.configs().iter().all(|&config| {
                 !workload.runs_under(config) || self.series(workload.name, config).is_some()
             })
-        })
+        };
+        guest.workloads().all(has) && (guest == Guest::Stock || self.idle_enclave.is_some())
     }
 }
 
@@ -256,6 +281,22 @@ mod tests {
             .unwrap();
         assert_eq!((ratio.median, ratio.spread), (3.0, Some(0.0)));
         assert_eq!(results.best("w"), Some(Config::Pool));
+    }
+
+    #[test]
+    fn results_from_before_enclaves_are_read() {
+        let mut results = Results::empty();
+        results.add_times("w", Config::Vmpl, &[7.0]);
+        let json = serde_json::to_string(&results).unwrap();
+        let old = json
+            .replace(r#","enclaves":null,"idle_enclave":null"#, "")
+            .replace(r#","granted_pages":[0,0,0,0]"#, "");
+        assert!(
+            !old.contains("enclave") && !old.contains("granted"),
+            "{old}"
+        );
+        let read: Results = serde_json::from_str(&old).unwrap();
+        assert_eq!(serde_json::to_string(&read).unwrap(), json);
     }
 
     #[test]

@@ -85,6 +85,14 @@ impl Shell {
         self.expect("ran").map(drop)
     }
 
+    /// The one line that a command of the outer shell prints.
+    pub fn read(&mut self, command: &str) -> Result<String> {
+        self.send(&format!(
+            "said=$({command}) && echo @said $said || echo @failed"
+        ))?;
+        self.expect("said")
+    }
+
     /// Sends a line, which has no single quote, to a shell or to the program that it is running.
     pub fn tell(&mut self, channel: Channel, line: &str) -> Result<()> {
         self.send(&format!("tell {} '{line}'", channel.0))

@@ -1,12 +1,15 @@
-//! How long a user waits, and how much memory a sandbox costs.
+//! How long a user waits, and how much memory a sandbox or an enclave costs.
 
+use std::path::Path;
 use std::process::Command;
 use std::time::Instant;
 
 use anyhow::{Result, ensure};
 
-use super::catalog::{MANY_RULES, policy_with_rules};
-use super::results::{Cold, Footprint};
+use super::catalog::{Config, MANY_RULES, policy_with_rules};
+use super::counts::Counters;
+use super::results::{Cold, Footprint, IdleEnclave};
+use super::shell::Shell;
 use crate::command::{self, Run};
 use crate::files;
 use crate::project::Project;
@@ -80,6 +83,32 @@ pub fn memory(project: &Project) -> Result<Vec<Footprint>> {
         .enumerate()
         .map(footprint)
         .collect())
+}
+
+/// Starts one more enclave in `guest`, with a shell that waits for its input.
+///
+/// Another has run before it, so the files that it needs are cached and not charged to it.
+pub fn idle_enclave(guest: &mut Shell, counters: &Path) -> Result<IdleEnclave> {
+    const CGROUP: &str = "/sys/fs/cgroup/idle";
+    /// So that no other enclave is still giving pages back, and this one has stopped taking them.
+    const SETTLE: &str = "sleep 1";
+
+    guest.run(&format!(
+        "echo +memory >/sys/fs/cgroup/cgroup.subtree_control && mkdir {CGROUP} && {SETTLE}"
+    ))?;
+    let before = Counters::now(counters)?;
+    let launcher = Config::Enclave.launcher();
+    let enclave = guest.open(&format!("echo 0 >{CGROUP}/cgroup.procs && {launcher}"))?;
+    let charged: u64 = guest
+        .read(&format!("{SETTLE} && cat {CGROUP}/memory.current"))?
+        .parse()?;
+    let pages = Counters::now(counters)?.since(&before).granted_pages[2];
+    guest.close(enclave)?;
+    ensure!(pages > 0, "VMPL2 got no page for it");
+    Ok(IdleEnclave {
+        charged_kib: charged / 1024,
+        granted_kib: pages * 4,
+    })
 }
 
 fn vmpl_with_time_limit(project: &Project) -> Command {

@@ -2,7 +2,7 @@
 
 use super::catalog::{self, COMPUTE, Config, WORKLOADS, Workload};
 use super::counts::Counters;
-use super::results::Results;
+use super::results::{IdleEnclave, Results};
 use super::stats::{mean_ratio, median};
 
 /// The calls that gVisor and we must both do something for.
@@ -35,6 +35,7 @@ const FLAT: f64 = 1.25;
 enum Bound {
     AtMost(f64),
     AtLeast(f64),
+    Under(f64),
 }
 
 /// A label, and a figure unless it was not measured.
@@ -58,6 +59,7 @@ impl Target {
         match self.bound {
             Bound::AtMost(most) => value <= most,
             Bound::AtLeast(least) => value >= least,
+            Bound::Under(limit) => value < limit,
         }
     }
 
@@ -96,7 +98,16 @@ fn each(names: &[&str], figure: impl Fn(&str) -> Option<f64>) -> Vec<Figure> {
         .collect()
 }
 
-pub fn all(results: &Results) -> Vec<Target> {
+fn target(claim: &'static str, figures: Vec<Figure>, decimals: usize, bound: Bound) -> Target {
+    Target {
+        claim,
+        figures,
+        decimals,
+        bound,
+    }
+}
+
+pub fn sandboxes(results: &Results) -> Vec<Target> {
     use Bound::{AtLeast, AtMost};
     use Config::{Hotcalls, Pool, Runsc, Vmpl};
 
@@ -117,12 +128,6 @@ pub fn all(results: &Results) -> Vec<Target> {
     // Two workloads run at different moments, so each is first set against its own unconfined samples.
     let time = |name: &str| results.slowdown(name, Vmpl);
     let against = |base| move |name: &str| Some(time(name)? / time(base)?);
-    let target = |claim, figures, decimals, bound| Target {
-        claim,
-        figures,
-        decimals,
-        bound,
-    };
     vec![
         target(
             "A forwarded call makes 1 round trip",
@@ -242,6 +247,84 @@ pub fn all(results: &Results) -> Vec<Target> {
     ]
 }
 
+/// `results` are those from the guest for enclaves.
+pub fn enclaves(results: &Results) -> Vec<Target> {
+    use Bound::{AtMost, Under};
+    use Config::{Enclave, Vmpl};
+
+    const INSIDE: [&str; 5] = [
+        "enclave::getppid",
+        "enclave::futex",
+        "enclave::pipe",
+        "enclave::mmap",
+        "enclave::tmp",
+    ];
+    const FILES: [&str; 2] = ["enclave::read", "enclave::write"];
+    const SERVERS: [&str; 3] = ["enclave::sqlite3", "enclave::redis", "enclave::nginx"];
+    const THREADS: [&str; 2] = ["enclave::1-thread", "enclave::2-threads"];
+
+    let trips = |name: &str| results.count(workload(name), Enclave, Counters::round_trips);
+    let time = |name: &str| results.slowdown(name, Enclave);
+    let added_seconds = |name: &str| {
+        let rounds = results
+            .samples(name, Enclave)
+            .iter()
+            .zip(results.samples(name, Vmpl));
+        median(rounds.map(|(enclave, sandbox)| (enclave.time() - sandbox.time()) / 1e9))
+    };
+    let mib =
+        |kib: fn(&IdleEnclave) -> u64| Some(kib(results.idle_enclave.as_ref()?) as f64 / 1024.0);
+    vec![
+        target(
+            "getppid, futexes, pipes, mmap and files in /tmp make no round trip",
+            each(&INSIDE, trips),
+            2,
+            AtMost(0.0),
+        ),
+        target(
+            "A sequential 2 KiB read or write of an outside file makes 0.05 or fewer",
+            each(&FILES, trips),
+            3,
+            AtMost(0.05),
+        ),
+        target(
+            "It takes at most 2 times unconfined",
+            each(&FILES, time),
+            2,
+            AtMost(2.0),
+        ),
+        target(
+            "sqlite3, Redis and nginx take at most 1.5 times unconfined",
+            each(&SERVERS, time),
+            2,
+            AtMost(1.5),
+        ),
+        target(
+            "Compute on one vCPU and on two is no slower than in a sandbox: the ratio is at most 1",
+            each(&THREADS, |name| {
+                Some(results.ratio(name, Enclave, Vmpl)?.median)
+            }),
+            2,
+            AtMost(1.0),
+        ),
+        target(
+            "Starting `true` takes under 0.5 s more than in a sandbox",
+            each(&["enclave::start"], added_seconds),
+            3,
+            Under(0.5),
+        ),
+        target(
+            "An idle enclave takes under 8 MiB",
+            vec![
+                ("charged to its cgroup".into(), mib(|idle| idle.charged_kib)),
+                ("granted to VMPL2".into(), mib(|idle| idle.granted_kib)),
+            ],
+            2,
+            Under(8.0),
+        ),
+    ]
+}
+
 #[cfg(test)]
 mod tests {
     use super::*;
@@ -253,7 +336,7 @@ mod tests {
             results.add_times(name, Config::Vmpl, &[9.0]);
             results.add_times(name, Config::Both, &[*slowdown]);
         }
-        let targets = all(&results);
+        let targets = sandboxes(&results);
         let target = targets
             .iter()
             .find(|target| target.claim.starts_with("sqlite3"))
@@ -272,10 +355,27 @@ mod tests {
     }
 
     #[test]
+    fn an_enclaves_start_is_judged_by_the_seconds_that_it_adds_to_a_sandboxs() {
+        let judge = |seconds: f64| {
+            let mut results = Results::empty();
+            results.add_times("enclave::start", Config::Vmpl, &[1e9]);
+            results.add_times("enclave::start", Config::Enclave, &[seconds * 1e9]);
+            let target = enclaves(&results)
+                .into_iter()
+                .find(|target| target.claim.starts_with("Starting"))
+                .unwrap();
+            (target.figures(), target.verdict())
+        };
+        assert_eq!(judge(1.25), ("start 0.250".into(), "met"));
+        assert_eq!(judge(1.5).1, "**missed**");
+    }
+
+    #[test]
     fn nothing_measured_meets_nothing() {
         assert!(
-            all(&Results::empty())
+            [sandboxes, enclaves]
                 .iter()
+                .flat_map(|targets| targets(&Results::empty()))
                 .all(|target| target.verdict() == "not all measured")
         );
     }
