@@ -1,9 +1,10 @@
 //! What becomes of an exception in a program: a page, an answer to CPUID, or a signal.
 
 use linux_raw_sys::general::*;
+use vmpl_abi::run::Regs;
 use vmpl_bare_metal::exception::{BREAKPOINT, DEBUG, Exception, PAGE_FAULT, VC};
 
-use crate::memory::{Fault, Rights};
+use crate::memory::{Fault, Rights, TOP};
 use crate::prelude::*;
 use crate::signal::{Info, Signal};
 use crate::xsave_size;
@@ -16,15 +17,22 @@ const X87: u8 = 16;
 const ALIGNMENT: u8 = 17;
 const SIMD: u8 = 19;
 
+const ON_PRESENT_PAGE: u64 = 1 << 0;
 const ON_WRITE: u64 = 1 << 1;
 const ON_FETCH: u64 = 1 << 4;
 const EXIT_CPUID: u64 = 0x72;
+const EXIT_VMMCALL: u64 = 0x81;
+const TRAP_FLAG: u64 = 1 << 8;
 
 impl Task<'_> {
-    pub fn take_exception(&self, exception: Exception) {
-        let rip = self.thread.regs.borrow().rip;
+    pub fn take_exception(&self, mut exception: Exception) {
+        let Regs { rip, rflags, .. } = *self.thread.regs.borrow();
         let (signal, code, address) = match exception.vector {
             PAGE_FAULT => {
+                // As in Linux, it does not show what the kernel has mapped.
+                if exception.address >= TOP {
+                    exception.error_code |= ON_PRESENT_PAGE;
+                }
                 let access = match exception.error_code {
                     code if code & ON_FETCH != 0 => Rights::EXECUTE,
                     code if code & ON_WRITE != 0 => Rights::WRITE,
@@ -38,7 +46,9 @@ impl Task<'_> {
                 }
             }
             VC if exception.error_code == EXIT_CPUID && self.answer_cpuid().is_some() => return,
+            VC if exception.error_code == EXIT_VMMCALL => (SIGILL, ILL_ILLOPN, rip),
             DIVIDE => (SIGFPE, FPE_INTDIV, rip),
+            DEBUG if rflags & TRAP_FLAG == 0 => (SIGTRAP, TRAP_BRKPT, rip),
             DEBUG => (SIGTRAP, TRAP_TRACE, rip),
             BREAKPOINT => (SIGTRAP, SI_KERNEL, 0),
             INVALID_OPCODE => (SIGILL, ILL_ILLOPN, rip),

@@ -85,12 +85,15 @@ impl Extended {
 
     /// Takes an image from a signal frame, less every bit that XRSTOR would refuse. One that ends
     /// before the header has only the x87 and SSE registers.
-    pub(crate) fn set_vectors(&mut self, image: &[u8], features: u64) {
+    pub(crate) fn set_vectors(&mut self, image: &[u8], features: u64) -> Result {
+        let reserved = image.get(HEADER + 2..HEADER + 24).unwrap_or_default();
+        require(reserved.iter().all(|&it| it == 0), EINVAL)?;
         self.xsave[..image.len()].copy_from_slice(image);
         let present = image.get(HEADER).map_or(3, |&bits| bits & features as u8);
         self.xsave[MXCSR + 2..MXCSR + 4].fill(0);
         self.xsave[HEADER..LEGACY_SIZE].fill(0);
         self.xsave[HEADER] = present;
+        Ok(())
     }
 
     /// For a signal frame. A handler may change the x87 and SSE registers there without marking them.

@@ -1,5 +1,5 @@
 // SPDX-License-Identifier: GPL-2.0
-/* A Linux that asks the monitor for what it must not have. Loading fails if any answer is wrong. */
+/* Asks the monitor for what Linux must not have. Loading fails if any answer is wrong. */
 
 #include <linux/mm.h>
 #include <linux/module.h>
@@ -7,10 +7,13 @@
 #include <asm/msr.h>
 #include <asm/sev.h>
 
+#include "roles.h"
+
 #define REMAP_CA 0
 #define PVALIDATE 1
 #define CREATE_VCPU 2
 #define DELETE_VCPU 3
+#define ATTEST_SERVICES (1ULL << 32)
 #define OURS(call) (0x564d504cULL << 32 | (call))
 #define CREATE_LEVEL OURS(1)
 #define START_VCPU OURS(2)
@@ -18,6 +21,7 @@
 
 #define BAD_ADDRESS SVSM_ERR_INVALID_ADDRESS
 #define BAD_PARAMETER SVSM_ERR_INVALID_PARAMETER
+#define FAIL_PERMISSION 2
 #define READ_WRITE 3
 #define LARGE 1
 #define VALIDATE 4
@@ -26,6 +30,9 @@
 static unsigned long forbidden[32];
 static unsigned int forbidden_count;
 module_param_array(forbidden, ulong, &forbidden_count, 0);
+/* This is the enclave image, and the pages are an enclave's. */
+static bool has_enclaves;
+module_param(has_enclaves, bool, 0);
 
 struct list {
 	u16 count, next;
@@ -95,6 +102,27 @@ static void ask_for(u64 page)
 	EXPECT(page & ~PMD_MASK ? BAD_ADDRESS : BAD_PARAMETER, call(CREATE_VCPU, page, __pa(own)));
 }
 
+static void ask_for_enclaves(u64 page)
+{
+	for (unsigned int move = DONATE; move <= RECLAIM; move++) {
+		EXPECT(BAD_ADDRESS, call(OURS(move), page, 1));
+		EXPECT(BAD_ADDRESS, call(OURS(move), round_down(page, RUN_PAGES * PAGE_SIZE), RUN_PAGES));
+	}
+	EXPECT(BAD_ADDRESS, SEND(SET_RIGHTS, page | READ_WRITE, list->level = 3));
+	EXPECT(BAD_PARAMETER, SEND(SET_RIGHTS, __pa(own) | READ_WRITE));
+	EXPECT(BAD_ADDRESS, SEND(PVALIDATE, page));
+	EXPECT(BAD_ADDRESS, SEND(PVALIDATE, page | VALIDATE));
+	EXPECT(BAD_ADDRESS, call(SET_RIGHTS, page, 0));
+	EXPECT(BAD_ADDRESS, call(PVALIDATE, page, 0));
+	EXPECT(BAD_ADDRESS, call(REMAP_CA, page, 0));
+	EXPECT(BAD_ADDRESS, call(ATTEST_SERVICES, page, 0));
+	EXPECT(BAD_ADDRESS, call(CREATE_VCPU, page, __pa(own)));
+	EXPECT(BAD_ADDRESS, call(CREATE_VCPU, __pa(own) + PAGE_SIZE, page));
+	/* Nor can Linux give itself or a sandbox a right that it lacks. */
+	for (unsigned int level = 1; level <= 3; level += 2)
+		EXPECT(FAIL_PERMISSION, rmpadjust((unsigned long)__va(page), RMP_PG_SIZE_4K, READ_WRITE_FOR(level)));
+}
+
 static void send_bad_lists(u64 page)
 {
 	EXPECT(BAD_PARAMETER, SEND(SET_RIGHTS, page | READ_WRITE, list->count = 512));
@@ -133,7 +161,7 @@ static void race(void *unused)
 	}
 }
 
-static int __init misbehave(void)
+int make_bad_calls(void)
 {
 	/* Never freed: a wrong answer may have given them away. */
 	lists = (void *)__get_free_pages(GFP_KERNEL, 1);
@@ -143,17 +171,15 @@ static int __init misbehave(void)
 	memset(own, 0x5a, RACED_PAGES * PAGE_SIZE);
 
 	for (unsigned int i = 0; i < forbidden_count; i++)
-		ask_for(forbidden[i]);
-	ask_for(__pa(own) | sme_me_mask);
-	ask_for(PAGE_MASK);
-	send_bad_lists(__pa(own));
-	on_each_cpu(race, NULL, true);
+		(has_enclaves ? ask_for_enclaves : ask_for)(forbidden[i]);
+	if (!has_enclaves) {
+		ask_for(__pa(own) | sme_me_mask);
+		ask_for(PAGE_MASK);
+		send_bad_lists(__pa(own));
+		on_each_cpu(race, NULL, true);
+	}
 	EXPECT(true, !memchr_inv(own, 0x5a, RACED_PAGES * PAGE_SIZE));
 
 	pr_notice("bad-linux: %d answers, %d wrong\n", atomic_read(&answers), atomic_read(&wrong_answers));
 	return atomic_read(&wrong_answers) ? -EINVAL : 0;
 }
-module_init(misbehave);
-
-MODULE_DESCRIPTION("Tests vmpl's monitor with bad calls");
-MODULE_LICENSE("GPL");

@@ -2,6 +2,7 @@
 #include "case.h"
 
 #include <asm/prctl.h>
+#include <sys/platform/x86.h>
 
 /* x87, SSE, AVX and PKRU. */
 #define COMPONENTS 0x207
@@ -64,7 +65,7 @@ static void make_state(struct state *state, unsigned int *seed)
 	state->fs_base = (uint64_t)rand_r(seed) << 8;
 	state->gs_base = (uint64_t)rand_r(seed) << 8;
 	/* Key 0 stays open, and key 15, which execute-only code reserves, stays closed. */
-	CHECK(pkey_set(1 + rand_r(seed) % 14, rand_r(seed) % 4) == 0);
+	CHECK(!CPU_FEATURE_ACTIVE(PKU) || pkey_set(1 + rand_r(seed) % 14, rand_r(seed) % 4) == 0);
 
 	__asm__ volatile("fninit; ldmxcsr %2\n"
 			 ".irp n, 0,1,2,3,4,5,6,7\n fildl 4 * \\n(%1)\n .endr\n"

@@ -1,6 +1,7 @@
 /*
  * Programs that do whatever comes. Run them only in a sandbox, in a guest that has nothing to lose.
- * The random ones use the seeds from $FIRST_SEED to $LAST_SEED, and name each before they use it.
+ * The random ones use the seeds from $FIRST_SEED to $LAST_SEED, and name each before they use it. With
+ * $SEED they use that one, in the process itself.
  */
 #include "case.h"
 
@@ -32,10 +33,13 @@ static volatile long *steps;
 /* Each seed gets a PID namespace, so that its signals and its children stay within it. */
 static void for_each_seed(void (*run)(void))
 {
-	long last = atol(getenv("LAST_SEED"));
-
 	steps = map(PAGE, RW, MAP_SHARED | MAP_ANONYMOUS, -1);
-	for (long seed = atol(getenv("FIRST_SEED")); seed <= last; seed++) {
+	if (getenv("SEED")) {
+		state = atol(getenv("SEED"));
+		CHECK(close_range(0, ~0U, 0) == 0);
+		run();
+	}
+	for (long seed = atol(getenv("FIRST_SEED")); seed <= atol(getenv("LAST_SEED")); seed++) {
 		struct pollfd ended = { .events = POLLIN };
 		pid_t child;
 		int status;

@@ -1,6 +1,7 @@
 //! A running guest, as one test sees it.
 
 use std::cell::RefCell;
+use std::collections::BTreeSet;
 use std::path::PathBuf;
 use std::time::Duration;
 
@@ -66,6 +67,14 @@ impl Guest {
     #[track_caller]
     pub fn grants(&self) -> [Grants; 2] {
         audit::parse(&self.machine.borrow().grant_map())
+    }
+
+    /// The pages that VMPL1 can neither read nor write, sampled after this call began.
+    #[track_caller]
+    pub fn closed_to_linux(&self) -> BTreeSet<u64> {
+        let mut map: serde_json::Value =
+            serde_json::from_str(&self.machine.borrow().grant_map()).expect("a grant map");
+        serde_json::from_value(map["closed_to_vmpl1"].take()).expect("a list of pages")
     }
 
     /// The emulator's trace, if the guest was booted with [`TRACED`](crate::TRACED).

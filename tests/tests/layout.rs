@@ -7,7 +7,14 @@ use std::process::Command;
 use serde_json::Value;
 
 /// What runs in the guest, or is linked into something that does.
-const INSIDE: [&str; 5] = ["guest", "common", "libvmpl", "proxy-kernel", "svsm-monitor"];
+const INSIDE: [&str; 6] = [
+    "guest",
+    "common",
+    "enclave-kernel",
+    "libvmpl",
+    "proxy-kernel",
+    "svsm-monitor",
+];
 const OUTSIDE: [&str; 4] = ["host", "igvm-build", "emulator", "tools"];
 
 /// Each package's directory with that of each dependency that it has in the tree, of any kind.

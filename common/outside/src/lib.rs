@@ -156,6 +156,8 @@ pub enum Request<'a> {
     },
     /// EAGAIN if the stream has nothing to read. [`News::Readable`] then follows when it has.
     Watch(HandleId),
+    /// EAGAIN while a FIFO that was opened to read has had no writer.
+    AwaitWriter(HandleId),
     /// Gets [`Reply::Socket`].
     Socket {
         is_v6: bool,

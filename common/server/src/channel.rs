@@ -12,6 +12,7 @@ use rustix::event::epoll::{self, EventData, EventFlags};
 use rustix::event::{PollFd, PollFlags, Timespec, poll};
 use rustix::io::{Errno, Result};
 use rustix::net::{self, Shutdown};
+use rustix::pipe::{self, PipeFlags, SpliceFlags};
 use vmpl_outside::{Event, HandleId, News, SEND_WINDOW, ToKernel};
 use vmpl_shared::Bytes;
 
@@ -117,6 +118,16 @@ impl Handles {
             return Err(Errno::AGAIN);
         }
         Ok(())
+    }
+
+    pub fn await_writer(&mut self, id: HandleId) -> Result<()> {
+        let (fd, _) = self.channel(id)?;
+        // It takes nothing out, and finds the end only where there is no writer.
+        let scratch = pipe::pipe_with(PipeFlags::CLOEXEC)?;
+        let has_writer = pipe::tee(fd, &scratch.1, 1, SpliceFlags::NONBLOCK) != Ok(0);
+        (has_writer || is_readable(fd))
+            .then_some(())
+            .ok_or(Errno::AGAIN)
     }
 
     pub fn send(&mut self, id: HandleId, bytes: &Bytes) -> std::result::Result<(), Breach> {

@@ -262,6 +262,7 @@ impl State {
             } => handles.seek(handle, offset, whence),
             Request::Terminal { handle, action } => handles.terminal(handle, action, payload, room),
             Request::Watch(handle) => done(handles.watch(handle)),
+            Request::AwaitWriter(handle) => done(handles.await_writer(handle)),
             Request::Socket { is_v6, protocol } => handles.socket(is_v6, protocol),
             Request::Attach { handle, action } => handles.attach(handle, action),
             Request::Option {

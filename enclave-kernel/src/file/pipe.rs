@@ -1,6 +1,7 @@
 //! Pipes, with and without a name.
 
 use linux_raw_sys::general::*;
+use vmpl_outside::Request;
 
 use super::{ByteQueue, READABLE, WRITABLE, when};
 use crate::fs::{Body, Location, Volume};
@@ -177,6 +178,16 @@ impl Task<'_> {
 
     /// Opening a FIFO waits for its other side.
     pub fn await_fifo_peer(&self, file: &Rc<File>) -> Result {
+        if let Some(handle) = &file.at.handle
+            && file.inode.kind() == S_IFIFO
+            && file.at.is_outside()
+            && file.is_blocking()
+            && !file.can_write()
+            && handle.link.order(Request::AwaitWriter(handle.id)) == Err(EAGAIN)
+        {
+            self.thread.call.borrow_mut().file = Some(file.clone());
+            return Err(self.try_again_soon());
+        }
         let is_alone =
             file.is_blocking() && file.object_as::<End>().is_some_and(|it| !it.has_met_peer());
         self.or_wait(file, None, require(!is_alone, EAGAIN))

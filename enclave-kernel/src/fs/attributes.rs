@@ -280,7 +280,9 @@ impl Task<'_> {
     pub fn sys_fallocate(&self, fd: u32, mode: u32, start: i64, len: i64) -> Result {
         let file = self.file(fd)?;
         require(start >= 0 && len > 0, EINVAL)?;
-        require(mode & !FALLOC_FL_KEEP_SIZE == 0, EOPNOTSUPP)?;
+        let punches =
+            mode == FALLOC_FL_PUNCH_HOLE | FALLOC_FL_KEEP_SIZE && !file.inode.is_outside();
+        require(mode & !FALLOC_FL_KEEP_SIZE == 0 || punches, EOPNOTSUPP)?;
         require(file.can_write(), EBADF)?;
         require(
             file.inode.is_regular(),
@@ -294,6 +296,10 @@ impl Task<'_> {
             start: start.cast_unsigned(),
             end: start.checked_add(len).ok_or(EFBIG)?.cast_unsigned(),
         };
+        if let (Body::File(contents), true) = (&file.inode.body, punches) {
+            contents.punch_hole(self.kernel, &file.inode, span);
+            return Ok(());
+        }
         self.size_limit(span.end - 1)?;
         require(
             file.inode.is_outside() || len.cast_unsigned() <= self.kernel.free_memory(),

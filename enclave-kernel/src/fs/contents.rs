@@ -6,7 +6,7 @@
 use alloc::collections::BTreeSet;
 use core::ops::Range;
 
-use vmpl_outside::{MAX_PAYLOAD, Position, Reply, Request};
+use vmpl_outside::{MAX_PAYLOAD, Position, Reply, Request, Span};
 
 use super::Body;
 use super::mapping::Claim;
@@ -91,6 +91,20 @@ impl Contents {
         let end = old.min(size);
         if let Some(last) = self.get(end / PAGE) {
             last.part((end % PAGE) as usize..).zero();
+        }
+    }
+
+    /// For a private file.
+    pub fn punch_hole(&self, kernel: &Kernel, node: &Inode, Span { start, end }: Span) {
+        let whole = start.div_ceil(PAGE)..(end / PAGE).max(start.div_ceil(PAGE));
+        self.pages
+            .borrow_mut()
+            .extract_if(whole.clone(), |_, _| true)
+            .for_each(drop);
+        self.unmap(kernel, node, whole.start * PAGE..whole.end * PAGE, false);
+        for (index, frame) in self.pages.borrow().range(start / PAGE..=end / PAGE) {
+            let within = |at: u64| at.saturating_sub(index * PAGE).min(PAGE) as usize;
+            frame.part(within(start)..within(end)).zero();
         }
     }
 

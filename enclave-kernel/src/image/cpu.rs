@@ -18,7 +18,7 @@ use x86_64::registers::xcontrol::XCr0;
 use crate::monitor::Monitor;
 
 /// The flags that a program could set for itself. IOPL is not among them.
-const PROGRAM_FLAGS: u64 = 0x25_0dd5;
+const PROGRAM_FLAGS: u64 = 0x25_4dd5;
 /// Interrupts on, and the bit that is always set.
 const FIXED_FLAGS: u64 = 0x202;
 

@@ -4,6 +4,7 @@ use core::mem::offset_of;
 
 use linux_raw_sys::general::*;
 use vmpl_abi::run::Gprs;
+use vmpl_bare_metal::exception::{Exception, GENERAL_PROTECTION};
 
 use super::{Action, DEFAULT, Info, Signal};
 use crate::machine::SOFTWARE;
@@ -275,7 +276,7 @@ impl Task<'_> {
                         SOFTWARE.end
                     },
                 )?;
-                self.with_extended(|it| it.set_vectors(&image, features));
+                self.with_extended(|it| it.set_vectors(&image, features))?;
             }
             None => self.with_extended(|it| it.reset_vectors()),
         }
@@ -288,6 +289,18 @@ impl Task<'_> {
         self.set_mask(context.mask);
         // Linux ignores a failure too.
         let _ = self.set_alt_stack(context.stack);
+        // A program only ever runs with the usual two. It gets the fault that any other would cause.
+        let selector = |shift: u32, of: u64| of >> shift & 0xfffc;
+        if let Some(shift) = [0, 48]
+            .into_iter()
+            .find(|&it| selector(it, context.selectors) != selector(it, SELECTORS))
+        {
+            self.take_exception(Exception {
+                vector: GENERAL_PROTECTION,
+                error_code: selector(shift, context.selectors),
+                address: 0,
+            });
+        }
         Ok(regs.gprs.rax)
     }
 }

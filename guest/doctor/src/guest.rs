@@ -7,7 +7,7 @@ use vmpl_error::Error;
 use vmpl_policy::{Limits, Policy};
 use vmpl_supervisor::resources::Cgroup;
 
-use super::self_test;
+use super::self_test::{self, ENCLAVE};
 
 const LANDLOCK_ABI: i64 = 6;
 
@@ -23,8 +23,10 @@ const BASICS: [Check; 5] = [
 const SANDBOXES: [Check; 4] = [
     ("protection", protection),
     ("cgroup", cgroup),
-    ("vmpl2", || self_test::run(2)),
-    ("vmpl3", || self_test::run(3)),
+    ("vmpl2", || {
+        self_test::run(if has_enclaves() { ENCLAVE } else { "--level=2" })
+    }),
+    ("vmpl3", || self_test::run("--level=3")),
 ];
 
 pub(super) fn examine(report: &mut Report) {
@@ -32,6 +34,11 @@ pub(super) fn examine(report: &mut Report) {
     if !report.failed {
         report.run(&SANDBOXES);
     }
+}
+
+/// Then VMPL2 runs no sandbox.
+pub(super) fn has_enclaves() -> bool {
+    Device::open().is_ok_and(|it| it.open_enclave().is_ok())
 }
 
 fn snp() -> Finding {

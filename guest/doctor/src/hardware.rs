@@ -98,7 +98,12 @@ fn numbers(output: std::io::Result<Output>) -> Result<[u64; 2], String> {
 }
 
 fn confined(experiment: Experiment, judge: impl FnOnce([u64; 2]) -> Finding) -> Finding {
-    let output = self_test::confine(2, POLICY, experiment);
+    let level = if super::guest::has_enclaves() {
+        "--level=3"
+    } else {
+        "--level=2"
+    };
+    let output = self_test::confine(level, POLICY, experiment);
     numbers(output).map_or_else(Finding::Skipped, judge)
 }
 
@@ -133,10 +138,10 @@ fn flush() -> Finding {
              again when it has two idle cores"
         )),
         [rounds, 0] => Finding::Ok(format!(
-            "the monitor's INVLPGB reached VMPL2 on another vCPU in {rounds} of {rounds} rounds"
+            "the monitor's INVLPGB reached a lower level on another vCPU in {rounds} of {rounds} rounds"
         )),
         [rounds, stale] => Finding::Failure(format!(
-            "VMPL2 kept a revoked page after the monitor's INVLPGB in {stale} of {rounds} rounds, so \
+            "a lower level kept a revoked page after the monitor's INVLPGB in {stale} of {rounds} rounds, so \
              a program can reach memory that Linux has reused; please report this"
         )),
     })

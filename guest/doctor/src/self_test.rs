@@ -28,11 +28,17 @@ execute_only = "strict"
 /// What the probe prints when all else was refused, before it reads its code.
 const REFUSED: &str = "refused";
 
-pub(super) fn run(level: u8) -> Finding {
-    match confine(level, POLICY, Experiment::SelfTest)
+pub(super) const ENCLAVE: &str = "--enclave";
+
+/// `place` is the option of `vmpl run` that says where.
+pub(super) fn run(place: &str) -> Finding {
+    match confine(place, POLICY, Experiment::SelfTest)
         .map_err(|error| error.to_string())
-        .and_then(|output| judge(&output))
+        .and_then(|output| judge(&output, place != ENCLAVE))
     {
+        Ok(()) if place == ENCLAVE => Finding::Ok(
+            "a program ran in an enclave, and was refused a syscall, a file and a port".into(),
+        ),
         Ok(()) => Finding::Ok(
             "a confined program ran, and was refused a syscall, a file, a port and its own code"
                 .into(),
@@ -45,23 +51,25 @@ pub(super) fn run(level: u8) -> Finding {
 }
 
 /// Runs `experiment` under the policy `text`, with the `vmpl run` that users have.
-pub(super) fn confine(level: u8, text: &str, experiment: Experiment) -> io::Result<Output> {
+pub(super) fn confine(place: &str, text: &str, experiment: Experiment) -> io::Result<Output> {
     let (policy, mut writer) = io::pipe()?;
     writer.write_all(text.as_bytes())?;
     drop(writer);
-    let level = format!("--level={level}");
-    let mut options = vec!["--policy=/dev/stdin", "--timeout=60s", &level];
-    // "strict" refuses to run on protection keys alone, where the checks still have things to say.
-    if super::guest::reached_protection().is_ok_and(|it| it == PROTECTION_KEYS) {
+
+    let mut options = vec!["--policy=/dev/stdin", "--timeout=60s", place];
+    if place == ENCLAVE {
+        options.push("--execute-only=off");
+    } else if super::guest::reached_protection().is_ok_and(|it| it == PROTECTION_KEYS) {
+        // "strict" refuses to run on protection keys alone, where the checks still have things to say.
         options.push("--execute-only=auto");
     }
     experiment.start(&options, policy.into())
 }
 
-fn judge(output: &Output) -> Result<(), String> {
+fn judge(output: &Output, hides_code: bool) -> Result<(), String> {
     let crashed = exit::of(output.status) == exit::signaled(libc::SIGSEGV);
     match String::from_utf8_lossy(&output.stdout).trim() {
-        REFUSED if crashed => Ok(()),
+        REFUSED if crashed || !hides_code => Ok(()),
         REFUSED => Err("a confined program was not refused its own code".into()),
         "" => Err(format!(
             "a confined program did not run: {}",
@@ -108,11 +116,14 @@ mod tests {
     #[test]
     fn only_four_refusals_pass() {
         let verdict = |code: i32, stdout: &str| {
-            judge(&Output {
-                status: ExitStatus::from_raw(code << 8),
-                stdout: stdout.into(),
-                stderr: "vmpl: why\n".into(),
-            })
+            judge(
+                &Output {
+                    status: ExitStatus::from_raw(code << 8),
+                    stdout: stdout.into(),
+                    stderr: "vmpl: why\n".into(),
+                },
+                true,
+            )
         };
         assert_eq!(verdict(139, "refused\n"), Ok(()));
         for (code, stdout, ending) in [

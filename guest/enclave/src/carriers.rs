@@ -113,7 +113,9 @@ impl Carriers {
         let last_words =
             || String::from_utf8_lossy(&ring::last_words(self.enclave.rings[0])).into_owned();
         let conclusion = match (exit, served, state.server.ending()) {
-            (EXIT_FOOLED, ..) => Conclusion::Fooled(last_words()),
+            // Without that ring, the kernel has nowhere to say so.
+(EXIT_FOOLED, ..) if last_words().is_empty() => Conclusion::Fooled("a ring was offered that was never lent".into()),
+(EXIT_FOOLED, ..) => Conclusion::Fooled(last_words()),
             (EXIT_FAILED, ..) => Conclusion::Failed(format!(
                 "the enclave kernel failed one of its own checks ({})",
                 last_words()

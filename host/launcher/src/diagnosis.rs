@@ -34,6 +34,7 @@ pub struct Remains {
     pub status: Option<ExitStatus>,
     pub emulator: String,
     pub console: String,
+    pub has_enclave_kernel: bool,
     /// The output of a virtiofsd that failed.
     pub failed_daemon: Option<String>,
 }
@@ -81,7 +82,13 @@ impl Remains {
                     }
                     Some((set, code)) if set == ReasonSet::Proxy as u8 => {
                         let text = Fatal::explain(code).unwrap_or("no known reason");
-                        format!("the proxy stopped the guest: {text} ({})", quote(reason))
+                        let cause =
+                            format!("the proxy stopped the guest: {text} ({})", quote(reason));
+                        // The two start from the same code, and give the same reasons.
+                        match self.has_enclave_kernel {
+                            true => cause.replace("the proxy", "the proxy or the enclave kernel"),
+                            false => cause,
+                        }
                     }
                     _ => format!("the machine stopped: {}", quote(reason)),
                 }

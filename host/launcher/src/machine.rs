@@ -33,6 +33,7 @@ pub struct Machine {
     console: Tail,
     daemons: Vec<(Helper, Tail)>,
     relay: Relay,
+    has_enclave_kernel: bool,
 }
 
 impl Machine {
@@ -67,6 +68,7 @@ impl Machine {
             emulator,
             daemons: daemons.collect(),
             relay,
+            has_enclave_kernel: assets.payload.contents.has_enclave_kernel,
             emulator_output: Tail::follow(stderr, log.clone(), || ()),
             console: Tail::follow(console, log, || ()),
         };
@@ -96,6 +98,7 @@ impl Machine {
             failed_daemon: failures.last(),
             emulator: self.emulator_output.text(),
             console: self.console.text(),
+            has_enclave_kernel: self.has_enclave_kernel,
         }
     }
 }

@@ -15,7 +15,7 @@ use crate::memory::{Claim, Owner, Region};
 use crate::ram::must;
 use crate::{Platform, Stop, Vcpu};
 
-/// Never supervisor execute, so the measured kernel is the only code that runs at CPL0 there.
+/// Never supervisor execute: no page of a program can run at CPL0.
 const ENCLAVE_RIGHTS: Rights = Rights::READ_WRITE.union(Rights::USER_EXECUTE);
 
 impl<'a, P: Platform> Vcpu<'a, P> {
@@ -50,8 +50,7 @@ impl<'a, P: Platform> Vcpu<'a, P> {
             return Ok(false);
         };
         // The host can enter VMPL0 whenever it likes, and a program can run VMGEXIT.
-        let call: KernelCall = self.platform.read(area.start());
-        if call.pending != 1
+        if self.platform.read::<u64>(area.start()) != 1
             || self
                 .platform
                 .read::<u8>(vmsa + offset_of!(Vmsa, cpl) as u64)
@@ -63,7 +62,8 @@ impl<'a, P: Platform> Vcpu<'a, P> {
         {
             return Ok(false);
         }
-        let status = match self.enclave_kernel_call(call) {
+        // Only now, since the kernel sets `pending` last.
+        let status = match self.enclave_kernel_call(self.platform.read(area.start())) {
             Ok(()) => 0,
             Err(Failure::Refused(refusal)) => u64::from(refusal.0),
             Err(Failure::Fatal(stop)) => return Err(stop),

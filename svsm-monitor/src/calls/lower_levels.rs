@@ -46,7 +46,7 @@ impl<P: Platform> Vcpu<'_, P> {
                 let levels = &self.monitor.levels;
                 let execute_only = u64::from(levels.execute_only) * FEATURE_EXECUTE_ONLY;
                 Ok(Some(
-                    execute_only | u64::from(levels.has_enclave_kernel()) * FEATURE_ENCLAVES,
+                    execute_only | (u64::from(levels.has_enclave_kernel()) * FEATURE_ENCLAVES),
                 ))
             }
             CALL_CREATE_LEVEL => self.create_level(level_argument(rcx)?, page_argument(rdx)?),

@@ -11,9 +11,9 @@ use crate::machines;
 /// The less there is, the sooner the guest has booted.
 const SMALL: &str = "--memory=384M";
 
-const REPLACED: &str = "the host replaced a page";
+pub const REPLACED: &str = "the host replaced a page";
 /// If the handler of #VC needs that very page, only the emulator can say what happened.
-const REPLACED_OR_FATAL: &str = "the host replaced a page|it had touched unvalidated memory";
+pub const REPLACED_OR_FATAL: &str = "the host replaced a page|it had touched unvalidated memory";
 const BAD_REPLY: &str = "the monitor stopped the guest: the host refused a request";
 const BAD_MAP: &str = "the host's memory map is invalid";
 const BAD_LIST: &str = "the host's list of vCPUs is invalid";
@@ -66,7 +66,7 @@ pub fn trials() -> Vec<Trial> {
 }
 
 /// Runs a script in a guest of its own, and returns the final counters too.
-fn boot(t: &Test, option: &str, rules: &str, script: &str) -> (Output, Value) {
+pub fn boot(t: &Test, option: &str, rules: &str, script: &str) -> (Output, Value) {
     let mut command = t.vmpl_command();
     command
         .args(["boot", &format!("--timeout={}", 100 * slowdown()), option])
@@ -79,12 +79,12 @@ fn boot(t: &Test, option: &str, rules: &str, script: &str) -> (Output, Value) {
     (output, serde_json::from_slice(&counters).unwrap())
 }
 
-fn by_level(counter: &Value) -> [u64; 4] {
+pub fn by_level(counter: &Value) -> [u64; 4] {
     serde_json::from_value(counter.clone()).unwrap()
 }
 
 /// Writes the file `data`, and returns what `sha256sum` makes of it on the host.
-fn write_data(t: &Test) -> String {
+pub fn write_data(t: &Test) -> String {
     let data = String::from_iter((0..20_000u64).map(|n| format!("{}\n", n * n)));
     t.write("data", &data);
     t.run(&mut Command::new("sha256sum"), data.as_bytes())
@@ -92,7 +92,7 @@ fn write_data(t: &Test) -> String {
 }
 
 /// A syscall that is lost, repeated or given wrong data changes the digest.
-const DIGEST: &str = "dd if=data bs=256 status=none | gzip | gunzip | sha256sum";
+pub const DIGEST: &str = "dd if=data bs=256 status=none | gzip | gunzip | sha256sum";
 
 fn assert_stops(t: &Test, rule: &str, reason: &str) {
     write_data(t);

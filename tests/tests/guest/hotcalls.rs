@@ -50,7 +50,11 @@ fn each_case_meets_its_fast_path_and_agrees_with_linux(t: &Test) {
     let descriptor = format!("fd=+{}($arg2):u32", offset_of!(HotSlot, args));
     let worker = Kprobe::at(t, "vmpl_hot_io", &descriptor);
     let agrees = |prelude: &str, case: &str| {
-        let found = oracle::differences(t, prelude, &format!("./hotcalls {case}"), [FAST]);
+        let found = oracle::differences(
+            |script| t.sh(format!("{prelude}\n{script}")),
+            &format!("./hotcalls {case}"),
+            [FAST],
+        );
         assert!(found.is_empty(), "{}", found.join("\n\n"));
     };
     let is_proven = |case: &str| match proof_of(case) {

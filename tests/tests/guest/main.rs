@@ -12,6 +12,7 @@ mod confinement;
 mod debugging;
 mod defaults;
 mod doctor;
+mod enclaves;
 mod examples;
 mod execute_only;
 mod from_host;
@@ -49,6 +50,7 @@ fn main() -> std::process::ExitCode {
         image::trials(),
         attestation::trials(),
         bad_host::trials(),
+        enclaves::trials(),
         observation::trials(),
         supervisor::trials(),
         harness::trials(),

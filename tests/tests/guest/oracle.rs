@@ -1,6 +1,6 @@
 //! Linux is the oracle: each case must pass unconfined, and then do just the same confined.
 
-use vmpl_tests::{FAST_PATHS, Link, Test, Trial, trials, variants};
+use vmpl_tests::{FAST_PATHS, Link, Output, Test, Trial, trials, variants};
 
 use crate::cases;
 
@@ -21,13 +21,12 @@ pub fn prepare(t: &Test, program: &str) -> Vec<String> {
 
 /// Runs `command` unconfined and through each of `launchers`, and says what went wrong.
 pub fn differences<'a>(
-    t: &Test,
-    prelude: &str,
+    sh: impl Fn(String) -> Output,
     command: &str,
     launchers: impl IntoIterator<Item = &'a str>,
 ) -> Vec<String> {
     let run = |launcher: &str| {
-        let output = t.sh(format!("{prelude}\nexec {launcher} {command}"));
+        let output = sh(format!("exec {launcher} {command}"));
         (output.status, output.out(), output.err())
     };
     let mut found = Vec::new();
@@ -55,8 +54,7 @@ fn compare(t: &Test, program: &str, prelude: &str) {
         .zip(orders)
         .map(|(case, order)| {
             differences(
-                t,
-                prelude,
+                |script| t.sh(format!("{prelude}\n{script}")),
                 &format!("./{program} {case}"),
                 variants(1, order),
             )
@@ -88,7 +86,7 @@ fn pool(t: &Test) {
     let pooled = format!("env POOLED=1 {FAST}");
     let found = prepare(t, "pool").into_iter().flat_map(|case| {
         let launchers = variants(1, [&pooled, PLAIN]);
-        differences(t, "", &format!("./pool {case}"), launchers)
+        differences(|script| t.sh(script), &format!("./pool {case}"), launchers)
     });
     let found = Vec::from_iter(found);
     assert!(found.is_empty(), "{}", found.join("\n\n"));
