@@ -187,7 +187,9 @@ mod tests {
             let ring = Bytes::from_mut(&mut memory);
             let (mut writer, mut reader) = (Writer::new(ring), Reader::new(ring));
             for (position, len, forged) in steps {
-                [READ, WRITTEN].map(|which| ring.u32_at(which).store(position & !7, Relaxed));
+                for which in [READ, WRITTEN] {
+                    ring.u32_at(which).store(position & !7, Relaxed);
+                }
                 ring.u64_at(reader.position).store(forged as u64 * 2, Relaxed);
                 if let Ok(Some(message)) = reader.peek() {
                     prop_assert!(message.payload.len() <= MAX_PAYLOAD);

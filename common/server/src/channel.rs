@@ -238,9 +238,8 @@ impl Handles {
                         ..
                     },
                 )) => {
-                    if socket.note(flags) {
-                        self.active.push_back(id);
-                    }
+                    let is_new = socket.note(flags);
+                    self.active.extend(is_new.then_some(id));
                 }
                 Ok((fd, channel)) if channel.is_watched && is_readable(fd) => {
                     channel.is_watched = false;

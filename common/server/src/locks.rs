@@ -112,7 +112,10 @@ impl Handles {
             }
             Locking::Claim => set(Span::ALL, Some(LockKind::Exclusive))
                 .map(|()| locks.seen = Some(BTreeMap::new())),
-            Locking::Unclaim => Ok(drop(locks.seen.take())),
+            Locking::Unclaim => {
+                locks.seen = None;
+                Ok(())
+            }
             Locking::Test(span, kind) => {
                 let mut found = describe(span, Some(kind))?;
                 control(owner, FcntlArg::F_OFD_GETLK(&mut found))?;

@@ -57,20 +57,17 @@ pub fn write(
 pub fn set_option(fd: BorrowedFd, level: u32, name: u32, value: &Bytes) -> Result<()> {
     let (level, name, len) = (level.cast_signed(), name.cast_signed(), value.len() as u32);
     // SAFETY: Linux reads within `value`.
-    checked(
-        unsafe { libc::setsockopt(fd.as_raw_fd(), level, name, value.as_ptr().cast(), len) }
-            as isize,
-    )
-    .map(drop)
+    let result =
+        unsafe { libc::setsockopt(fd.as_raw_fd(), level, name, value.as_ptr().cast(), len) };
+    checked(result as isize).map(drop)
 }
 
 pub fn get_option(fd: BorrowedFd, level: u32, name: u32, into: &Bytes) -> Result<usize> {
     let (level, name, mut len) = (level.cast_signed(), name.cast_signed(), into.len() as u32);
     // SAFETY: Linux writes within `into`.
-    checked(
-        unsafe { libc::getsockopt(fd.as_raw_fd(), level, name, into.as_ptr().cast(), &mut len) }
-            as isize,
-    )?;
+    let result =
+        unsafe { libc::getsockopt(fd.as_raw_fd(), level, name, into.as_ptr().cast(), &mut len) };
+    checked(result as isize)?;
     Ok(into.len().min(len as usize))
 }
 

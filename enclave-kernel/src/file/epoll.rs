@@ -6,9 +6,6 @@ use super::{READABLE, when};
 use crate::prelude::*;
 use crate::time::milliseconds;
 
-/// The most events that one call returns.
-const MAX_BATCH: usize = 4096;
-
 #[derive(Clone, Copy, FromBytes, IntoBytes, Immutable)]
 #[repr(C, packed)]
 struct Event {
@@ -208,7 +205,7 @@ impl Task<'_> {
             .ok_or(EINVAL)?;
         let file = self.file_to_wait_on(fd)?;
         let epoll = file.object_as::<Epoll>().ok_or(EINVAL)?;
-        let found = epoll.collect(self, limit.min(MAX_BATCH));
+        let found = epoll.collect(self, limit);
         if found.is_empty() && !self.has_timed_out(timeout) {
             epoll.ready.queue.add(self.thread);
             self.thread.call.borrow_mut().file = Some(file.clone());

@@ -215,7 +215,10 @@ impl Task<'_> {
         let kind = match operation & !LOCK_NB {
             LOCK_SH => LockKind::Shared,
             LOCK_EX => LockKind::Exclusive,
-            LOCK_UN => return Ok(file.unlock_whole()),
+            LOCK_UN => {
+                file.unlock_whole();
+                return Ok(());
+            }
             _ => return Err(EINVAL),
         };
         let (lock, list) = (
@@ -257,7 +260,8 @@ impl Task<'_> {
             F_RDLCK => LockKind::Shared,
             F_WRLCK => LockKind::Exclusive,
             F_UNLCK if !matches!(command, F_GETLK | F_OFD_GETLK) => {
-                return Ok(file.unlock(owner, span));
+                file.unlock(owner, span);
+                return Ok(());
             }
             _ => return Err(EINVAL),
         };

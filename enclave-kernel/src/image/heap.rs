@@ -190,10 +190,10 @@ static HEAP: Heap = Heap;
 // another enclave. The same layout leads to the same place each time.
 unsafe impl GlobalAlloc for Heap {
     unsafe fn alloc(&self, layout: Layout) -> *mut u8 {
-        // SAFETY: as above.
         if layout == PAGE {
             take_page()
         } else {
+            // SAFETY: as above.
             unsafe { (*state()).heap.malloc(layout.size(), layout.align()) }
         }
     }

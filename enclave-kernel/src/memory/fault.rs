@@ -37,7 +37,10 @@ impl Memory<'_> {
             .borrow()
             .get(page)
             .map(|(frame, rights)| (frame.is_shared(), rights, frame.clone()));
-        let (is_new, read_only) = (mapped.is_none(), area.rights - Rights::WRITE | Rights::READ);
+        let (is_new, read_only) = (
+            mapped.is_none(),
+            (area.rights - Rights::WRITE) | Rights::READ,
+        );
         let (is_shared, frame) = match (mapped, &area.file) {
             // Another thread has been here first.
             (Some((_, rights, _)), _) if rights.contains(Rights::WRITE) => return Ok(()),

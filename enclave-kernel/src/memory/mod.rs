@@ -104,7 +104,7 @@ impl Deref for Frame {
 /// The address of a page as a page-table entry has it. Pages lie in the direct map, and are private.
 pub fn physical(page: *const u8) -> u64 {
     const C_BIT: u64 = 1 << 51;
-    page.addr() as u64 % DIRECT_MAP_SIZE | C_BIT
+    (page.addr() as u64 % DIRECT_MAP_SIZE) | C_BIT
 }
 
 impl Kernel {

@@ -460,10 +460,11 @@ impl Socket for InetSocket {
             (level, name),
             (TCP, TCP_NODELAY | TCP_CORK) | (SOL_SOCKET, SO_KEEPALIVE)
         );
-        match is_switch && self.is_tcp() && value.len() >= size_of::<u32>() {
-            true => Ok(link.post_with(request, value)),
-            false => link.trade(request, value, 0).map(drop),
+        if is_switch && self.is_tcp() && value.len() >= size_of::<u32>() {
+            link.post_with(request, value);
+            return Ok(());
         }
+        link.trade(request, value, 0).map(drop)
     }
 }
 

@@ -293,7 +293,8 @@ impl Socket for Rc<UnixSocket> {
 
     fn connect(&self, task: &Task, address: &[u8]) -> Result {
         if self.kind == SOCK_DGRAM && address.starts_with(&[0, 0]) {
-            return Ok(drop(self.peer.take()));
+            self.peer.take();
+            return Ok(());
         }
         let target = task.find_socket(address, self.kind)?;
         if self.kind == SOCK_DGRAM {

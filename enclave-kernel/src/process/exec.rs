@@ -240,6 +240,9 @@ impl Task<'_> {
             (AT_EUID, ids.user.effective.into()),
             (AT_GID, ids.group.real.into()),
             (AT_EGID, ids.group.effective.into()),
+            // Up to the id that no running thread shares.
+            (AT_RSEQ_FEATURE_SIZE, 28),
+            (AT_RSEQ_ALIGN, 32),
             (AT_SECURE, 0),
             (AT_FLAGS, 0),
         ];

@@ -88,7 +88,10 @@ impl Kernel {
         child.status.set(Some(status));
         child.queue.wake(READABLE);
         let Some(parent) = child.parent.borrow().upgrade() else {
-            return child.has_ended().then(|| self.forget(child)).unwrap_or(());
+            if child.has_ended() {
+                self.forget(child);
+            }
+            return;
         };
         let (hears_of_stops, keeps_children) = parent.actions.borrow().about_children();
         let signal = match child.has_ended() {

@@ -211,10 +211,10 @@ impl Task<'_> {
                 .collect(),
             _ => table.in_group(pid.unsigned_abs()),
         };
-        targets.iter().fold(Err(ESRCH), |outcome: Result, it| {
-            let sent = self.send_signal(it, number, Address::NULL);
-            outcome.or(sent)
-        })
+        let outcomes = targets
+            .iter()
+            .map(|it| self.send_signal(it, number, Address::NULL));
+        outcomes.reduce(Result::or).unwrap_or(Err(ESRCH))
     }
 
     pub fn sys_rt_sigqueueinfo(&self, pid: u32, number: u32, details: Address) -> Result {

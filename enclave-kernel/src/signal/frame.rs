@@ -264,6 +264,13 @@ impl Task<'_> {
     fn pop_frame(&self) -> Result<u64> {
         let mut regs = *self.thread.regs.borrow();
         let context: Context = self.get(Address(regs.rsp))?;
+        in_order(&mut regs.gprs)
+            .into_iter()
+            .zip(context.gprs)
+            .for_each(|(register, value)| *register = value);
+        (regs.rip, regs.rsp, regs.rflags) = (context.rip, context.rsp, context.rflags);
+        self.thread.regs.replace(regs);
+        self.set_mask(context.mask);
         let features = self.kernel.machine.xsave_features();
         match context.vectors.non_null() {
             Some(at) => {
@@ -280,13 +287,6 @@ impl Task<'_> {
             }
             None => self.with_extended(|it| it.reset_vectors()),
         }
-        in_order(&mut regs.gprs)
-            .into_iter()
-            .zip(context.gprs)
-            .for_each(|(register, value)| *register = value);
-        (regs.rip, regs.rsp, regs.rflags) = (context.rip, context.rsp, context.rflags);
-        self.thread.regs.replace(regs);
-        self.set_mask(context.mask);
         // Linux ignores a failure too.
         let _ = self.set_alt_stack(context.stack);
         // A program only ever runs with the usual two. It gets the fault that any other would cause.

@@ -66,7 +66,9 @@ impl Timer {
 
     fn arm(self: &Rc<Self>, kernel: &Kernel, deadline: Option<u64>) {
         self.deadline.set(deadline);
-        let on_uptime = deadline.filter(|_| !self.counts_cpu_time());
+        // A `timerfd` that is ready has nobody to wake until it is read. It catches up then.
+        let is_ready = self.signal.is_none() && self.expirations.get() > 0;
+        let on_uptime = deadline.filter(|_| !self.counts_cpu_time() && !is_ready);
         self.alarm
             .set(on_uptime.map(|it| kernel.alarms.set(it, Sleeper::Timer(Rc::downgrade(self)))));
     }
@@ -78,11 +80,12 @@ impl Timer {
         };
         let interval = self.interval.get();
         let count = (now - deadline).checked_div(interval).unwrap_or(0) + 1;
+        self.expirations.update(|it| it.saturating_add(count));
         self.arm(
             kernel,
             (interval > 0).then(|| deadline.saturating_add(count.saturating_mul(interval))),
         );
-        self.expirations.update(|it| it.saturating_add(count));
+
         self.queue.wake(READABLE);
         let Some(((info, tid), process)) = self.signal.zip(self.process.upgrade()) else {
             return;
@@ -109,7 +112,9 @@ impl Object for Rc<Timer> {
     fn read(&self, task: &Task, _: &File, into: &mut Buffer, _: Option<u64>) -> Result {
         require(into.left() >= size_of::<u64>(), EINVAL)?;
         require(self.poll(task) != 0, EAGAIN)?;
-        into.put(self.expirations.take().as_bytes()).map(drop)
+        let count = self.expirations.take();
+        self.arm(task.kernel, self.deadline.get());
+        into.put(count.as_bytes()).map(drop)
     }
 
     fn poll(&self, task: &Task) -> u32 {
@@ -151,6 +156,7 @@ impl Task<'_> {
         } else {
             self.kernel.clock.now()
         };
+        timer.ring(self.kernel, now, None);
         // One that is armed never shows as zero, even in microseconds.
         let old = [
             timer.interval.get(),

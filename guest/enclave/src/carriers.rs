@@ -143,7 +143,7 @@ impl Carriers {
                         self.idle(state, value)
                     }
                     // The carrier that has ended it is on its way.
-                    EXIT_STOPPED => Ok(drop(self.wakeup.wait(state))),
+                    EXIT_STOPPED => { drop(self.wakeup.wait(state)); Ok(()) },
                     _ => Ok(()),
                 };
             }

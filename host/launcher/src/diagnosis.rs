@@ -168,6 +168,7 @@ mod tests {
 
     fn cause(code: i32, emulator: &str, console: &str) -> String {
         let remains = Remains {
+            has_enclave_kernel: false,
             status: Some(ExitStatus::from_raw(code << 8)),
             emulator: emulator.into(),
             console: console.into(),

@@ -40,7 +40,7 @@ fn forbidden_instructions_and_forged_state_give_only_signals(t: &Test) {
 
 fn random_instructions_and_syscalls_harm_no_other_enclave(t: &Test) {
     t.compile("run_wild", Link::Static);
-    t.write("wild.toml", format!("{ALLOW_ALL}[files]\nread = ['/dev']\nexec = ['.']\n[net]\nconnect = ['unix']\n[limits]\nmemory = '128MiB'\n"));
+    t.write("wild.toml", format!("{ALLOW_ALL}[files]\nwrite = ['/dev/zero']\nexec = ['.']\n[net]\nconnect = ['unix']\n[limits]\nmemory = '128MiB'\n"));
     beside_a_bystander(t, || {
         for case in ["random_instructions", "random_syscalls"] {
             let (count, mut finished) = (amount(4, 200), 0);
