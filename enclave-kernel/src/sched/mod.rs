@@ -235,6 +235,8 @@ impl Kernel {
             .filter(|_| !self.scheduler.has_ended.replace(true))
         {
             self.end_all_processes();
+            // A queued thread and the queue hold each other.
+            drop(self.scheduler.run_queue.threads.take());
             self.link.post(Request::End(ending));
         }
         self.link.lie().map_or(Next::Ended, Next::Fooled)
