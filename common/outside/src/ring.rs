@@ -159,6 +159,36 @@ mod tests {
         prop_oneof![0..100usize, 0..=MAX_PAYLOAD, Just(MAX_PAYLOAD)]
     }
 
+    #[test]
+    fn a_position_outside_the_ring_or_unaligned_is_garbled() {
+        for position in [1, 4, (SIZE - FIRST) as u32, SIZE as u32, !7] {
+            let mut memory = vec![0; SIZE];
+            let ring = Bytes::from_mut(&mut memory);
+            ring.u32_at(READ).store(position, Relaxed);
+            assert_eq!(Writer::new(ring).reserve(0).err(), Some(Garbled));
+            ring.u32_at(WRITTEN).store(position, Relaxed);
+            assert_eq!(Reader::new(ring).peek().err(), Some(Garbled));
+        }
+    }
+
+    #[test]
+    fn a_message_that_is_too_long_or_not_all_written_is_garbled() {
+        let all = SIZE - PREFIX;
+        for (payload, header, written) in [
+            (MAX_PAYLOAD + 1, 0, all),
+            (0, MAX_HEADER + 1, all),
+            (u32::MAX as usize, u32::MAX as usize, all),
+            (8, 1, FIRST + PREFIX + 8),
+        ] {
+            let mut memory = vec![0; SIZE];
+            let ring = Bytes::from_mut(&mut memory);
+            ring.u64_at(FIRST)
+                .store((payload | header << 32) as u64, Relaxed);
+            publish(ring, WRITTEN, written);
+            assert_eq!(Reader::new(ring).peek().err(), Some(Garbled));
+        }
+    }
+
     proptest! {
         #[test]
         fn messages_arrive_whole_and_in_order(steps in prop::collection::vec((size(), any::<bool>()), 0..60)) {
