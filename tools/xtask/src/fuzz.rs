@@ -9,8 +9,18 @@ use crate::dist;
 use crate::files::{self, Key};
 use crate::project::Project;
 
-const TARGETS: [&str; 8] = [
-    "code_map", "elf", "evidence", "igvm", "import", "monitor", "policy", "wire",
+const TARGETS: [&str; 11] = [
+    "code_map",
+    "elf",
+    "enclave_elf",
+    "enclave_replies",
+    "enclave_syscalls",
+    "evidence",
+    "igvm",
+    "import",
+    "monitor",
+    "policy",
+    "wire",
 ];
 /// Naming it keeps the instrumentation out of build scripts and macros.
 const HOST: &str = "x86_64-unknown-linux-gnu";
