@@ -5,6 +5,8 @@
 use vmpl_enclave_host::fuzz::{random_inputs, replies};
 
 libfuzzer_sys::fuzz_target!(
-    init: vmpl_fuzz::sow("enclave_replies", random_inputs(64, 256)),
-    |input: &[u8]| replies::run(input)
+    init: vmpl_fuzz::sow("enclave_replies", random_inputs(64, 48)),
+    |input: &[u8]| {
+        replies::run(input);
+    }
 );

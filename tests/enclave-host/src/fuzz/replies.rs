@@ -1,12 +1,13 @@
 //! The input as the lies that a server tells to a program that uses every kind of request.
 
+use std::io::Write;
 use std::net::{Ipv4Addr, Ipv6Addr};
 
 use enclave_kernel::Next;
 use syscalls::x86_64::Sysno::*;
 use vmpl_outside::{
-    Ancillary, Attributes, Endpoint, Errno, Event, HandleId, LockKind, MAX_PAYLOAD, Missing, News,
-    Question, Recipient, Reply, Space, Span, Stability, Time,
+    Ancillary, Attributes, Disclosure, Ending, Endpoint, Errno, Event, HandleId, Launch, LockKind,
+    MAX_PAYLOAD, Missing, News, Question, Recipient, Reply, Request, Space, Span, Stability, Time,
 };
 
 use super::choices::Choices;
@@ -133,9 +134,8 @@ fn any_payload(choices: &mut Choices) -> Vec<u8> {
 
 fn lie(mut honest: Packet, choices: &mut Choices) -> Vec<Packet> {
     let (call, mut result) = honest.as_reply().unwrap();
-    match choices.byte() {
-        ..224 => {}
-        224..236 => {
+    match choices.below(32) {
+        ..12 => {
             if let Ok(
                 Reply::Attributes(it) | Reply::Opened(_, it) | Reply::Found { next: Ok(it), .. },
             ) = &mut result
@@ -144,14 +144,14 @@ fn lie(mut honest: Packet, choices: &mut Choices) -> Vec<Packet> {
             }
             honest.header = Packet::reply(call, result).header;
         }
-        236..240 => honest = Packet::reply(call, Err(errno(choices))),
-        240..243 => honest = Packet::reply(call, any_reply(choices)),
-        243..246 => honest.payload = any_payload(choices),
-        246..252 => {
+        12..16 => honest = Packet::reply(call, Err(errno(choices))),
+        16..19 => honest = Packet::reply(call, any_reply(choices)),
+        19..22 => honest.payload = any_payload(choices),
+        22..28 => {
             let event = Packet::event(any_event(choices));
             return vec![event.with(&any_payload(choices)), honest];
         }
-        252 | 253 => {
+        28 | 29 => {
             let part = match honest.payload.is_empty() || choices.below(2) == 0 {
                 true => &mut honest.header,
                 false => &mut honest.payload,
@@ -159,10 +159,27 @@ fn lie(mut honest: Packet, choices: &mut Choices) -> Vec<Packet> {
             let at = (usize::from(choices.byte()) << 8 | usize::from(choices.byte())) % part.len();
             part[at] = choices.byte();
         }
-        254 => return vec![honest; choices.below(3) as usize],
-        255 => honest.header = any_payload(choices),
+        30 => return vec![honest; choices.below(3) as usize],
+        _ => honest.header = any_payload(choices),
     }
     vec![honest]
+}
+
+fn alter_launch(launch: &mut Launch, choices: &mut Choices) {
+    let stream = &mut launch.streams[choices.below(2) as usize];
+    match choices.below(16) {
+        0 => alter(&mut stream.attributes, choices),
+        1 => stream.descriptors.push(choices.number() as u32),
+        2 => launch.limits[choices.below(16) as usize].0 = choices.number(),
+        3 => (launch.uptime, launch.date) = (choices.number(), time(choices)),
+        4 => (launch.pid, launch.uid) = (choices.number() as u32, choices.number() as u32),
+        5 => (launch.blocked_signals, launch.memory) = (choices.number(), choices.number()),
+        6 => launch.directory = choices.pick(&["", "/", "/tmp", "/proc/self", "a"]).into(),
+        7 => launch.arguments = vec![any_payload(choices); choices.below(2) as usize],
+        8 => launch.system[0] = vec![b'x'; choices.byte().into()],
+        9 => launch.policy.disclosure = Disclosure::Everything,
+        _ => {}
+    }
 }
 
 /// Stops where the program ends, or waits for what never comes.
@@ -183,6 +200,7 @@ fn work(enclave: &mut Enclave) -> Option<()> {
     };
     let private = call(open, &[key, 0o102, 0o600])?;
     call(write, &[private, secret, SECRET.len() as u64])?;
+    call(uname, &[room])?;
     call(mkdir, &[folder, 0o755])?;
     call(symlink, &[file, shortcut])?;
     for (path, flags) in [(file, 2), (new, 0o2102), (shortcut, 0)] {
@@ -224,22 +242,37 @@ fn work(enclave: &mut Enclave) -> Option<()> {
     call(exit_group, &[0]).map(drop)
 }
 
-pub fn run(input: &[u8]) {
-    let (input, mut used) = (input.to_vec(), 0);
-    let hook = Box::new(move |_: &vmpl_outside::Request, honest| {
-        let mut choices = Choices(&input[used..]);
-        let packets = lie(honest, &mut choices);
-        used = input.len() - choices.0.len();
+/// Returns how the program has ended, if it has.
+pub fn run(input: &[u8]) -> Option<Ending> {
+    let mut choices = Choices(input);
+    // So many replies are honest before the next lie.
+    let (mut gap, mut rest) = (choices.below(128), choices.0.to_vec());
+    let hook = Box::new(move |request: &Request, mut honest: Packet| {
+        let mut choices = Choices(&rest);
+        let is_launch = matches!(request, Request::Launch { .. }) && !honest.payload.is_empty();
+        if is_launch && !rest.is_empty() {
+            let mut launch = postcard::from_bytes(&honest.payload).unwrap();
+            alter_launch(&mut launch, &mut choices);
+            honest.payload = postcard::to_stdvec(&launch).unwrap();
+        }
+        let packets = if gap > 0 || choices.0.is_empty() {
+            gap = gap.saturating_sub(1);
+            vec![honest]
+        } else {
+            gap = choices.pick(&[0, 0, 1, 2, 3, 5, 8, 20]);
+            lie(honest, &mut choices)
+        };
+        rest = choices.0.to_vec();
         packets
     });
     let setup = Setup::default().file("/out/file", &[7; 200_000]);
     let started = setup.start_with(|outside| {
-        std::io::Write::write_all(&mut outside.stdin, b"input").unwrap();
+        outside.stdin.write_all(b"input").unwrap();
         outside.hook = hook;
     });
-    if let Ok(mut enclave) = started {
-        work(&mut enclave);
-        let written = &enclave.outside().written;
-        assert!(!written.windows(SECRET.len()).any(|it| it == SECRET));
-    }
+    let mut enclave = started.ok()?;
+    work(&mut enclave);
+    let outside = enclave.outside();
+    assert!(!outside.written.windows(SECRET.len()).any(|it| it == SECRET));
+    outside.server.ending()
 }

@@ -1,6 +1,7 @@
 //! A short run of each fuzz target, on seeded input.
 
 use vmpl_enclave_host::fuzz::{calls, loader, random_inputs, replies};
+use vmpl_outside::Ending;
 
 #[test]
 fn random_syscalls_neither_panic_nor_leak() {
@@ -9,7 +10,9 @@ fn random_syscalls_neither_panic_nor_leak() {
 
 #[test]
 fn random_lies_neither_panic_nor_draw_out_a_secret() {
-    random_inputs(150, 256).for_each(|it| replies::run(&it));
+    assert_eq!(replies::run(&[]), Some(Ending::Exited(0)));
+    let endings = Vec::from_iter(random_inputs(300, 24).map(|it| replies::run(&it)));
+    assert!(endings.contains(&None) && endings.contains(&Some(Ending::Exited(0))));
 }
 
 #[test]
