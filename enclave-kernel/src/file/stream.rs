@@ -128,9 +128,13 @@ impl Object for Stream {
             offset,
             len,
         };
-        let result = handle
-            .link
-            .exchange(request, &[], len, |_, bytes| Ok(bytes.to_vec()));
+        let result =
+            handle
+                .link
+                .exchange(request, &[], len, |reply, bytes| match (reply, offset) {
+                    (Reply::Done, None) | (Reply::Attributes(_), Some(_)) => Ok(bytes.to_vec()),
+                    _ => Err(handle.link.misfit()),
+                });
         let mut inbox = handle.inbox.borrow_mut();
         // With that answer, the server starts to watch it.
         (inbox.is_readable, inbox.is_watched) = (false, result == Err(EAGAIN) && !self.is_file);

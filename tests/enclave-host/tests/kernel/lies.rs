@@ -293,3 +293,15 @@ fn an_outside_link_does_not_lead_into_what_is_private() {
     let fd = enclave.open("root/out/file", 0).unwrap();
     assert_eq!(enclave.receive(fd, 99).unwrap(), b"contents");
 }
+
+#[test]
+fn a_stream_that_is_read_with_the_wrong_kind_of_reply_is_caught() {
+    let mut enclave = start();
+    let into = enclave.put(&0u64);
+    std::io::Write::write_all(&mut enclave.outside().stdin, b"abcd").unwrap();
+    forge(&enclave, |call, _, _| {
+        vec![Packet::reply(call, Ok(Reply::Number(4)))]
+    });
+    let next = enclave.enter(read, &[0, into, 4]);
+    assert_eq!(next, Next::Fooled("a reply does not fit its request"));
+}
