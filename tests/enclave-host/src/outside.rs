@@ -7,7 +7,7 @@ use std::os::unix::ffi::OsStringExt;
 use std::path::Path;
 use std::time::Duration;
 
-use vmpl_outside::errno::EPERM;
+use vmpl_outside::errno::{EAFNOSUPPORT, EPERM, Errno};
 use vmpl_outside::{
     Attach, Endpoint, Event, HandleId, Launch, News, OpenFlags, Position, Question, Reply, Report,
     Request, Target, ToServer,
@@ -122,7 +122,7 @@ impl Outside {
                 if self.sockets.contains_key(handle) =>
             {
                 let handle = *handle;
-                return reply(Ok(self.attach(handle, &request)));
+                return reply(self.attach(handle, &request));
             }
             Request::Option { handle, .. } | Request::Write { handle, .. }
                 if self.sockets.contains_key(handle) =>
@@ -153,7 +153,7 @@ impl Outside {
     }
 
     /// The server opens a directory, only so that the handle is one of its own series.
-    fn make_socket(&mut self, is_v6: bool) -> Result<Reply, vmpl_outside::Errno> {
+    fn make_socket(&mut self, is_v6: bool) -> Result<Reply, Errno> {
         let open = Request::Open {
             target: Target::Path(b"/"),
             flags: OpenFlags::READ,
@@ -177,17 +177,19 @@ impl Outside {
         Ok(Reply::Socket(handle))
     }
 
-    fn attach(&mut self, handle: HandleId, request: &Request) -> Reply {
+    fn attach(&mut self, handle: HandleId, request: &Request) -> Result<Reply, Errno> {
         let own = self.sockets.get_mut(&handle).unwrap();
         if let Request::Attach { action, .. } = request {
             let connected = Event::Handle(handle, News::Connected(Ok(())));
             match action {
                 Attach::Bind(to) if to.address.is_ipv6() == own.address.is_ipv6() => *own = *to,
+                Attach::Bind(_) => return Err(EAFNOSUPPORT),
+                Attach::Shutdown => return Ok(Reply::Done),
                 Attach::Connect(_) => self.to_kernel.push(Packet::event(connected)),
                 _ => {}
             }
         }
-        Reply::Endpoint(*own)
+        Ok(Reply::Endpoint(*own))
     }
 
     /// The handle of the last socket that was made.
