@@ -231,6 +231,14 @@ impl Task<'_> {
         let start =
             get(from_offset)?.map_or_else(|| from.object.seek(self, from, 0, SEEK_CUR), Ok)?;
         let target = get(to_offset)?;
+        // Or it would go on to read what it has just written.
+        let len = match Rc::ptr_eq(&from.inode, &to.inode) {
+            true => {
+                let size = self.kernel.attributes(&from.inode, &from.at)?.size;
+                len.min(size.saturating_sub(start) as usize)
+            }
+            false => len,
+        };
         let frames =
             Vec::from_iter((0..len.div_ceil(PAGE as usize).min(BOUNCE)).map(|_| Frame::zeroed()));
         let pieces = Vec::from_iter(

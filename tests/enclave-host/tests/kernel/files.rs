@@ -117,3 +117,15 @@ fn exit_writes_back_a_shared_mapping() {
     assert_eq!(enclave.ending(), Some(Ending::Exited(0)));
     assert_eq!(fs::read(enclave.host_path("/out/file")).unwrap(), b"new");
 }
+
+#[test]
+fn a_copy_of_a_file_to_its_own_end_stops_at_the_old_end() {
+    for path in ["/tmp/file", "/out/file"] {
+        let mut enclave = Setup::default().start();
+        let fd = enclave.open(path, O_CREAT | O_RDWR).unwrap();
+        enclave.send(fd, b"abc").unwrap();
+        let start = enclave.put(&0u64);
+        let copied = enclave.call(copy_file_range, &[fd, start, fd, 0, 1000]);
+        assert_eq!(copied, Ok(3), "{path}");
+    }
+}
