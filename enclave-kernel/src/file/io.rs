@@ -235,7 +235,10 @@ impl Task<'_> {
         let len = match Rc::ptr_eq(&from.inode, &to.inode) {
             true => {
                 let size = self.kernel.attributes(&from.inode, &from.at)?.size;
-                len.min(size.saturating_sub(start) as usize)
+                let len = size.saturating_sub(start).min(len as u64);
+                let place = target.map_or_else(|| to.object.seek(self, to, 0, SEEK_CUR), Ok)?;
+                require(place.abs_diff(start) >= len, EINVAL)?;
+                len as usize
             }
             false => len,
         };

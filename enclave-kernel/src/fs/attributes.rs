@@ -153,6 +153,7 @@ impl Task<'_> {
             let new =
                 at.as_target(|target| kernel.ask_attributes(Request::Change(target, change)))?;
             node.touch_outside();
+            kernel.close_recent();
             kernel.update(node, new);
         } else {
             let (mut it, now) = (node.attributes.borrow_mut(), kernel.clock.date());

@@ -193,7 +193,15 @@ impl Task<'_> {
             locks.queue.add(self.thread);
             return Err(WAIT);
         }
-        if let Some((handle, action)) = outside {
+        let covers = |it: &Lock| {
+            it.span.start <= lock.span.start
+                && lock.span.end <= it.span.end
+                && (it.kind == LockKind::Exclusive || it.kind == lock.kind)
+        };
+        if list.borrow().iter().any(covers) {
+            // No outsider can be in the way.
+            outside.inspect(|&(handle, action)| post(handle, action));
+        } else if let Some((handle, action)) = outside {
             match handle.link.order(Request::Lock {
                 handle: handle.id,
                 action,

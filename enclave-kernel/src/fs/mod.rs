@@ -17,6 +17,7 @@ mod names;
 mod open;
 mod proc;
 mod regular;
+mod reopen;
 mod walk;
 
 use linux_raw_sys::general::{S_IFDIR, S_IFLNK, S_IFREG};
@@ -80,6 +81,7 @@ pub fn can_be_outside(mount: &Mount) -> bool {
 pub struct Namespace {
     pub root: Rc<Inode>,
     pub cache: cache::Cache,
+    recent: reopen::Recent,
     last_inode: Cell<u64>,
 }
 
@@ -88,6 +90,7 @@ impl Namespace {
         let this = Self {
             root: Inode::unseen(S_IFDIR),
             cache: cache::Cache::default(),
+            recent: reopen::Recent::default(),
             last_inode: Cell::new(0),
         };
         this.root

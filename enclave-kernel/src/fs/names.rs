@@ -31,6 +31,7 @@ impl Kernel {
 
     fn remove_name(&self, parent: &Rc<Inode>, name: &[u8], node: &Inode) {
         parent.directory().iter().for_each(|it| it.detach(name));
+        self.close_recent();
         self.cache_entry(parent, name, None, Stability::Changing);
         self.relink(parent, -i32::from(node.is_directory()));
         self.note_write(parent);

@@ -227,6 +227,21 @@ impl Task<'_> {
 
     fn open_outside(&self, found: &Found, flags: u32, mode: u32) -> Result<Rc<File>> {
         let (kernel, at) = (self.kernel, &found.at);
+        let only_reads = flags & (O_ACCMODE | O_EXEC | O_CREAT | O_TRUNC | O_DIRECTORY) == O_RDONLY;
+        if let Some(node) = found.node.as_ref().filter(|_| only_reads)
+            && let Some(handle) = kernel.recent_handle(at, node)
+        {
+            let at = Location {
+                handle: Some(handle),
+                ..at.clone()
+            };
+            return Ok(File::new(
+                node.clone(),
+                at,
+                flags & STATUS,
+                Regular::default(),
+            ));
+        }
         let mut wanted = OpenFlags::empty();
         for (flag, is_set) in [
             (OpenFlags::READ, reads(flags)),
@@ -299,6 +314,9 @@ impl Task<'_> {
                 if got as u64 == node.size().min(ahead as u64) && got > 0 {
                     kernel.fs.cache.add_pages(&node, 0..frames.len() as u64);
                     kernel.add_pages(&node, 0, frames);
+                }
+                if only_reads {
+                    kernel.note_opened(&at, &node);
                 }
                 File::new(node, at, status & !O_DIRECTORY, Regular::default())
             }

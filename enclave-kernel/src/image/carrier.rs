@@ -58,6 +58,8 @@ pub struct Current {
     pub has_thread: Cell<bool>,
     /// A slice has ended while the carrier was away.
     pub owes_tick: Cell<bool>,
+    /// The steps of work that it has done since its slice ended.
+    pub overtime: Cell<u32>,
 }
 
 fn current_at(stack: u64) -> *mut Current {
@@ -200,6 +202,7 @@ impl Current {
             outcome.flags |= FLAG_HOLDS_LOCK;
         }
         carrier.outcome.set(outcome);
+        self.overtime.set(0);
         // SAFETY: the spill is this carrier's. The other stack is the vCPU's, in `Carrier::run`, which
         // also keeps the order for as long as it runs us.
         unsafe {

@@ -23,6 +23,9 @@ use crate::{cpu, direct, heap, outcome};
 
 const _: () = assert!(ring::SIZE as u64 == RUN_SIZE);
 
+/// A call may take so many more steps after its slice. Most then end, and leave without the lock.
+const MAX_OVERTIME: u32 = 32;
+
 /// `None` until Linux has lent it.
 pub fn ring(enclave: &Enclave, which: usize) -> Option<&'static Bytes> {
     let run = enclave.rings[which].load(Relaxed);
@@ -218,7 +221,9 @@ impl Machine for Hardware {
 
     fn relax(&self) {
         let current = Current::get();
-        if current.with_cpu(|cpu| cpu.host.has_rung()) {
+        if current.with_cpu(|cpu| cpu.host.has_rung())
+            && current.overtime.replace(current.overtime.get() + 1) >= MAX_OVERTIME
+        {
             current.leave(outcome(EXIT_TICK, 0));
         }
     }

@@ -123,7 +123,23 @@ impl Task<'_> {
         };
         let mut area = Area::new(start + len, rights, file);
         area.is_stack = flags & MAP_GROWSDOWN != 0 && area.file.is_none();
-        space.map(start, area).map(|()| start)
+        space.map(start, area)?;
+        if flags & MAP_POPULATE != 0 {
+            let copies = !is_shared && rights.contains(Rights::WRITE);
+            // The mapping stands in any case.
+            let _ = self.populate(
+                start..start + len,
+                if copies { Rights::WRITE } else { Rights::READ },
+            );
+        }
+        Ok(start)
+    }
+
+    fn populate(&self, range: Range<u64>, access: Rights) -> Result {
+        range.step_by(PAGE as usize).try_for_each(|page| {
+            self.kernel.machine.relax();
+            self.memory().pin(Address(page), 1, access).map(drop)
+        })
     }
 
     pub fn sys_munmap(&self, start: Address, len: u64) -> Result {
@@ -278,17 +294,8 @@ impl Task<'_> {
             MADV_WIPEONFORK => on_fork(OnFork::Wipe)?,
             MADV_DONTFORK => on_fork(OnFork::Drop)?,
             MADV_KEEPONFORK | MADV_DOFORK => on_fork(OnFork::Keep)?,
-            MADV_POPULATE_READ | MADV_POPULATE_WRITE => {
-                let access = if advice == MADV_POPULATE_READ {
-                    Rights::READ
-                } else {
-                    Rights::WRITE
-                };
-                for page in range.clone().step_by(PAGE as usize) {
-                    self.kernel.machine.relax();
-                    self.memory().pin(Address(page), 1, access)?;
-                }
-            }
+            MADV_POPULATE_READ => self.populate(range.clone(), Rights::READ)?,
+            MADV_POPULATE_WRITE => self.populate(range.clone(), Rights::WRITE)?,
             // Nothing is ever swapped, merged or dumped.
             MADV_NORMAL | MADV_RANDOM | MADV_SEQUENTIAL | MADV_WILLNEED | MADV_HUGEPAGE
             | MADV_NOHUGEPAGE | MADV_DONTDUMP | MADV_DODUMP | MADV_COLD | MADV_PAGEOUT => {}

@@ -141,6 +141,7 @@ impl Kernel {
             }
             let Some(thread) = current.take().or_else(|| self.pick()) else {
                 carrier.is_busy.set(false);
+                self.close_recent();
                 self.link.flush();
                 let next = self.alarms.next();
                 return Next::Idle(next.map(|it| it.saturating_sub(self.clock.now())));
@@ -235,6 +236,7 @@ impl Kernel {
             .filter(|_| !self.scheduler.has_ended.replace(true))
         {
             self.end_all_processes();
+            self.close_recent();
             // A queued thread and the queue hold each other.
             drop(self.scheduler.run_queue.threads.take());
             self.link.post(Request::End(ending));

@@ -17,6 +17,7 @@ const RED_ZONE: u64 = 128;
 const SELECTORS: u64 = 0x33 | 0x2b << 48;
 /// The frame has XSAVE state and SS.
 const CONTEXT_FLAGS: u64 = 7;
+const STRICT_SS: u64 = 4;
 /// Before and after the XSAVE state.
 const MAGIC: [u32; 2] = [0x4650_5853, 0x4650_5845];
 /// The trap, direction and resume flags.
@@ -293,6 +294,7 @@ impl Task<'_> {
         let selector = |shift: u32, of: u64| of >> shift & 0xfffc;
         if let Some(shift) = [0, 48]
             .into_iter()
+            .take(if context.flags & STRICT_SS == 0 { 1 } else { 2 })
             .find(|&it| selector(it, context.selectors) != selector(it, SELECTORS))
         {
             self.take_exception(Exception {

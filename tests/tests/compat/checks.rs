@@ -54,12 +54,12 @@ fn the_fast_paths_are_taken(t: &Test) {
     });
 }
 
-fn replay(list: &[&Expected], logs: &[&str]) -> Comparison {
+fn replay(list: &[Expected], logs: &[&str]) -> Comparison {
     replay_with(list, &[], logs)
 }
 
 /// `logs` are what the runs print, in their order.
-fn replay_with(list: &[&Expected], flaky: &[&str], logs: &[&str]) -> Comparison {
+fn replay_with(list: &[Expected], flaky: &[&str], logs: &[&str]) -> Comparison {
     let mut logs = logs.iter();
     let comparison = compare(list, flaky, |_, _| {
         Format::Lines.parse(logs.next().unwrap(), true)
@@ -90,7 +90,7 @@ fn a_difference_that_goes_away_is_a_fault_unless_the_case_is_flaky(_: &Test) {
 }
 
 fn an_entry_excuses_only_its_cases_and_only_while_they_differ(_: &Test) {
-    let list = [&Expected {
+    let list = [Expected {
         program: "p",
         cases: &["b"],
         reason: "why",

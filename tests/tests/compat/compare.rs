@@ -44,7 +44,7 @@ impl fmt::Display for Comparison {
 /// `flaky` names the cases that sometimes fail unconfined. `run` is given the side and the number
 /// of the attempt.
 pub fn compare(
-    list: &[&Expected],
+    list: &[Expected],
     flaky: &[&str],
     mut run: impl FnMut(Side, u32) -> Cases,
 ) -> Comparison {

@@ -55,6 +55,7 @@ pub fn suite() -> Suite {
         title: "CPython 3.11",
         floor: 2600,
         quick_floor: 90,
+        least_percent: 95,
         programs: quick.chain(rest).collect(),
     }
 }

@@ -1,5 +1,6 @@
 //! The closed list of cases that pass unconfined and not confined. Anything else is a fault.
 
+#[derive(Clone, Copy)]
 pub struct Expected {
     pub program: &'static str,
     /// Parts of the names of the cases.
@@ -14,9 +15,12 @@ impl Expected {
     }
 }
 
-pub fn of(program: &str, fast: bool) -> Vec<&'static Expected> {
+pub fn of(program: &str, fast: bool) -> Vec<Expected> {
     let entries = LIST.iter().chain(WITH_THE_POOL.iter().filter(|_| fast));
-    entries.filter(|entry| entry.program == program).collect()
+    entries
+        .filter(|entry| entry.program == program)
+        .copied()
+        .collect()
 }
 
 /// The cases of `program` that have been seen to fail unconfined too, now and then.
@@ -28,10 +32,10 @@ pub fn flaky(program: &str) -> Vec<&'static str> {
 /// A program and one of its cases, by its whole name. An entry says how it fails unconfined.
 const FLAKY: &[(&str, &str)] = &[];
 
-const CODE_32: &str = "32-bit code is refused";
-const LDT_THEN_CRASH: &str =
+pub const CODE_32: &str = "32-bit code is refused";
+pub const LDT_THEN_CRASH: &str =
     "`modify_ldt` is refused, and the test dies of its fallback, `int 0x80`";
-const PORTS: &str = "`iopl` and `ioperm` are refused";
+pub const PORTS: &str = "`iopl` and `ioperm` are refused";
 const IO_URING: &str = "io_uring is refused";
 const NO_NEW_PRIVS: &str = "guard: `no_new_privs` is always set";
 const SYS_ADMIN: &str = "guard: root loses `CAP_SYS_ADMIN`";

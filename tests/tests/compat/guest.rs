@@ -19,6 +19,9 @@ const ALL_CALLS: &str = "/run/all-calls.toml";
 /// Holds a program, so that whatever it leaves running can be ended.
 const CGROUP: &str = "/sys/fs/cgroup/compat";
 
+/// Goes before a command that is to run on copies of its files, in an enclave's own memory.
+const IN_PRIVATE_DIRECTORY: &str = r#"-- sh -c 'cp -a . /tmp/own && cd /tmp/own && exec "$@"' -"#;
+
 const CLEAN_UP: Duration = Duration::from_secs(60);
 
 /// What `cargo xtask` has prepared.
@@ -30,6 +33,7 @@ pub struct Inputs {
     pub logs: PathBuf,
     /// Turn every fast path on.
     pub fast: bool,
+    pub enclave: bool,
 }
 
 impl Inputs {
@@ -41,13 +45,18 @@ impl Inputs {
             selftests: path("VMPL_COMPAT_SELFTESTS"),
             logs: required("VMPL_COMPAT_LOGS"),
             fast: path("VMPL_COMPAT_FAST").is_some(),
+            enclave: path("VMPL_COMPAT_ENCLAVE").is_some(),
         }
     }
 
     pub fn boot_options(&self) -> Vec<String> {
         let shares = [&self.root].into_iter().chain(&self.selftests);
         let shares = shares.map(|dir| format!("--share={}:static", dir.display()));
-        shares.chain(["--memory=1536M".into()]).collect()
+        let image = self.enclave.then(|| "--enclave".into());
+        shares
+            .chain(["--memory=1536M".into()])
+            .chain(image)
+            .collect()
     }
 
     /// Puts Debian's tree in the place of the host's, unless this guest has it already.
@@ -87,10 +96,15 @@ impl Inputs {
 /// Runs `program`, and returns its cases. The names of its logs begin with `name`.
 pub fn run(t: &Test, inputs: &Inputs, name: &str, program: &Program, side: Side) -> Cases {
     let once = |name: &str, options: &str| {
+        let options = if inputs.enclave {
+            &format!("--enclave {options}")
+        } else {
+            options
+        };
         let vmpl = match side {
             Side::Unconfined => String::new(),
-            Side::Confined if program.all_calls => format!("vmpl run -p {ALL_CALLS} {options} --"),
-            Side::Confined => format!("vmpl run -p {USUAL_CALLS} {options} --"),
+            Side::Confined if program.all_calls => format!("vmpl run -p {ALL_CALLS} {options}"),
+            Side::Confined => format!("vmpl run -p {USUAL_CALLS} {options}"),
         };
         let (status, log) = execute(t, inputs, program, &vmpl);
         let file = inputs.logs.join(format!("{name}.{side}.log"));
@@ -100,13 +114,17 @@ pub fn run(t: &Test, inputs: &Inputs, name: &str, program: &Program, side: Side)
         program.format.parse(&log, status == 0)
     };
     // Protected code is meant to differ from Linux's, and suites read their own.
-    let mut cases = once(name, "--execute-only off");
+    let mut cases = once(name, "--execute-only off --");
     if program.also_by_default {
+        let (options, how) = match inputs.enclave {
+            true => (IN_PRIVATE_DIRECTORY, "in the private /tmp"),
+            false => ("--", "with the default execute_only"),
+        };
         let again = match side {
             Side::Unconfined => cases.clone(),
-            Side::Confined => once(&format!("{name}.default"), ""),
+            Side::Confined => once(&format!("{name}.default"), options),
         };
-        let rename = |(case, passed)| (format!("{case}, with the default execute_only"), passed);
+        let rename = |(case, passed)| (format!("{case}, {how}"), passed);
         cases.extend(again.into_iter().map(rename));
     }
     cases

@@ -6,6 +6,7 @@ mod checks;
 mod compare;
 mod cpython;
 mod expected;
+mod expected_in_enclave;
 mod guest;
 mod selftests;
 mod stress;
@@ -37,11 +38,15 @@ fn main() -> ExitCode {
             let (inputs, row) = (Arc::clone(&inputs), Arc::clone(&row));
             trials.push(vmpl_tests::trial(name.clone(), move |t| {
                 let start = Instant::now();
-                let (list, flaky) = (expected::of(&name, inputs.fast), expected::flaky(&name));
-                let comparison = compare::compare(&list, &flaky, |side, attempt| {
-                    let logs = format!("{}.{attempt}", name.replace("::", "/"));
-                    guest::run(t, &inputs, &logs, &program, side)
-                });
+                let list = match inputs.enclave {
+                    true => expected_in_enclave::of(&name),
+                    false => expected::of(&name, inputs.fast),
+                };
+                let comparison =
+                    compare::compare(&list, &expected::flaky(&name), |side, attempt| {
+                        let logs = format!("{}.{attempt}", name.replace("::", "/"));
+                        guest::run(t, &inputs, &logs, &program, side)
+                    });
                 eprint!("{comparison}, {} s ", start.elapsed().as_secs());
                 row.lock().unwrap().add(&name, &comparison);
                 let faults = comparison.faults.join("\n");

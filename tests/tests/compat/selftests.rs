@@ -1,5 +1,7 @@
 //! The kernel's selftests.
 
+use std::time::Duration;
+
 use crate::cases::Format;
 use crate::guest::{NOBODY, SELFTESTS};
 use crate::suite::{Program, Suite};
@@ -49,6 +51,7 @@ pub fn suites() -> Vec<Suite> {
         title,
         floor,
         quick_floor: 0,
+        least_percent: 0,
         programs,
     };
     let x86 = X86.split(' ').map(|name| Program {
@@ -57,7 +60,11 @@ pub fn suites() -> Vec<Suite> {
     });
     let x86 = x86.chain([syscall_numbering()]);
     let mm = MM.iter().map(mm).chain([protection_keys()]);
-    let seccomp = vec![program("seccomp", "seccomp_bpf")];
+    let seccomp = vec![Program {
+        // Without ptrace, it waits for ever.
+        limit: Duration::from_secs(90),
+        ..program("seccomp", "seccomp_bpf")
+    }];
     let signal = vec![program("sigaltstack", "sas")];
     vec![
         suite("x86", "Linux selftests: x86", 330, x86.collect()),

@@ -97,6 +97,7 @@ pub fn suite() -> Suite {
         title: "stress-ng",
         floor: 70,
         quick_floor: QUICK.len(),
+        least_percent: 0,
         programs: quick.chain(rest).collect(),
     }
 }

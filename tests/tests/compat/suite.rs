@@ -13,6 +13,8 @@ pub struct Suite {
     pub floor: usize,
     /// The same for the quick slice.
     pub quick_floor: usize,
+    /// The share of those that must pass confined, whatever differences are expected.
+    pub least_percent: usize,
     pub programs: Vec<Program>,
 }
 
@@ -31,7 +33,8 @@ pub struct Program {
     pub all_calls: bool,
     /// It runs as `nobody` on both sides, not as root.
     pub as_nobody: bool,
-    /// It is confined a second time, with the code protection that a user gets by default.
+    /// It is confined a second time, with the code protection that a user gets by default or, in an
+    /// enclave, in the private `/tmp`.
     pub also_by_default: bool,
     /// It is in the slice that `cargo xtask test` runs.
     pub quick: bool,

@@ -7,6 +7,7 @@ use crate::suite::Suite;
 pub struct Row {
     title: &'static str,
     floor: usize,
+    least_percent: usize,
     planned: usize,
     programs: usize,
     cases: usize,
@@ -27,6 +28,7 @@ impl Row {
             } else {
                 suite.floor
             },
+            least_percent: suite.least_percent,
             planned: suite.programs.len(),
             ..Self::default()
         }
@@ -45,11 +47,18 @@ impl Row {
         }
     }
 
-    /// Says so if the whole suite ran, and too little of it works even unconfined.
+    /// Says so if the whole suite ran, and too little of it works, even unconfined or in spite of the list.
     pub fn shortfall(&self) -> Option<String> {
         let (title, passed, floor) = (self.title, self.unconfined, self.floor);
-        (self.programs == self.planned && passed < floor)
-            .then(|| format!("{title}: {passed} cases pass unconfined, and {floor} should"))
+        let (confined, percent) = (self.confined, self.least_percent);
+        let unconfined = (passed < floor)
+            .then(|| format!("{title}: {passed} cases pass unconfined, and {floor} should"));
+        let confined = (100 * confined < percent * passed).then(|| {
+            format!("{title}: {confined} of {passed} cases pass confined, and {percent}% should")
+        });
+        unconfined
+            .or(confined)
+            .filter(|_| self.programs == self.planned)
     }
 
     fn line(&self) -> String {

@@ -9,12 +9,22 @@ const MILLION_A: &str = "cdc76e5c9914fb9281a1c7e284d73e67f1809a48a497200e046d39c
 pub fn suite() -> Suite {
     let mut quick = [sqlite(), redis()];
     quick.iter_mut().for_each(|program| program.quick = true);
-    let rest = [gcc(), git(), nginx(), node(), go(), java()];
+    let rest = [
+        shells(),
+        python(),
+        gcc(),
+        git(),
+        nginx(),
+        node(),
+        go(),
+        java(),
+    ];
     Suite {
         name: "work",
         title: "Real work",
         floor: 2 * (quick.len() + rest.len()),
         quick_floor: 2 * quick.len(),
+        least_percent: 100,
         programs: quick.into_iter().chain(rest).collect(),
     }
 }
@@ -34,6 +44,60 @@ fn sum_to(n: u64) -> u64 {
 fn primes_below(n: u32) -> usize {
     let is_prime = |&k: &u32| (2..=k.isqrt()).all(|d| k % d != 0);
     (2..n).filter(is_prime).count()
+}
+
+/// Pipelines, jobs, traps and FIFOs, with coreutils on a small tree.
+fn shells() -> Program {
+    const SCRIPT: &str = r#"seq 1000 | sort -rn | head -3 | tr '\n' ' ' | cut -d' ' -f2
+        mkdir -p tree/a/b && seq 5 >tree/a/b/f && ln -s a/b tree/link && ln tree/a/b/f tree/hard
+        cp -a tree copy && mv copy/a copy/c && chmod 640 copy/hard && touch -d @86400 copy/hard
+        stat -c '%a %h %s %Y' copy/c/b/f
+        cat tree/link/f | wc -l && rm -r tree copy
+        mkfifo fifo && { echo through >fifo & cat fifo; wait; }
+        timeout 0.2 sleep 5 || echo $?
+        bash -c 'trap "echo caught" USR1; kill -USR1 $$; diff <(seq 3) <(seq 3) && yes | head -1; echo ${PIPESTATUS[0]}'"#;
+    let output = "999\n640 2 10 86400\n5\nthrough\n124\ncaught\ny\n141\n";
+    script("shells", &[("script", SCRIPT)], output.into())
+}
+
+/// Threads, child processes, a TLS server under asyncio, SQLite's shared-memory log, and numpy.
+fn python() -> Program {
+    const SOURCE: &str = r#"
+import asyncio, concurrent.futures, glob, multiprocessing, numpy, sqlite3, ssl, subprocess
+
+def insert(first):
+    with sqlite3.connect("db", timeout=100) as db:
+        db.executemany("INSERT INTO t VALUES (?)", [(n,) for n in range(first, 1001, 2)])
+
+async def echo_over_tls():
+    ours, theirs = ssl.SSLContext(ssl.PROTOCOL_TLS_SERVER), ssl._create_unverified_context()
+    ours.load_cert_chain(glob.glob("/usr/lib/python3*/test/**/keycert.pem", recursive=True)[0])
+    async def echo(reader, writer):
+        writer.write((await reader.readexactly(10**6)).upper())
+    server = await asyncio.start_server(echo, "127.0.0.1", 0, ssl=ours)
+    reader, writer = await asyncio.open_connection(*server.sockets[0].getsockname(), ssl=theirs)
+    writer.write(b"a" * 10**6)
+    return (await reader.readexactly(10**6)).count(b"A")
+
+sqlite3.connect("db").executescript("PRAGMA journal_mode = WAL; CREATE TABLE t(n)").connection.close()
+with multiprocessing.Pool(2) as pool:
+    pool.map(insert, [1, 2])
+print(*sqlite3.connect("db").execute("SELECT sum(n) FROM t").fetchone())
+with concurrent.futures.ThreadPoolExecutor(4) as threads:
+    print(sum(threads.map(lambda n: int(subprocess.check_output(["expr", str(n), "+", "1"])), range(10))))
+print(asyncio.run(echo_over_tls()))
+print(round(numpy.linalg.solve(2 * numpy.eye(100), numpy.arange(2, 202, 2)).sum()))
+"#;
+    // Unpacked packages lack the links that choose a BLAS.
+    const SCRIPT: &str =
+        "lib=/usr/lib/x86_64-linux-gnu; LD_LIBRARY_PATH=$lib/blas:$lib/lapack python3 main.py";
+    let output = format!(
+        "{}\n{}\n1000000\n{}\n",
+        sum_to(1000),
+        sum_to(10),
+        sum_to(100)
+    );
+    script("python", &[("main.py", SOURCE), ("script", SCRIPT)], output)
 }
 
 /// Builds two of zlib's example programs. One undoes what the other does.

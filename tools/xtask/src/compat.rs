@@ -23,7 +23,8 @@ const QUICK: &str = "bash coreutils dash diffutils grep libc-bin mount sed util-
                      libpython3.11-testsuite python3 redis-server sqlite3 stress-ng";
 /// What the whole run needs besides.
 const REST: &str = "gcc libc6-dev libcap-dev libnuma-dev liburing-dev make zlib1g-dev \
-                    apache2-utils curl git golang-1.19-go nginx nodejs openjdk-17-jre-headless";
+                    apache2-utils curl git golang-1.19-go nginx nodejs openjdk-17-jre-headless \
+                    python3-numpy";
 
 const SOURCE_PARTS: &[&str] = &[
     "Makefile", "arch/x86", "include", "lib", "mm", "scripts", "tools", "usr",
@@ -38,6 +39,9 @@ pub struct Options {
     /// Turn hotcalls and the memory pool on
     #[arg(long)]
     fast: bool,
+    /// Run the confined side in enclaves
+    #[arg(long, conflicts_with = "fast")]
+    enclave: bool,
     /// Run only the programs whose names contain this, such as `mm::` or `cpython::test_os`
     filter: Option<String>,
 }
@@ -52,6 +56,9 @@ pub fn run(project: &Project, options: &Options) -> Result<()> {
     };
     if options.fast {
         tests.env("VMPL_COMPAT_FAST", "1");
+    }
+    if options.enclave {
+        tests.env("VMPL_COMPAT_ENCLAVE", "1");
     }
     let status = tests.stdin(Stdio::null()).status();
     tests.succeeded(status)

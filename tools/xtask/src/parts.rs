@@ -68,7 +68,15 @@ impl Part {
             cargo.args(arguments.split(' ')).build()
         };
         let image = |package: &str| {
-            bare_metal::cargo(project, "build", &[package])?.build()?;
+            let mut cargo = bare_metal::cargo(project, "build", &[package])?;
+            if matches!(self, Self::Enclave) {
+                // Every syscall crosses several of its crates.
+                cargo.args([
+                    "--config=profile.release.lto=true",
+                    "--config=profile.release.codegen-units=1",
+                ]);
+            }
+            cargo.build()?;
             let built = release::output(project, bare_metal::TARGET, package);
             files::copy(&built, &out.path(package))
         };
