@@ -18,6 +18,9 @@ use crate::prelude::*;
 /// Threads that only wake each other never run program code, and so would never meet a tick.
 const MAX_ROUNDS: usize = 256;
 
+/// In nanoseconds: far longer than it takes to wake a carrier.
+const LONG_TURN: u64 = 250_000;
+
 /// What a carrier is to do.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum Next {
@@ -215,7 +218,10 @@ impl Kernel {
     fn tick(&self, current: Option<Rc<Thread>>) -> Next {
         // Waking a carrier costs a switch, which threads that only take turns should not pay.
         let queue = &self.scheduler.run_queue;
-        let is_backed_up = !queue.was_empty.take() && !queue.threads.borrow().is_empty();
+        let since = current.as_ref().and_then(|it| it.running_since.get());
+        let is_computing = since.is_some_and(|it| self.clock.now() - it > LONG_TURN);
+        let is_backed_up =
+            (!queue.was_empty.take() || is_computing) && !queue.threads.borrow().is_empty();
         if let Some(thread) = current {
             self.put_down(&thread);
             self.check_cpu_time(&thread);
