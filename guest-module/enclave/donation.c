@@ -34,7 +34,7 @@ static int move_pages(unsigned int call, struct page *first, unsigned long count
 	return vmpl_monitor_move_pages(call, page_to_phys(first), count);
 }
 
-static void set_offline(struct vmpl_donations *donations, struct page *run, bool offline)
+static void set_offline(struct page *run, bool offline)
 {
 	page_offline_begin();
 	for (struct page *page = run + 1; page < run + VMPL_RUN_PAGES; page++) {
@@ -44,13 +44,16 @@ static void set_offline(struct vmpl_donations *donations, struct page *run, bool
 			__ClearPageOffline(page);
 	}
 	page_offline_end();
-	percpu_counter_add(&donations->mm->rss_stat[MM_SHMEMPAGES],
-			   offline ? VMPL_RUN_PAGES : -VMPL_RUN_PAGES);
 }
 
-static void free_run(struct vmpl_donations *donations, struct page *run)
+static void count_resident(struct vmpl_donations *donations, long runs)
 {
-	set_offline(donations, run, false);
+	percpu_counter_add(&donations->mm->rss_stat[MM_SHMEMPAGES], runs * (long)VMPL_RUN_PAGES);
+}
+
+static void free_run(struct page *run)
+{
+	set_offline(run, false);
 	__free_pages(run, RUN_ORDER);
 }
 
@@ -61,13 +64,14 @@ phys_addr_t vmpl_donate_run(struct vmpl_donations *donations)
 
 	if (!run)
 		return 0;
-	set_offline(donations, run, true);
+	set_offline(run, true);
 	if (xa_insert(&donations->runs, page_to_pfn(run) >> RUN_ORDER, run, RUN_GFP) ||
 	    move_pages(VMPL_CALL_DONATE, run + 1, VMPL_RUN_PAGES - 1)) {
 		xa_erase(&donations->runs, page_to_pfn(run) >> RUN_ORDER);
-		free_run(donations, run);
+		free_run(run);
 		return 0;
 	}
+	count_resident(donations, 1);
 	return page_to_phys(run);
 }
 
@@ -76,8 +80,11 @@ void vmpl_reclaim_run(struct vmpl_donations *donations, phys_addr_t address)
 {
 	struct page *run = xa_erase(&donations->runs, address / VMPL_RUN_SIZE);
 
-	if (run && !move_pages(VMPL_CALL_RECLAIM, run + 1, VMPL_RUN_PAGES - 1))
-		free_run(donations, run);
+	if (!run)
+		return;
+	count_resident(donations, -1);
+	if (!move_pages(VMPL_CALL_RECLAIM, run + 1, VMPL_RUN_PAGES - 1))
+		free_run(run);
 }
 
 static void put_ring(struct page *ring)

@@ -24,6 +24,8 @@
 #include "task/mark.h"
 
 #define NOBODY (-1)
+/* In jiffies: for another vCPU to leave an enclave that is to be destroyed. */
+#define MAX_WAITS (5 * HZ)
 
 struct enclave {
 	u32 slot;
@@ -200,7 +202,7 @@ static int enclave_release(struct inode *inode, struct file *file)
 {
 	struct enclave *enclave = file->private_data;
 	struct vmpl_outcome outcome;
-	unsigned long steps = VMPL_RINGS + 1, index;
+	unsigned long steps = VMPL_RINGS + 1 + MAX_WAITS, index;
 	struct page *run;
 
 	/* An enclave kernel that has been taken over must not keep us here. */
@@ -210,6 +212,8 @@ static int enclave_release(struct inode *inode, struct file *file)
 		outcome = ask(enclave, VMPL_WORK_DESTROY, 0, 0);
 		if (outcome.exit == VMPL_EXIT_RELEASED)
 			vmpl_reclaim_run(&enclave->donations, outcome.value);
+		else if (outcome.exit == VMPL_EXIT_BUSY)
+			schedule_timeout_uninterruptible(1);
 		cond_resched();
 	} while (outcome.exit != VMPL_EXIT_DONE && --steps);
 	vmpl_donations_free(&enclave->donations);

@@ -30,19 +30,20 @@ impl Object for Listing {
     }
 
     fn seek(&self, _: &Task, _: &File, offset: i64, whence: u32) -> Result<u64> {
-        require(matches!(whence, SEEK_SET | SEEK_CUR), EINVAL)?;
-        let base = if whence == SEEK_CUR {
-            self.position.get()
-        } else {
-            0
-        };
-        let position = base
-            .checked_add_signed(offset)
-            .filter(|it| it.cast_signed() >= 0)
-            .ok_or(EINVAL)?;
-        self.position.set(position);
-        Ok(position)
+        seek_without_end(&self.position, offset, whence)
     }
+}
+
+/// For what is made when it is read, and so has no known end.
+pub fn seek_without_end(current: &Cell<u64>, offset: i64, whence: u32) -> Result<u64> {
+    require(matches!(whence, SEEK_SET | SEEK_CUR), EINVAL)?;
+    let base = if whence == SEEK_CUR { current.get() } else { 0 };
+    let position = base
+        .checked_add_signed(offset)
+        .filter(|it| it.cast_signed() >= 0)
+        .ok_or(EINVAL)?;
+    current.set(position);
+    Ok(position)
 }
 
 fn name_of(name: &[u8], node: &Inode) -> Name {

@@ -3,8 +3,9 @@
 use alloc::string::{String, ToString};
 use core::fmt::Write;
 
-use linux_raw_sys::general::{AT_FDCWD, S_IFDIR, S_IFLNK, S_IFREG, SEEK_CUR, SEEK_SET};
+use linux_raw_sys::general::{AT_FDCWD, S_IFDIR, S_IFLNK, S_IFREG};
 
+use super::directory::seek_without_end;
 use super::inode::{Directory, Kind};
 use super::{Body, Follow, Location, Volume};
 use crate::memory::Rights;
@@ -243,18 +244,7 @@ impl Object for Text {
     }
 
     fn seek(&self, _: &Task, _: &File, offset: i64, whence: u32) -> Result<u64> {
-        require(matches!(whence, SEEK_SET | SEEK_CUR), EINVAL)?;
-        let base = if whence == SEEK_CUR {
-            self.position.get()
-        } else {
-            0
-        };
-        let position = base
-            .checked_add_signed(offset)
-            .filter(|it| it.cast_signed() >= 0)
-            .ok_or(EINVAL)?;
-        self.position.set(position);
-        Ok(position)
+        seek_without_end(&self.position, offset, whence)
     }
 }
 

@@ -23,14 +23,12 @@ pub fn run(project: &Project, filter: Option<&str>) -> Result<()> {
         "tools/xtask/src/test_install/dkms.sh",
     ];
     shellcheck.args(scripts.map(|script| project.root.join(script)));
-    let images = [
-        "svsm-monitor",
-        "proxy-kernel",
-        "enclave-kernel",
-        "broken-proxy",
-    ];
+    let images = ["svsm-monitor", "proxy-kernel", "broken-proxy"];
     let mut images = bare_metal::cargo(project, "clippy", &images)?;
     images.args(["--", "-D", "warnings"]);
+    // Apart, since it alone has a heap, and would switch on features that need one.
+    let mut enclave_kernel = bare_metal::cargo(project, "clippy", &["enclave-kernel"])?;
+    enclave_kernel.args(["--", "-D", "warnings"]);
     let tests = |arguments| {
         let mut cargo = project.cargo(arguments);
         cargo.arg("--").args(filter);
@@ -48,6 +46,10 @@ pub fn run(project: &Project, filter: Option<&str>) -> Result<()> {
     let server = file_server::Build::take(project)?;
     let mut server_tests = server.cargo("test --release --locked --");
     server_tests.args(filter);
+    let mut in_enclave = compat::quick(project, filter)?;
+    in_enclave
+        .args(["--skip=cpython::", "--skip=checks::"])
+        .env(compat::IN_ENCLAVE, "1");
     // Always the whole workspace, so that every stage sees the same features and shares its builds.
     let stages = [
         ("rustfmt", project.cargo("fmt --all --check")),
@@ -61,6 +63,7 @@ pub fn run(project: &Project, filter: Option<&str>) -> Result<()> {
             project.cargo("clippy --workspace --test guest --test compat -- -D warnings"),
         ),
         ("clippy on the images", images),
+        ("clippy on the enclave kernel", enclave_kernel),
         (
             "rustfmt on tests/fuzz/",
             fuzz::cargo(project, "fmt --check")?,
@@ -84,6 +87,7 @@ pub fn run(project: &Project, filter: Option<&str>) -> Result<()> {
         ("host tests", tests("test --workspace --no-fail-fast")),
         ("guest tests", tests("test --workspace --test guest")),
         ("other people's suites", compat::quick(project, filter)?),
+        ("stress-ng and real work in an enclave", in_enclave),
     ];
 
     let mut failed = Vec::new();

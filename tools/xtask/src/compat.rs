@@ -26,6 +26,8 @@ const REST: &str = "gcc libc6-dev libcap-dev libnuma-dev liburing-dev make zlib1
                     apache2-utils curl git golang-1.19-go nginx nodejs openjdk-17-jre-headless \
                     python3-numpy";
 
+pub const IN_ENCLAVE: &str = "VMPL_COMPAT_ENCLAVE";
+
 const SOURCE_PARTS: &[&str] = &[
     "Makefile", "arch/x86", "include", "lib", "mm", "scripts", "tools", "usr",
 ];
@@ -58,7 +60,7 @@ pub fn run(project: &Project, options: &Options) -> Result<()> {
         tests.env("VMPL_COMPAT_FAST", "1");
     }
     if options.enclave {
-        tests.env("VMPL_COMPAT_ENCLAVE", "1");
+        tests.env(IN_ENCLAVE, "1");
     }
     let status = tests.stdin(Stdio::null()).status();
     tests.succeeded(status)

@@ -69,14 +69,14 @@ fn the_files_follow_the_grants() {
     let vmpl2 = [[PAGE.0, 4], [HIGH_RAM.0, 3]];
     assert_eq!(
         read(&map),
-        json!({"version": 1, "vmpl2": vmpl2, "vmpl3": [[PAGE.0, 1]]})
+        json!({"version": 1, "vmpl2": vmpl2, "vmpl3": [[PAGE.0, 1]], "closed_to_vmpl1": [HIGH_RAM.0]})
     );
 
     g.make_shared(PAGE);
     publisher.publish().unwrap();
     assert_eq!(
         read(&map),
-        json!({"version": 1, "vmpl2": [vmpl2[1]], "vmpl3": []})
+        json!({"version": 1, "vmpl2": [vmpl2[1]], "vmpl3": [], "closed_to_vmpl1": [HIGH_RAM.0]})
     );
     assert_eq!(read(&counters)["version"], 1);
     assert_eq!(read(&counters)["granted_pages"], json!([2, 0, 1, 0]));

@@ -129,3 +129,68 @@ fn a_copy_of_a_file_to_its_own_end_stops_at_the_old_end() {
         assert_eq!(copied, Ok(3), "{path}");
     }
 }
+
+#[test]
+fn a_file_is_opened_again_without_a_request_until_anything_may_have_changed() {
+    let mut enclave = Setup::default()
+        .file("/out/file", b"old")
+        .file("/out/next", b"new")
+        .start();
+    let contents = |enclave: &mut Enclave| {
+        enclave.outside().calls = 0;
+        let fd = enclave.open("file", O_RDONLY)?;
+        let calls = enclave.outside().calls;
+        let text = enclave.receive(fd, 9)?;
+        enclave.call(close, &[fd]).map(|_| (text, calls > 0))
+    };
+    assert_eq!(contents(&mut enclave), Ok((b"old".into(), true)));
+    assert_eq!(contents(&mut enclave), Ok((b"old".into(), false)));
+
+    fs::rename(
+        enclave.host_path("/out/next"),
+        enclave.host_path("/out/file"),
+    )
+    .unwrap();
+    let signal = Event::Signal {
+        number: SIGWINCH as u8,
+        to: vmpl_outside::Recipient::FirstProcess,
+    };
+    enclave.outside().to_kernel.push(Packet::event(signal));
+    enclave.tick();
+    assert_eq!(contents(&mut enclave), Ok((b"new".into(), true)));
+
+    let path = enclave.text("file");
+    enclave.call(unlink, &[path]).unwrap();
+    assert_eq!(contents(&mut enclave), Err(ENOENT));
+}
+
+/// Returns where the page of `/out/file` is.
+fn map_shared(enclave: &mut Enclave, flags: u32, rights: u64) -> u64 {
+    let fd = enclave.open("file", flags).unwrap();
+    let start = enclave.call(mmap, &[0, PAGE, rights, 1, fd]).unwrap();
+    assert_eq!(enclave.read(start, 3).unwrap(), b"old");
+    start
+}
+
+#[test]
+fn a_mapped_file_can_be_truncated_and_written_anew() {
+    let mut enclave = Setup::default().file("/out/file", b"old").start();
+    let start = map_shared(&mut enclave, O_RDWR, 3);
+    let fd = enclave.open("file", O_WRONLY | O_TRUNC).unwrap();
+    enclave.send(fd, b"new").unwrap();
+    assert_eq!(enclave.call(close, &[fd]), Ok(0));
+    assert_eq!(enclave.read(start, 3).unwrap(), b"new");
+}
+
+#[test]
+fn an_append_shows_in_a_mapping_and_never_undoes_an_outsiders() {
+    let mut enclave = Setup::default().file("/out/file", b"old").start();
+    let start = map_shared(&mut enclave, O_RDONLY, 1);
+    let fd = enclave.open("file", O_WRONLY | O_APPEND).unwrap();
+    enclave.send(fd, b"er").unwrap();
+    assert_eq!(enclave.read(start, 5).unwrap(), b"older");
+
+    map_shared(&mut enclave, O_RDWR, 3);
+    fs::write(enclave.host_path("/out/file"), "older, and theirs").unwrap();
+    assert_eq!(enclave.send(fd, b"ours"), Err(EBUSY));
+}

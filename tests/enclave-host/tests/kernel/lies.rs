@@ -248,6 +248,12 @@ fn an_impossible_launch_is_refused() {
         |it| it.pid = 0,
         |it| it.umask = 0o1000,
         |it| it.limits[0] = (2, 1),
+        |it| {
+            it.mounts.push(vmpl_outside::Mount {
+                path: "/dev/urandom".into(),
+                is_directory: false,
+            })
+        },
     ];
     for change in changes {
         let mut setup = Setup::default();
