@@ -67,8 +67,9 @@ impl Watch {
 }
 
 impl Epoll {
-    fn collect(&self, task: &Task, limit: usize) -> Vec<Event> {
-        let (mut found, listed) = (Vec::new(), self.ready.list.borrow().len());
+    /// Writes at most `limit` events. One that cannot be written stays.
+    fn collect(&self, task: &Task, into: Address, limit: usize) -> Result<usize> {
+        let (mut found, listed) = (0, self.ready.list.borrow().len());
         let next = || self.ready.list.borrow_mut().pop_front();
         for watch in core::iter::from_fn(next)
             .take(listed)
@@ -79,7 +80,14 @@ impl Epoll {
             if events == 0 {
                 continue;
             }
-            found.push(Event { events, ..wanted });
+            if let Err(errno) = task.put(
+                into + (found * size_of::<Event>()) as u64,
+                &Event { events, ..wanted },
+            ) {
+                watch.list(&self.ready);
+                return require(found > 0, errno).map(|()| found);
+            }
+            found += 1;
             if wanted.events & EPOLLONESHOT != 0 {
                 watch.wanted.set(Event {
                     events: 0,
@@ -88,11 +96,11 @@ impl Epoll {
             } else if wanted.events & EPOLLET == 0 {
                 watch.list(&self.ready);
             }
-            if found.len() == limit {
+            if found == limit {
                 break;
             }
         }
-        found
+        Ok(found)
     }
 }
 
@@ -138,10 +146,18 @@ impl Task<'_> {
         let (mut watches, key) = (epoll.watches.borrow_mut(), (file.id(), fd));
         let watch = match operation {
             EPOLL_CTL_DEL => return watches.remove(&key).map(drop).ok_or(ENOENT),
-            EPOLL_CTL_MOD => watches.get(&key).ok_or(ENOENT)?.clone(),
+            EPOLL_CTL_MOD => {
+                let watch = watches.get(&key).ok_or(ENOENT)?;
+                require(
+                    (watch.wanted.get().events | wanted.events) & EPOLLEXCLUSIVE == 0,
+                    EINVAL,
+                )?;
+                watch.clone()
+            }
             EPOLL_CTL_ADD => {
                 require(!watches.contains_key(&key), EEXIST)?;
                 if let Some(inner) = file.object_as::<Epoll>() {
+                    require(wanted.events & EPOLLEXCLUSIVE == 0, EINVAL)?;
                     require(!inner.is_outer.get() && !epoll.is_inner.get(), ELOOP)?;
                     inner.is_inner.set(true);
                     epoll.is_outer.set(true);
@@ -205,12 +221,12 @@ impl Task<'_> {
             .ok_or(EINVAL)?;
         let file = self.file_to_wait_on(fd)?;
         let epoll = file.object_as::<Epoll>().ok_or(EINVAL)?;
-        let found = epoll.collect(self, limit);
-        if found.is_empty() && !self.has_timed_out(timeout) {
+        let found = epoll.collect(self, into, limit)?;
+        if found == 0 && !self.has_timed_out(timeout) {
             epoll.ready.queue.add(self.thread);
             self.thread.call.borrow_mut().file = Some(file.clone());
             return Err(WAIT_ONCE);
         }
-        self.put(into, &found[..]).map(|()| found.len())
+        Ok(found)
     }
 }

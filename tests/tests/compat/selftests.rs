@@ -85,14 +85,15 @@ fn program(collection: &str, line: &str) -> Program {
     }
 }
 
-/// Only its first pass. Five more repeat it under a tracer, for many minutes.
+/// Only its first pass. Five more repeat it under a tracer, for many minutes. Without ptrace,
+/// the second never starts.
 fn syscall_numbering() -> Program {
     let whole = program("x86", "syscall_numbering_64");
     Program {
         name: "syscall_numbering".into(),
         prepare: "mkfifo lines".into(),
         command: format!(
-            "sh -c '{} >lines & sed /under.ptrace/q <lines; kill -KILL $!'",
+            "sh -c '{} >lines & timeout 60 sed -u /under.ptrace/q <lines; kill -KILL $!'",
             whole.command
         ),
         ..whole

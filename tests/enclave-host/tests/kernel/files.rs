@@ -194,3 +194,19 @@ fn an_append_shows_in_a_mapping_and_never_undoes_an_outsiders() {
     fs::write(enclave.host_path("/out/file"), "older, and theirs").unwrap();
     assert_eq!(enclave.send(fd, b"ours"), Err(EBUSY));
 }
+
+#[test]
+fn an_edge_that_epoll_cannot_deliver_is_kept() {
+    let mut enclave = Setup::default().start();
+    let (set, ready) = (
+        enclave.call(epoll_create1, &[0]).unwrap(),
+        enclave.call(eventfd, &[1]).unwrap(),
+    );
+    let event = enclave.put(&[EPOLLIN | EPOLLET, 0, 0]);
+    enclave
+        .call(epoll_ctl, &[set, EPOLL_CTL_ADD.into(), ready, event])
+        .unwrap();
+    assert_eq!(enclave.call(epoll_wait, &[set, 8, 1, 0]), Err(EFAULT));
+    assert_eq!(enclave.call(epoll_wait, &[set, event, 1, 0]), Ok(1));
+    assert_eq!(enclave.call(epoll_wait, &[set, event, 1, 0]), Ok(0));
+}
