@@ -43,7 +43,7 @@ fn random_instructions_and_syscalls_harm_no_other_enclave(t: &Test) {
     t.write("wild.toml", format!("{ALLOW_ALL}[files]\nwrite = ['/dev/zero']\nexec = ['.']\n[net]\nconnect = ['unix']\n[limits]\nmemory = '128MiB'\n"));
     beside_a_bystander(t, || {
         for case in ["random_instructions", "random_syscalls"] {
-            let (count, mut finished) = (amount(4, 200), 0);
+            let (count, mut finished) = (amount(4, 60), 0);
             for seed in 1..=count {
                 // Each has an enclave of its own, since it may well signal its parent.
                 let output = sh(

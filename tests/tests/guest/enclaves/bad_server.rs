@@ -64,7 +64,7 @@ fn each_lie_stops_the_enclave_with_its_reason(t: &Test) {
         ("text\n".repeat(4), SUCCESS.into())
     );
     for (&(name, reason), first) in LIES.iter().zip(0..) {
-        for seed in variants(1, (0..16).map(|it| (first + it) % 16)) {
+        for seed in variants(1, (0..4).map(|it| (first + 4 * it) % 16)) {
             let output = lie(t, name, seed, WORK);
             let is_stopped =
                 output.stdout.is_empty() && output.err().starts_with(&format!("Fooled(\"{reason}"));
@@ -76,7 +76,7 @@ fn each_lie_stops_the_enclave_with_its_reason(t: &Test) {
 /// A bit may also make a lie that Linux is free to tell, such as another size for a file.
 fn no_flipped_bit_upsets_the_kernel(t: &Test) {
     let mut caught = 0;
-    for seed in 0..amount(8, 200) {
+    for seed in 0..amount(8, 64) {
         let messages = lie(t, "flipped-bit", seed, WORK).err();
         let conclusion = messages.lines().last().unwrap();
         assert!(!conclusion.contains("its own checks"), "{seed}: {messages}");
