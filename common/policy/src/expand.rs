@@ -5,7 +5,7 @@ use std::fmt::{self, Display, Formatter};
 use vmpl_filter::Action;
 
 use crate::guard::Guard;
-use crate::{Call, Errno, Escaped, ExecuteOnly, Limits, Policy, Size};
+use crate::{Call, Errno, Escaped, Limits, Policy, Size};
 
 const WIDTH: usize = 100;
 
@@ -48,14 +48,7 @@ impl Display for Policy {
         }
         self.write_resources(f)?;
         writeln!(f, "\n[code]")?;
-        // An enclave refuses a policy that names the default.
-        let is_implied = !self.code.is_named && self.code.execute_only == ExecuteOnly::default();
-        let mark = if is_implied { "# " } else { "" };
-        writeln!(
-            f,
-            "{mark}execute_only = \"{}\"",
-            self.code.execute_only.name()
-        )?;
+        writeln!(f, "execute_only = \"{}\"", self.code.execute_only.name())?;
         writeln!(f, "require_rmp = {}", self.code.require_rmp)?;
         writeln!(f, "jit = {}", self.code.jit)?;
         write!(f, "{}", List::new("readable", &self.code.readable))?;

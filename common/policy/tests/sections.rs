@@ -131,6 +131,11 @@ fn the_expansion_keeps_every_section() {
     let again = Policy::parse(&text, "expanded").unwrap();
     assert!(text.contains("read = [\"?/a\\\"\\u000a\"]\nwrite = [\"out\"]\nexec = [\"/usr\"]\n"));
     assert_eq!(again.to_string(), text);
-    assert_eq!((again.net, again.code), (policy.net, policy.code));
+    // It spells the default out.
+    let code = vmpl_policy::Code {
+        is_named: true,
+        ..policy.code
+    };
+    assert_eq!((again.net, again.code), (policy.net, code));
     assert_eq!((again.limits, again.speed), (policy.limits, policy.speed));
 }

@@ -174,7 +174,14 @@ fn the_expansion_is_a_policy_with_the_same_meaning() {
         assert!(!text.contains('@'));
         let again = Policy::parse(&text, "expanded").unwrap();
         assert_eq!(actions(&again), actions(&policy));
-        assert_eq!(again.code, policy.code);
+        // It spells the default out.
+        assert_eq!(
+            again.code,
+            vmpl_policy::Code {
+                is_named: true,
+                ..policy.code
+            }
+        );
     }
 }
 
