@@ -34,12 +34,12 @@ struct vmpl_rights_list {
 };
 static_assert(sizeof(struct vmpl_rights_list) == 4096);
 
-#define VMPL_IOC_CREATE 0xc030b901U
+#define VMPL_IOC_CREATE 0xc040b901U
 #define VMPL_IOC_ENTER 0x4018b902U
-#define VMPL_IOC_STATUS 0x8010b903U
+#define VMPL_IOC_STATUS 0x8018b903U
 #define VMPL_IOC_TAKE_QUERY 0x8008b904U
 #define VMPL_IOC_ANSWER 0x4010b905U
-#define VMPL_IOC_END 0x8010b906U
+#define VMPL_IOC_END 0x8018b906U
 #define VMPL_IOC_RELEASE 0xb907U
 #define VMPL_IOC_ADD_PROBE 0x4010b908U
 #define VMPL_IOC_WATCH 0x4048b909U
@@ -69,6 +69,8 @@ static_assert(sizeof(struct vmpl_rights_list) == 4096);
 #define VMPL_NO_FD 0xffffffffU
 #define VMPL_MAX_ANSWER_PAGES 0x400000U
 #define VMPL_STATUS_KILLED 0x1U
+#define VMPL_STATUS_OVER_CPU 0x2U
+#define VMPL_STATUS_OVER_DISK 0x4U
 #define VMPL_MAX_FILTER_SIZE 0x200000U
 #define VMPL_MAX_POOL_PAGES 0x4000U
 
@@ -86,9 +88,11 @@ struct vmpl_create {
 	u32 protection;
 	u32 pool_pages;
 	u32 reserved;
+	u64 cpu_limit_ns;
+	u64 disk_limit;
 	struct vmpl_ticket ticket;
 };
-static_assert(sizeof(struct vmpl_create) == 48);
+static_assert(sizeof(struct vmpl_create) == 64);
 
 struct vmpl_enter {
 	struct vmpl_ticket ticket;
@@ -101,8 +105,9 @@ struct vmpl_status {
 	u32 tasks;
 	u32 flags;
 	u64 dropped_events;
+	u64 cpu_ns;
 };
-static_assert(sizeof(struct vmpl_status) == 16);
+static_assert(sizeof(struct vmpl_status) == 24);
 
 struct vmpl_query {
 	u32 file;
@@ -146,6 +151,7 @@ static_assert(sizeof(struct vmpl_event) == 88);
 
 #define VMPL_IOC_ADD_RULE 0x4020b910U
 #define VMPL_IOC_RESTRICT 0x4018b911U
+#define VMPL_IOC_ADD_PEER_RULE 0x4028b912U
 #define VMPL_RULE_WRITABLE 0x1U
 #define VMPL_RULE_IMAGE_WRITABLE 0x2U
 #define VMPL_RULE_READ_ONLY 0x4U
@@ -158,6 +164,14 @@ static_assert(sizeof(struct vmpl_event) == 88);
 #define VMPL_RESTRICT_ROUTING 0x8U
 #define VMPL_RESTRICT_UNBOUND_LISTEN 0x10U
 #define VMPL_RESTRICT_NAMED_SOCKETS 0x20U
+#define VMPL_RESTRICT_PEERS 0x40U
+#define VMPL_RESTRICT_IMAGE_PEERS 0x80U
+#define VMPL_PEER_TCP 0x0U
+#define VMPL_PEER_UDP 0x1U
+#define VMPL_PEER_UDP_BIND 0x2U
+#define VMPL_PEER_NAME_SERVER 0x3U
+#define VMPL_MAX_PEER_RULES 0x4000U
+#define VMPL_MAX_SENDERS 0x400U
 
 struct vmpl_rule {
 	struct vmpl_ticket ticket;
@@ -166,6 +180,17 @@ struct vmpl_rule {
 	u32 kinds;
 };
 static_assert(sizeof(struct vmpl_rule) == 32);
+
+struct vmpl_peer_rule {
+	struct vmpl_ticket ticket;
+	u8 address[16];
+	u16 first_port;
+	u16 last_port;
+	u8 prefix;
+	u8 kind;
+	u16 layer;
+};
+static_assert(sizeof(struct vmpl_peer_rule) == 40);
 
 struct vmpl_restrict {
 	struct vmpl_ticket ticket;

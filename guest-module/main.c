@@ -7,6 +7,7 @@
 #include "access/hooks.h"
 #include "levels/level.h"
 #include "sandbox/device.h"
+#include "sandbox/usage.h"
 #include "support.h"
 #include "task/divert.h"
 #include "task/recheck.h"
@@ -50,11 +51,14 @@ static int __init vmpl_init(void)
 		return err;
 	}
 
-	err = vmpl_hooks_init();
+	err = vmpl_usage_init();
 	if (err) {
-		vmpl_recheck_exit();
-		return err;
+		pr_err("not loading: cannot follow the exits of tasks (%pe)\n", ERR_PTR(err));
+		goto undo_recheck;
 	}
+	err = vmpl_hooks_init();
+	if (err)
+		goto undo_usage;
 
 	hotplug = cpuhp_setup_state(CPUHP_AP_ONLINE_DYN, "vmpl:online", start_cpu, NULL);
 	err = hotplug < 0 ? hotplug : misc_register(&vmpl_device);
@@ -63,15 +67,20 @@ static int __init vmpl_init(void)
 			cpuhp_remove_state_nocalls(hotplug);
 		on_each_cpu(stop_cpu, NULL, true);
 		vmpl_hooks_exit();
-		vmpl_recheck_exit();
 		pr_err("not loading: cannot start the proxies or add the device (%pe)\n",
 		       ERR_PTR(err));
-		return err;
+		goto undo_usage;
 	}
 
 	pr_info("VMPL2 and VMPL3 are ready; execute-only code is guarded by %s\n",
 		vmpl_rmp_execute_only ? "the RMP" : "protection keys only");
 	return 0;
+
+undo_usage:
+	vmpl_usage_exit();
+undo_recheck:
+	vmpl_recheck_exit();
+	return err;
 }
 
 /* With no exit function the module cannot be unloaded, which would set its tasks free. */

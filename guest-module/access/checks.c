@@ -9,15 +9,20 @@
 #include <linux/magic.h>
 #include <linux/major.h>
 #include <linux/rtnetlink.h>
+#include <linux/sizes.h>
 #include <linux/tty.h>
 #include <net/af_unix.h>
 #include <net/inet_sock.h>
 #include <net/rtnetlink.h>
+#include <uapi/linux/falloc.h>
 
 #include "access/checks.h"
+#include "access/udp.h"
 #include "task/mark.h"
 
 #define CONTROLLING_TERMINAL MKDEV(TTYAUX_MAJOR, 0)
+/* What a new name counts towards the disk limit, so that empty files cannot fill a disk either. */
+#define NAME_COST SZ_4K
 
 static u32 restricted(const struct vmpl_sandbox *sandbox, u32 flags)
 {
@@ -36,6 +41,23 @@ static bool has_claimed(const struct vmpl_sandbox *sandbox, const struct inode *
 }
 
 /* Files */
+
+/* overlayfs is passing a change that we have seen on to the layer beneath. */
+static bool is_passed_on(void)
+{
+	return current_cred() != current_real_cred();
+}
+
+static int charge(const struct vmpl_sandbox *sandbox, const struct inode *inode, u64 bytes)
+{
+	return is_passed_on() ? 0 : vmpl_usage_write(sandbox->usage, inode, bytes);
+}
+
+/* A hole counts as written, since a mapping could fill it unseen. */
+static u64 growth(const struct inode *inode, loff_t end)
+{
+	return max(end - i_size_read(inode), 0);
+}
 
 static int may_write(const struct vmpl_sandbox *sandbox, struct dentry *dentry)
 {
@@ -56,10 +78,8 @@ static int may_change_attributes(const struct vmpl_sandbox *sandbox, struct dent
 	u32 needed = restricted(sandbox, VMPL_RESTRICT_ATTRIBUTES | VMPL_RESTRICT_IMAGE_ATTRIBUTES);
 	/* A pipe, a socket or a memfd. */
 	bool pathless = dentry->d_sb->s_flags & SB_NOUSER;
-	/* overlayfs is passing a change that we have allowed on to the layer beneath. */
-	bool passed_on = current_cred() != current_real_cred();
-
-	if (needed && !pathless && !passed_on &&
+	
+	if (needed && !pathless && !is_passed_on() &&
 	    needed & ~vmpl_rules_covering(&sandbox->rules, dentry))
 		return -EACCES;
 	return may_write(sandbox, dentry);
@@ -67,13 +87,14 @@ static int may_change_attributes(const struct vmpl_sandbox *sandbox, struct dent
 
 static int on_create(const struct vmpl_sandbox *sandbox, void *const *args)
 {
-	return may_write(sandbox, args[1]);
+	return may_write(sandbox, args[1]) ?: charge(sandbox, args[0], NAME_COST);
 }
 
 /* A second name for a file in a read-only directory would be a writable one. */
 static int on_link(const struct vmpl_sandbox *sandbox, void *const *args)
 {
-	return may_write(sandbox, args[0]) ?: may_write(sandbox, args[2]);
+	return may_write(sandbox, args[0]) ?: may_write(sandbox, args[2]) ?:
+	       charge(sandbox, args[1], NAME_COST);
 }
 
 static int on_remove(const struct vmpl_sandbox *sandbox, void *const *args)
@@ -110,17 +131,48 @@ static int on_open(const struct vmpl_sandbox *sandbox, void *const *args)
 
 static int on_setattr(const struct vmpl_sandbox *sandbox, void *const *args)
 {
+	const struct inode *inode = d_inode(args[1]);
 	const struct iattr *change = args[2];
+	u64 added = change->ia_valid & ATTR_SIZE ? growth(inode, change->ia_size) : 0;
 
 	/* Landlock has judged a truncation, and the write for which Linux clears a set-id bit. */
 	if (change->ia_valid & (ATTR_SIZE | ATTR_FORCE))
-		return may_write(sandbox, args[1]);
+		return may_write(sandbox, args[1]) ?: charge(sandbox, inode, added);
 	return may_change_attributes(sandbox, args[1]);
 }
 
 static int on_xattr(const struct vmpl_sandbox *sandbox, void *const *args)
 {
 	return may_change_attributes(sandbox, args[1]);
+}
+
+static int on_set_xattr(const struct vmpl_sandbox *sandbox, void *const *args)
+{
+	return on_xattr(sandbox, args) ?:
+	       charge(sandbox, d_inode(args[1]), (size_t)args[4] + strlen(args[2]));
+}
+
+/* Only the file system that stores the bytes asks this, so not overlayfs. */
+static int on_write(const struct vmpl_sandbox *sandbox, void *const *args)
+{
+	const struct kiocb *request = args[0];
+	const struct inode *inode = file_inode(request->ki_filp);
+	u64 size = iov_iter_count(args[1]);
+
+	if (size && !(request->ki_flags & IOCB_APPEND))
+		size += growth(inode, request->ki_pos);
+	return vmpl_usage_write(sandbox->usage, inode, size);
+}
+
+static int on_allocate(const struct vmpl_sandbox *sandbox, void *const *args)
+{
+	const struct inode *inode = file_inode(args[0]);
+	loff_t offset = (loff_t)args[2], size = (loff_t)args[3];
+	int mode = (unsigned long)args[1];
+
+	if (offset < 0 || size <= 0 || mode & (FALLOC_FL_PUNCH_HOLE | FALLOC_FL_COLLAPSE_RANGE))
+		return 0;
+	return charge(sandbox, inode, size + growth(inode, offset));
 }
 
 /* Every ioctl that changes a file asks this, whichever file system has invented it. */
@@ -190,49 +242,6 @@ static int on_task_change(const struct vmpl_sandbox *sandbox, void *const *args)
 
 /* Sockets */
 
-static int refuse_bind(struct socket *socket, struct sockaddr *address, int size)
-{
-	return -EACCES;
-}
-
-static int refuse_connect(struct socket *socket, struct sockaddr *address, int size, int flags)
-{
-	return -EACCES;
-}
-
-static int refuse_send(struct socket *socket, struct msghdr *message, size_t size)
-{
-	return -EACCES;
-}
-
-static int refuse_option(struct socket *socket, int level, int name, sockptr_t value,
-			 unsigned int size)
-{
-	return -EACCES;
-}
-
-/*
- * Programs ask about network interfaces with ioctls on a UDP socket. This takes from one all that
- * would give it a port or send a packet, as joining a multicast group does.
- */
-static void make_mute(struct socket *socket)
-{
-	static struct proto_ops mute[2];
-	static DEFINE_SPINLOCK(mute_lock);
-	struct proto_ops *ops = &mute[socket->ops->family == PF_INET6];
-
-	guard(spinlock)(&mute_lock);
-	if (!ops->family) {
-		*ops = *socket->ops;
-		ops->bind = refuse_bind;
-		ops->connect = refuse_connect;
-		ops->sendmsg = refuse_send;
-		ops->setsockopt = refuse_option;
-		ops->splice_eof = NULL;
-	}
-	WRITE_ONCE(socket->ops, ops);
-}
-
 static int on_new_socket(const struct vmpl_sandbox *sandbox, void *const *args)
 {
 	struct socket *socket = args[0];
@@ -240,11 +249,36 @@ static int on_new_socket(const struct vmpl_sandbox *sandbox, void *const *args)
 
 	if (is_for_linux || !socket->sk)
 		return 0;
-	if (socket->sk->sk_family == AF_UNIX)
-		claim(sandbox, SOCK_INODE(socket));
-	else if (sk_is_udp(socket->sk) && restricted(sandbox, VMPL_RESTRICT_UDP))
-		make_mute(socket);
+	claim(sandbox, SOCK_INODE(socket));
+	if (sk_is_udp(socket->sk) && restricted(sandbox, VMPL_RESTRICT_UDP))
+		vmpl_udp_mute(socket);
+	else if (sk_is_udp(socket->sk) && restricted(sandbox, VMPL_RESTRICT_ANY_PEERS))
+		vmpl_udp_judge(socket);
 	return 0;
+}
+
+static int on_connect(const struct vmpl_sandbox *sandbox, void *const *args)
+{
+	const struct socket *socket = args[0];
+	int size = (unsigned long)args[2];
+
+	if (!restricted(sandbox, VMPL_RESTRICT_ANY_PEERS) || !sk_is_tcp(socket->sk) ||
+	    vmpl_is_disconnect(args[1], size))
+		return 0;
+	return vmpl_peers_reach(&sandbox->rules, socket->sk, args[1], size);
+}
+
+/* A source route sends packets to another address first. IPV6_ADDRFORM would undo udp.c. */
+static int on_set_option(const struct vmpl_sandbox *sandbox, void *const *args)
+{
+	int level = (unsigned long)args[1], name = (unsigned long)args[2];
+
+	if (!restricted(sandbox, VMPL_RESTRICT_ANY_PEERS))
+		return 0;
+	if (level == SOL_IPV6 && (name == IPV6_RTHDR || name == IPV6_2292PKTOPTIONS ||
+				  name == IPV6_FLOWLABEL_MGR || name == IPV6_ADDRFORM))
+		return -EPERM;
+	return level == SOL_IP && name == IP_OPTIONS ? -EPERM : 0;
 }
 
 /* Landlock judges the port in bind, which a program can leave out. The socket is locked. */
@@ -297,6 +331,7 @@ static int on_unix_send(const struct vmpl_sandbox *sandbox, void *const *args)
 
 /* The most frequent come first. */
 const struct vmpl_hook vmpl_access_hooks[] = {
+	{ "generic_write_checks", on_write },
 	{ "security_file_open", on_open },
 	{ "security_inode_create", on_create },
 	{ "security_inode_mkdir", on_create },
@@ -307,7 +342,8 @@ const struct vmpl_hook vmpl_access_hooks[] = {
 	{ "security_inode_rmdir", on_remove },
 	{ "security_inode_rename", on_rename },
 	{ "security_inode_setattr", on_setattr },
-	{ "security_inode_setxattr", on_xattr },
+	{ "vfs_fallocate", on_allocate },
+	{ "security_inode_setxattr", on_set_xattr },
 	{ "security_inode_removexattr", on_xattr },
 	{ "security_inode_set_acl", on_xattr },
 	{ "security_inode_remove_acl", on_xattr },
@@ -319,6 +355,8 @@ const struct vmpl_hook vmpl_access_hooks[] = {
 	{ "security_task_setioprio", on_task_change },
 	{ "security_task_setscheduler", on_task_change },
 	{ "security_socket_post_create", on_new_socket },
+	{ "security_socket_connect", on_connect },
+	{ "security_socket_setsockopt", on_set_option },
 	{ "inet_csk_listen_start", on_listen },
 	{ "security_netlink_send", on_netlink_send },
 	{ "security_unix_stream_connect", on_unix_connect },

@@ -4,7 +4,7 @@
 
 #include "access/hooks.h"
 
-#define VMPL_ACCESS_HOOKS 26
+#define VMPL_ACCESS_HOOKS 30
 
 extern const struct vmpl_hook vmpl_access_hooks[];
 

@@ -5,7 +5,7 @@
 #include "sandbox/sandbox.h"
 
 struct vmpl_hook {
-	/* A function of Linux that returns 0 or an error, and only ever runs for the current task. */
+	/* A function of Linux that can return an error, and only ever runs for the current task. */
 	const char *function;
 	/*
 	 * Gets its arguments, under rcu_read_lock(). Returns 0 to let it run, or the error that it

@@ -16,7 +16,8 @@
 	 VMPL_RULE_ANY_DEPTH | VMPL_RULE_ENCLOSED)
 #define ALL_RESTRICTIONS \
 	(VMPL_RESTRICT_ATTRIBUTES | VMPL_RESTRICT_IMAGE_ATTRIBUTES | VMPL_RESTRICT_UDP | \
-	 VMPL_RESTRICT_ROUTING | VMPL_RESTRICT_UNBOUND_LISTEN | VMPL_RESTRICT_NAMED_SOCKETS)
+	 VMPL_RESTRICT_ROUTING | VMPL_RESTRICT_UNBOUND_LISTEN | VMPL_RESTRICT_NAMED_SOCKETS | \
+	 VMPL_RESTRICT_ANY_PEERS)
 
 struct rule {
 	struct hlist_node node;
@@ -89,19 +90,25 @@ static int restrict_sandbox(struct vmpl_rules *rules, const struct vmpl_restrict
 	return 0;
 }
 
+static int add_peer_rule(struct vmpl_rules *rules, const struct vmpl_peer_rule *request)
+{
+	guard(mutex)(&rules_lock);
+	return vmpl_peers_add(&rules->peers, request);
+}
+
+/* @command is one of ours, so the size in it is that of its request. */
 long vmpl_rules_ioctl(unsigned int command, const void __user *argument)
 {
 	union {
 		struct vmpl_ticket ticket;
 		struct vmpl_rule rule;
+		struct vmpl_peer_rule peer_rule;
 		struct vmpl_restrict restriction;
 	} request;
-	bool is_rule = command == VMPL_IOC_ADD_RULE;
 	struct vmpl_sandbox *sandbox;
 	int err;
 
-	if (copy_from_user(&request, argument,
-			   is_rule ? sizeof(request.rule) : sizeof(request.restriction)))
+	if (copy_from_user(&request, argument, _IOC_SIZE(command)))
 		return -EFAULT;
 	scoped_guard(rcu) {
 		sandbox = vmpl_sandbox_find(request.ticket.sandbox);
@@ -109,8 +116,12 @@ long vmpl_rules_ioctl(unsigned int command, const void __user *argument)
 			return -ESRCH;
 		kref_get(&sandbox->users);
 	}
-	err = is_rule ? add_rule(&sandbox->rules, &request.rule) :
-			restrict_sandbox(&sandbox->rules, &request.restriction);
+	if (command == VMPL_IOC_ADD_RULE)
+		err = add_rule(&sandbox->rules, &request.rule);
+	else if (command == VMPL_IOC_ADD_PEER_RULE)
+		err = add_peer_rule(&sandbox->rules, &request.peer_rule);
+	else
+		err = restrict_sandbox(&sandbox->rules, &request.restriction);
 	vmpl_sandbox_put(sandbox);
 	return err;
 }
@@ -123,6 +134,7 @@ void vmpl_rules_free(struct vmpl_rules *rules)
 	unsigned int bucket;
 
 	might_sleep();
+	vmpl_peers_free(&rules->peers);
 	hash_for_each_safe(rules->table, bucket, next, rule, node) {
 		struct super_block *sb = rule->inode->i_sb;
 

@@ -6,6 +6,7 @@
 #include <linux/hashtable.h>
 
 #include "abi.h"
+#include "access/peers.h"
 
 /* What a sandbox may not do, beyond its filter and Landlock. All zero restricts nothing. */
 struct vmpl_rules {
@@ -15,6 +16,7 @@ struct vmpl_rules {
 	u32 kinds;
 	/* By inode. Rules are only added, and read under RCU. */
 	DECLARE_HASHTABLE(table, 8);
+	struct vmpl_peers peers;
 };
 
 /* These may sleep. */

@@ -21,6 +21,8 @@
 #include <asm/unistd.h>
 
 #include "fast-paths/hot_io.h"
+#include "sandbox/sandbox.h"
+#include "task/mark.h"
 
 /* Beyond this the switch is no part of the cost, and a signal should be able to cut the call short. */
 #define MAX_TRANSFER SZ_256K
@@ -52,6 +54,17 @@ static enum kind kind_of(struct file *file)
 	return UNSUITED;
 }
 
+/* Only a task's own writes are held to these. */
+static bool has_write_limit(struct task_struct *caller)
+{
+	const struct vmpl_sandbox *sandbox;
+
+	guard(rcu)();
+	sandbox = vmpl_sandbox_find(vmpl_sandbox_id(caller));
+	return !sandbox || sandbox->usage->disk_limit ||
+	       task_rlimit(caller, RLIMIT_FSIZE) != RLIM_INFINITY;
+}
+
 /* Whether trying without blocking gives either what the real call would, or nothing. */
 static bool is_all_or_nothing(struct task_struct *caller, struct file *file, enum kind kind,
 			      bool write, size_t size)
@@ -60,7 +73,7 @@ static bool is_all_or_nothing(struct task_struct *caller, struct file *file, enu
 
 	switch (kind) {
 	case STORED:
-		return !write || task_rlimit(caller, RLIMIT_FSIZE) == RLIM_INFINITY;
+		return !write || !has_write_limit(caller);
 	case PIPE:
 		return !write || !blocking || size <= PIPE_BUF;
 	case TCP:

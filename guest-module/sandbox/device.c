@@ -71,8 +71,10 @@ static long status(struct vmpl_sandbox *sandbox, struct vmpl_status __user *argu
 {
 	struct vmpl_status reply = {
 		.tasks = vmpl_sandbox_count_tasks(sandbox),
-		.flags = READ_ONCE(sandbox->offender) ? VMPL_STATUS_KILLED : 0,
+		.flags = READ_ONCE(sandbox->offender) ? VMPL_STATUS_KILLED :
+							 READ_ONCE(sandbox->usage->reached),
 		.dropped_events = READ_ONCE(sandbox->events.dropped),
+		.cpu_ns = vmpl_usage_cpu_ns(sandbox->usage, false),
 	};
 
 	return copy_to_user(argument, &reply, sizeof(reply)) ? -EFAULT : 0;
@@ -112,6 +114,7 @@ static long device_ioctl(struct file *file, unsigned int command, unsigned long 
 	case VMPL_IOC_OPEN_ENCLAVE:
 		return vmpl_enclave_open();
 	case VMPL_IOC_ADD_RULE:
+	case VMPL_IOC_ADD_PEER_RULE:
 	case VMPL_IOC_RESTRICT:
 		return vmpl_rules_ioctl(command, argument);
 	case VMPL_IOC_END:

@@ -84,6 +84,7 @@ static void free_sandbox(struct kref *users)
 	vmpl_rules_free(&sandbox->rules);
 	vmpl_probes_free(&sandbox->probes);
 	vmpl_events_free(&sandbox->events);
+	kfree(sandbox->usage);
 	kvfree(sandbox);
 }
 
@@ -148,7 +149,8 @@ struct vmpl_sandbox *vmpl_sandbox_create(struct vmpl_create *request)
 	init_waitqueue_head(&sandbox->wakeup);
 	vmpl_code_maps_init(&sandbox->code_maps, &sandbox->wakeup);
 	vmpl_events_init(&sandbox->events, request->flags, &sandbox->wakeup);
-	err = vmpl_trace_start(&sandbox->events);
+	sandbox->usage = vmpl_usage_create(sandbox, request);
+	err = sandbox->usage ? vmpl_trace_start(&sandbox->events) : -ENOMEM;
 	if (err) {
 		vmpl_sandbox_put(sandbox);
 		return ERR_PTR(err);
@@ -172,6 +174,7 @@ struct vmpl_sandbox *vmpl_sandbox_create(struct vmpl_create *request)
 		return ERR_PTR(err);
 	}
 
+	vmpl_usage_start(sandbox->usage);
 	request->ticket = (struct vmpl_ticket){ sandbox->id, sandbox->secret };
 	request->level = sandbox->level->vmpl;
 	if (!sandbox->execute_only)
@@ -198,6 +201,8 @@ static void kill_tasks(const struct vmpl_sandbox *sandbox, const struct signal_s
 void vmpl_sandbox_close(struct vmpl_sandbox *sandbox)
 {
 	might_sleep();
+	/* First, since a task that exits later cannot find the sandbox to charge it. */
+	vmpl_usage_cpu_ns(sandbox->usage, true);
 	if (xa_cmpxchg(&sandboxes, sandbox->id, sandbox, NULL, 0) != sandbox)
 		return;
 	/* Waits for every proxy that is running one of its tasks, and for every entry under way. */
@@ -207,6 +212,8 @@ void vmpl_sandbox_close(struct vmpl_sandbox *sandbox)
 
 void vmpl_sandbox_destroy(struct vmpl_sandbox *sandbox)
 {
+	/* It may be closing the sandbox right now, and then we must wait until it has. */
+	vmpl_usage_stop(sandbox->usage);
 	vmpl_sandbox_close(sandbox);
 	dismantle(sandbox);
 }
@@ -271,6 +278,7 @@ int vmpl_sandbox_enter(const struct vmpl_enter *request)
 	if (flags & VMPL_ENTER_CHECKED)
 		mark |= BIT(VMPL_MARK_CHECKED);
 	task_set_no_new_privs(current);
+	vmpl_usage_enter(sandbox->usage);
 	set_mask_bits(vmpl_mark(current), VMPL_MARK_MASK, mark);
 	return 0;
 }

@@ -8,6 +8,7 @@
 #include "levels/level.h"
 #include "observe/events.h"
 #include "observe/probe.h"
+#include "sandbox/usage.h"
 
 /* Owned by its supervisor's descriptor. Tasks know only the id, and look it up under RCU. */
 struct vmpl_sandbox {
@@ -20,6 +21,7 @@ struct vmpl_sandbox {
 	struct vmpl_code_maps code_maps;
 	struct vmpl_probes probes;
 	struct vmpl_rules rules;
+	struct vmpl_usage *usage;
 	struct vmpl_hotcalls hotcalls;
 	unsigned int pool_pages;
 

@@ -110,6 +110,10 @@ shared! {
 
     /// The policy ended the sandbox.
     pub const STATUS_KILLED: u32 = 1 << 0;
+    /// The limit on processor time did.
+    pub const STATUS_OVER_CPU: u32 = 1 << 1;
+    /// The limit on what is written to files did.
+    pub const STATUS_OVER_DISK: u32 = 1 << 2;
 
     pub const MAX_FILTER_SIZE: u32 = 2 << 20;
     pub const MAX_POOL_PAGES: u32 = 16 << 10;
@@ -134,6 +138,10 @@ shared! {
         /// The size of each process's memory pool, or 0 for none.
         pub pool_pages: u32,
         pub reserved: u32,
+        /// Of all tasks together, or 0 for no limit.
+        pub cpu_limit_ns: u64,
+        /// The bytes that they may write to files, or 0 for no limit.
+        pub disk_limit: u64,
         /// Out.
         pub ticket: Ticket,
     }
@@ -148,10 +156,12 @@ shared! {
     pub struct Status as "vmpl_status" {
         /// Tasks in the sandbox that have not begun to exit, with those that enter on exec.
         pub tasks: u32,
-        /// `STATUS_*` bits.
+        /// At most one `STATUS_*` bit.
         pub flags: u32,
         /// Events lost because the queue was full. The one that kills is never lost.
         pub dropped_events: u64,
+        /// The processor time of all its tasks, since they entered.
+        pub cpu_ns: u64,
     }
 
     pub struct Query as "vmpl_query" {

@@ -1,6 +1,6 @@
 //! What the module refuses to a sandbox because Landlock cannot.
 //!
-//! Both requests go to any descriptor of `/dev/vmpl`, and fail with ESRCH if the ticket names no
+//! The requests go to any descriptor of `/dev/vmpl`, and fail with ESRCH if the ticket names no
 //! live sandbox. They hold for all of its tasks, and cannot be taken back.
 
 use crate::device::{IN, Ticket, ioctl};
@@ -8,6 +8,8 @@ use crate::device::{IN, Ticket, ioctl};
 shared! {
     pub const IOC_ADD_RULE: u32 = ioctl::<Rule>(IN, 16);
     pub const IOC_RESTRICT: u32 = ioctl::<Restrict>(IN, 17);
+    /// ENOSPC after `MAX_PEER_RULES`.
+    pub const IOC_ADD_PEER_RULE: u32 = ioctl::<PeerRule>(IN, 18);
 
     /// Attributes may change here and beneath, as far as `RESTRICT_ATTRIBUTES` is concerned.
     pub const RULE_WRITABLE: u32 = 1 << 0;
@@ -35,6 +37,22 @@ shared! {
     pub const RESTRICT_UNBOUND_LISTEN: u32 = 1 << 4;
     /// A named Unix socket is in reach only if the sandbox made it: EACCES.
     pub const RESTRICT_NAMED_SOCKETS: u32 = 1 << 5;
+    /// TCP and new UDP sockets reach only what a [`PeerRule`] of this layer allows: EACCES.
+    pub const RESTRICT_PEERS: u32 = 1 << 6;
+    /// The same for the image's policy, since both policies must allow.
+    pub const RESTRICT_IMAGE_PEERS: u32 = 1 << 7;
+
+    /// Connecting to these ports of this network.
+    pub const PEER_TCP: u8 = 0;
+    /// Sending to them.
+    pub const PEER_UDP: u8 = 1;
+    /// Binding these ports, and answering the senders of the last `MAX_SENDERS` datagrams from them.
+    pub const PEER_UDP_BIND: u8 = 2;
+    /// For every layer: UDP for port 53 of this address goes to `first_port` on loopback instead.
+    pub const PEER_NAME_SERVER: u8 = 3;
+
+    pub const MAX_PEER_RULES: u32 = 16 << 10;
+    pub const MAX_SENDERS: u32 = 1024;
 
     ---
 
@@ -48,6 +66,19 @@ shared! {
         pub fd: u32,
         /// `RULE_*` bits.
         pub kinds: u32,
+    }
+
+    pub struct PeerRule as "vmpl_peer_rule" {
+        pub ticket: Ticket,
+        /// One of IPv4 is mapped into IPv6, and its prefix is 96 longer. No shorter prefix holds it.
+        pub address: [u8; 16],
+        pub first_port: u16,
+        pub last_port: u16,
+        pub prefix: u8,
+        /// A `PEER_*` value.
+        pub kind: u8,
+        /// `RESTRICT_PEERS` or `RESTRICT_IMAGE_PEERS`.
+        pub layer: u16,
     }
 
     pub struct Restrict as "vmpl_restrict" {

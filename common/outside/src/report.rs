@@ -4,7 +4,7 @@ use alloc::vec::Vec;
 
 use serde::{Deserialize, Serialize};
 
-use crate::Errno;
+use crate::{Endpoint, Errno};
 
 #[derive(Clone, Copy, Debug, Serialize, Deserialize)]
 pub enum Report<'a> {
@@ -30,9 +30,10 @@ pub enum Report<'a> {
 pub enum Used<'a> {
     /// Of a private file, the path ends with the private directory.
     File(FileOp, &'a [u8]),
-    Connect(u16),
+    Connect(Endpoint),
     Bind(u16),
-    Udp(u16),
+    Udp(Endpoint),
+    UdpBind(u16),
 }
 
 /// What a program does with a file.

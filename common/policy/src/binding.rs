@@ -43,6 +43,8 @@ impl Policy {
         ours.memory = least(ours.memory, theirs.memory);
         ours.wall_time = least(ours.wall_time, theirs.wall_time);
         ours.tasks = least(ours.tasks, theirs.tasks);
+        ours.cpu_time = least(ours.cpu_time, theirs.cpu_time);
+        ours.disk = least(ours.disk, theirs.disk);
         self.code.tighten(&image.code);
         self.image = Some(Box::new(image));
     }

@@ -213,13 +213,18 @@ impl Policy {
             closures.no_jit();
         }
         // CLONE_INTO_CGROUP starts a child in any cgroup of the same user.
-        if call.0 == S::clone3 && (self.limits.memory.is_some() || self.limits.tasks.is_some()) {
+        if call.0 == S::clone3 && self.limits.need_cgroup() {
             closures.rule = LIMITS;
             closures.refuse(
                 &[],
                 libc::ENOSYS,
                 "take `memory` and `tasks` out of [limits]",
             );
+        }
+        // A file system may copy by itself, where the module cannot count it. Programs fall back.
+        if call.0 == S::copy_file_range && self.limits.disk.is_some() {
+            closures.rule = LIMITS;
+            closures.refuse(&[], libc::ENOSYS, "take `disk` out of [limits]");
         }
         closures.list
     }

@@ -85,6 +85,12 @@ impl Policy {
         if let Some(tasks) = self.limits.tasks {
             writeln!(f, "tasks = {tasks}")?;
         }
+        if let Some(time) = self.limits.cpu_time {
+            writeln!(f, "cpu_time = \"{}\"", humantime::format_duration(time))?;
+        }
+        if let Some(bytes) = self.limits.disk {
+            writeln!(f, "disk = \"{}\"", Size(bytes))?;
+        }
         Ok(())
     }
 }

@@ -16,6 +16,9 @@ pub struct Limits {
     pub memory: Option<u64>,
     pub wall_time: Option<Duration>,
     pub tasks: Option<u32>,
+    pub cpu_time: Option<Duration>,
+    /// The bytes that may be written to files.
+    pub disk: Option<u64>,
 }
 
 impl Limits {
@@ -33,10 +36,17 @@ pub struct Speed {
 }
 
 pub(crate) fn limits(section: Value) -> Result<Limits> {
-    let keys = ["memory", "wall_time", "tasks"];
-    let [memory, wall_time, tasks] = section.table()?.fields("in [limits]", keys)?;
+    let keys = ["memory", "wall_time", "tasks", "cpu_time", "disk"];
+    let [memory, wall_time, tasks, cpu_time, disk] =
+        section.table()?.fields("in [limits]", keys)?;
     let memory = memory.map(|value| match size(value)? {
         0 => Err(value.mistake("nothing can run in no memory; for no limit, leave `memory` out")),
+        bytes => Ok(bytes),
+    });
+    let disk = disk.map(|value| match size(value)? {
+        0 => {
+            Err(value.mistake("to forbid all writing, use [files]; for no limit, leave `disk` out"))
+        }
         bytes => Ok(bytes),
     });
     let tasks = tasks.map(|value| {
@@ -48,6 +58,8 @@ pub(crate) fn limits(section: Value) -> Result<Limits> {
         memory: memory.transpose()?,
         wall_time: wall_time.map(time).transpose()?,
         tasks: tasks.transpose()?,
+        cpu_time: cpu_time.map(time).transpose()?,
+        disk: disk.transpose()?,
     })
 }
 

@@ -205,10 +205,14 @@ fn both_take_and_refuse_the_same_values() {
         ),
         (
             "net.connect = [_]",
-            "'tcp:80'; 'tcp:1-9'; 'udp'; 'unix'; 'any'",
-            "'tcp'; 'udp:1'; 'tcp:a:1'; 80",
+            "'tcp:80'; 'tcp:1-9'; 'udp'; 'unix'; 'any'; 'udp:1'; 'tcp:a.b:1'; 'tcp:10.0.0.0/8:1'; 'udp:[fe80::/10]:1'",
+            "'tcp'; 'tcp:a'; 'tcp:*.a:1'; 'tcp:::1:1'; 80",
         ),
-        ("net._", "listen = ['tcp:0']", "bind = []"),
+        (
+            "net._",
+            "listen = ['tcp:0']",
+            "bind = []; listen = ['tcp:a:1']",
+        ),
         (
             "code._",
             "jit = false; require_rmp = true; execute_only = 'off'",
@@ -226,8 +230,8 @@ fn both_take_and_refuse_the_same_values() {
         ),
         (
             "limits._",
-            "wall_time = '1m 30s'; tasks = 64",
-            "wall_time = '30'; tasks = 0; cpu = 1",
+            "wall_time = '1m 30s'; tasks = 64; cpu_time = '2s'; disk = '1G'",
+            "disk = 1; wall_time = '30'; tasks = 0; cpu = 1",
         ),
         (
             "speed._",

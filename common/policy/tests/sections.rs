@@ -3,7 +3,7 @@
 use std::path::Path;
 use std::time::Duration;
 
-use vmpl_policy::{Limits, Policy, Source, parse_duration};
+use vmpl_policy::{Limits, Policy, Protocol, Source, parse_duration};
 
 fn parse(body: &str) -> Result<Policy, String> {
     Policy::parse(&format!("version = 1\n{body}"), "p").map_err(|error| error.to_string())
@@ -83,16 +83,28 @@ fn what_cannot_be_enforced_as_written_is_refused() {
         ("files.read = ['?']", "a list of paths"),
         ("files.read = ['~/x']", "does not expand `~`"),
         ("files.execute = []", "`exec`"),
+        ("net.connect = ['10.0.0.1:80']", "needs a protocol"),
+        ("net.connect = ['https://example.org']", "needs a protocol"),
+        ("net.connect = ['tcp://example.org:443']", "is a URL"),
+        ("net.connect = ['tcp:example.org']", "a port's number"),
+        ("net.connect = ['tcp:example.org:https']", "a port's number"),
+        ("net.connect = ['tcp:[::1]']", "a port's number"),
+        ("net.connect = ['tcp:2001:db8::1:443']", "needs brackets"),
+        ("net.connect = ['tcp:*.example.org:443']", "wildcard"),
+        ("net.connect = ['tcp:bücher.example:443']", "xn--"),
+        ("net.connect = ['tcp:a..b:443']", "a host's name"),
+        ("net.connect = ['tcp::443']", "needs an address"),
+        ("net.connect = ['tcp:192.0.2.256:443']", "needs an address"),
+        ("net.connect = ['tcp:010.0.0.0/8:443']", "needs an address"),
+        ("net.connect = ['tcp:192.0.2.0/33:443']", "needs an address"),
         (
-            "net.connect = ['tcp:example.org:443']",
-            "host names are not judged",
+            "net.connect = ['tcp:192.0.2.7/24:443']",
+            "write 192.0.2.0/24",
         ),
-        ("net.connect = ['10.0.0.1:80']", "host names are not judged"),
-        (
-            "net.connect = ['tcp:[::1]:80']",
-            "host names are not judged",
-        ),
-        ("net.connect = ['udp:53']", "only TCP's ports"),
+        ("net.connect = ['tcp:0.0.0.0:443']", "names no peer"),
+        ("net.listen = ['tcp:127.0.0.1:80']", "only the port"),
+        ("limits.disk = '0B'", "leave `disk` out"),
+        ("limits.cpu_time = 5", "with its unit"),
         ("net.connect = ['unix:/run/x']", "path is not judged"),
         ("net.connect = ['tcp']", "needs ports"),
         ("net.connect = ['tcp:0']", "from 1 to 65535"),
@@ -121,9 +133,9 @@ fn what_cannot_be_enforced_as_written_is_refused() {
 fn the_expansion_keeps_every_section() {
     let policy = parse(
         r#"files = { read = ["?/a\"\n"], write = ['out'], exec = ['/usr'] }
-        net = { connect = ['TCP:443', 'tcp:1-9', 'udp'], listen = ['tcp:0', 'unix', 'any'] }
+        net = { connect = ['TCP:443', 'tcp:1-9', 'udp', 'udp:[::1]:9', 'tcp:[2001:db8::]/32:1', 'tcp:A.example.:2'], listen = ['tcp:0', 'unix', 'any'] }
         code.jit = false
-        limits = { memory = '1.5G', wall_time = '1h 500ms', tasks = 64 }
+        limits = { memory = '1.5G', wall_time = '1h 500ms', tasks = 64, cpu_time = '1.5s', disk = '1M' }
         speed = { hotcalls = true, memory_pool = '4097B' }"#,
     );
     let policy = policy.unwrap();
@@ -138,4 +150,58 @@ fn the_expansion_keeps_every_section() {
     };
     assert_eq!((again.net, again.code), (policy.net, code));
     assert_eq!((again.limits, again.speed), (policy.limits, policy.speed));
+}
+
+#[test]
+fn a_peer_needs_an_entry_for_its_protocol_address_and_port() {
+    let entries = "'tcp:192.0.2.0/24:443', 'tcp:[::/0]:80', 'tcp:[::ffff:127.0.0.1]:81', \
+        'udp:123', 'tcp:DB.example.org.:5432'";
+    let net = parse(&format!("net.connect = [{entries}]"))
+        .unwrap()
+        .net
+        .unwrap();
+    let leads_to =
+        |name: &str, address| name == "db.example.org" && Ok(address) == "10.0.0.7".parse();
+    for (protocol, peer, is_reached) in [
+        (Protocol::Tcp, "192.0.2.255:443", true),
+        (Protocol::Tcp, "[::ffff:192.0.2.1]:443", true),
+        (Protocol::Udp, "192.0.2.1:443", false),
+        (Protocol::Tcp, "192.0.3.0:443", false),
+        (Protocol::Tcp, "[2001:db8::1]:80", true),
+        (Protocol::Tcp, "[::ffff:192.0.2.1]:80", false),
+        (Protocol::Tcp, "0.0.0.0:81", true),
+        (Protocol::Udp, "[::1]:123", true),
+        (Protocol::Tcp, "10.0.0.7:5432", true),
+        (Protocol::Tcp, "10.0.0.7:443", false),
+        (Protocol::Tcp, "10.0.0.8:5432", false),
+    ] {
+        assert_eq!(
+            net.reaches(protocol, peer.parse().unwrap(), leads_to),
+            is_reached,
+            "{peer}"
+        );
+    }
+    assert!(net.binds(Protocol::Udp, 0) && !net.binds(Protocol::Udp, 123));
+}
+
+#[test]
+fn too_many_hosts_are_refused_though_ports_have_no_limit() {
+    let many = |count, entry: fn(u32) -> String| {
+        parse(&format!(
+            "net.connect = {:?}",
+            Vec::from_iter((1..=count).map(entry))
+        ))
+    };
+    assert!(many(2000, |n| format!("tcp:{n}")).is_ok());
+    assert!(
+        many(1025, |n| format!("tcp:[::1]:{n}"))
+            .unwrap_err()
+            .contains("1024 entries")
+    );
+    assert!(many(256, |n| format!("tcp:n{n}:1")).is_ok());
+    assert!(
+        many(257, |n| format!("tcp:n{n}:1"))
+            .unwrap_err()
+            .contains("256 names")
+    );
 }

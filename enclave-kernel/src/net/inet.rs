@@ -202,7 +202,6 @@ impl InetSocket {
             .then(|| decode(&envelope.address))
             .transpose()?;
         let peer = to.or(self.peer()).ok_or(EDESTADDRREQ)?;
-        task.permit_port(Used::Udp(peer.port))?;
         require(!self.writes_no_more.get(), EPIPE)?;
         let ancillary = envelope.ancillary;
         require(
@@ -210,14 +209,12 @@ impl InetSocket {
             EINVAL,
         )?;
         let data = from.take_whole(MAX_DATAGRAM)?;
-        self.ask(
-            Request::Send {
-                handle: self.handle.id,
-                to,
-                ancillary,
-            },
-            &data,
-        )?;
+        let request = Request::Send {
+            handle: self.handle.id,
+            to,
+            ancillary,
+        };
+        task.permit_port(Used::Udp(peer), || self.ask(request, &data).map(drop))?;
         from.sent(data.len());
         self.note_peer(peer);
         self.settle();
@@ -290,12 +287,12 @@ impl Socket for InetSocket {
 
     fn bind(&self, task: &Task, address: &[u8]) -> Result {
         let wanted = decode(address)?;
-        task.permit_port(if self.is_tcp() {
-            Used::Bind(wanted.port)
+        let used = if self.is_tcp() {
+            Used::Bind
         } else {
-            Used::Udp(wanted.port)
-        })?;
-        self.attach(Attach::Bind(wanted))?;
+            Used::UdpBind
+        };
+        task.permit_port(used(wanted.port), || self.attach(Attach::Bind(wanted)))?;
         let local = self.local.get();
         let is_as_asked = local.address == wanted.address && [0, local.port].contains(&wanted.port);
         self.handle
@@ -310,7 +307,7 @@ impl Socket for InetSocket {
             EINVAL,
         )?;
         if self.local.get().port == 0 {
-            task.permit_port(Used::Bind(0))?;
+            task.permit_port(Used::Bind(0), || Ok(()))?;
         }
         self.attach(Attach::Listen(backlog))?;
         self.ports.borrow_mut().entry(self.handle.id).or_default().1 = true;
@@ -325,15 +322,12 @@ impl Socket for InetSocket {
         }
         let peer = decode(address)?;
         match (self.is_tcp(), self.state.get()) {
-            (false, _) => {
-                task.permit_port(Used::Udp(peer.port))?;
-                self.attach(Attach::Connect(peer))
-                    .map(|()| self.state.set(State::Connected(peer)))
-            }
+            (false, _) => task
+                .permit_port(Used::Udp(peer), || self.attach(Attach::Connect(peer)))
+                .map(|()| self.state.set(State::Connected(peer))),
             (_, State::Idle) => {
-                task.permit_port(Used::Connect(peer.port))?;
                 self.handle.inbox.borrow_mut().is_connected = None;
-                self.attach(Attach::Connect(peer))?;
+                task.permit_port(Used::Connect(peer), || self.attach(Attach::Connect(peer)))?;
                 self.state.set(State::Connecting(peer));
                 self.note_peer(peer);
                 self.settle();

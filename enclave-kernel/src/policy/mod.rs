@@ -92,19 +92,24 @@ impl Task<'_> {
         result
     }
 
-    /// Whether `[net]` allows it.
-    pub fn permit_port(&self, used: Used) -> Result {
+    /// Runs `act` if `[net]` allows the port, and reports a refusal. Only Linux judges an address,
+    /// since only Linux decides where that leads.
+    pub fn permit_port(&self, used: Used, act: impl FnOnce() -> Result) -> Result {
         let has = |ports: &Option<Vec<RangeInclusive<u16>>>, port| {
             ports
                 .as_ref()
                 .is_none_or(|it| it.iter().any(|range| range.contains(&port)))
         };
         let allows = |rules: &Rules| match used {
-            Used::Connect(port) => has(&rules.connect, port),
+            Used::Connect(peer) => has(&rules.connect, peer.port),
             Used::Bind(port) => has(&rules.bind, port),
             _ => !rules.refuse_udp,
         };
         let allowed = require(self.kernel.policy.rules.iter().all(allows), EACCES);
-        allowed.inspect_err(|&errno| self.report_refusal(used, errno))
+        let result = allowed.and_then(|()| act());
+        if result == Err(EACCES) {
+            self.report_refusal(used, EACCES);
+        }
+        result
     }
 }

@@ -60,7 +60,7 @@ fn restrict_self(
         _ => cannot("restrict the sockets")(error),
     })?;
     // Before root's cgroup namespace, so that it starts there.
-    if let Some(cgroup) = &restrictions.cgroup {
+    if let Some(cgroup) = restrictions.cgroup.as_ref().or(restrictions.meter.as_ref()) {
         join(cgroup.as_ref())?;
     }
     let has_limits = restrictions.cgroup.is_some();

@@ -20,6 +20,8 @@ pub struct Restrictions {
     pub refuse_jit: bool,
     /// The directory of the cgroup to join, and never to leave.
     pub cgroup: Option<OsString>,
+    /// Without that, one to join only so that its memory is counted.
+    pub meter: Option<OsString>,
     /// The files, ports and sockets that the image's policy allows. Both must.
     pub image: Option<Box<Restrictions>>,
 }

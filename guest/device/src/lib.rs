@@ -10,6 +10,7 @@ use std::io::{self, ErrorKind, Read};
 use std::os::fd::{AsFd, AsRawFd, BorrowedFd, FromRawFd};
 use std::os::unix::fs::OpenOptionsExt;
 use std::path::Path;
+use std::time::Duration;
 
 use vmpl_abi::LowerLevel;
 use vmpl_abi::device::{
@@ -17,7 +18,7 @@ use vmpl_abi::device::{
     Event, Failures, IOC_ADD_PROBE, IOC_ANSWER, IOC_CREATE, IOC_END, IOC_ENTER, IOC_RELEASE,
     IOC_STATUS, IOC_TAKE_QUERY, IOC_WATCH, MODULE_ERROR, NO_FD, PATH, Probe, Query, Status, Ticket,
 };
-use vmpl_abi::rules::{IOC_ADD_RULE, IOC_RESTRICT, Restrict, Rule};
+use vmpl_abi::rules::{IOC_ADD_PEER_RULE, IOC_ADD_RULE, IOC_RESTRICT, PeerRule, Restrict, Rule};
 use vmpl_error::Error;
 use zerocopy::{FromBytes, FromZeros, IntoBytes};
 
@@ -57,6 +58,9 @@ pub struct Settings {
     pub hotcalls: bool,
     /// In bytes.
     pub memory_pool: u64,
+    pub cpu_time: Option<Duration>,
+    /// In bytes.
+    pub disk: Option<u64>,
 }
 
 impl Settings {
@@ -105,6 +109,10 @@ impl Device {
                 .div_ceil(4096)
                 .try_into()
                 .unwrap_or(u32::MAX),
+            cpu_limit_ns: settings
+                .cpu_time
+                .map_or(0, |it| it.as_nanos().try_into().unwrap_or(u64::MAX)),
+            disk_limit: settings.disk.unwrap_or(0),
             ..Create::new_zeroed()
         };
         match self.ioctl(IOC_CREATE, &mut create) {
@@ -165,6 +173,10 @@ impl Device {
             kinds,
         };
         self.ioctl(IOC_ADD_RULE, &mut rule)
+    }
+
+    pub fn add_peer_rule(&self, mut rule: PeerRule) -> io::Result<()> {
+        self.ioctl(IOC_ADD_PEER_RULE, &mut rule)
     }
 
     fn ioctl<T: FromBytes + IntoBytes>(&self, request: u32, argument: &mut T) -> io::Result<()> {

@@ -113,9 +113,9 @@ fn cgroup() -> Finding {
     let limits = Limits {
         memory: Some(64 << 20),
         tasks: Some(1),
-        wall_time: None,
+        ..Limits::default()
     };
-    match Cgroup::create(&limits) {
+    match Cgroup::create(&limits, false) {
         Ok(cgroup) => {
             let parent = cgroup.path().parent().unwrap_or(cgroup.path()).display();
             Finding::Ok(format!("memory and tasks can be limited, beneath {parent}"))

@@ -9,9 +9,10 @@ use std::path::{Path, PathBuf};
 use vmpl_confine::FileAccess;
 use vmpl_files::repository;
 use vmpl_files::route::Route;
-use vmpl_policy::Policy;
+use vmpl_policy::{Net, Policy};
 use vmpl_wire::learned::{Entry, Key, Widened};
 
+use super::net::verdicts::History;
 use super::refusal::{Cause, Refusal};
 use super::resources::Coverage;
 use super::task::Task;
@@ -20,11 +21,11 @@ use super::uses::{FileOp, Use};
 
 /// Later files count as having been there before.
 const MAX_CREATED: usize = 1 << 14;
-const PORT_RANGE: &str = "/proc/sys/net/ipv4/ip_local_port_range";
 
 /// The image's policy, or the sandbox's own.
 struct Layer {
     coverage: Coverage,
+    net: Option<Net>,
     has_files: bool,
     jit: bool,
     is_image: bool,
@@ -37,6 +38,7 @@ impl Layer {
         let (has_files, jit) = (policy.files.is_some(), policy.code.jit);
         (has_files || policy.net.is_some() || !jit && is_enforced).then_some(Self {
             coverage,
+            net: policy.net.clone(),
             has_files,
             jit,
             is_image,
@@ -53,8 +55,7 @@ pub struct Auditor {
     tree: Option<PathBuf>,
     /// A policy cannot name these, since they are not there when it is applied.
     created: BTreeSet<PathBuf>,
-    /// Linux has picked a port for the program, and will pick another next time.
-    has_picked_port: bool,
+    pub network: History,
 }
 
 impl Auditor {
@@ -69,7 +70,7 @@ impl Auditor {
             protected: Vec::new(),
             tree: None,
             created: BTreeSet::new(),
-            has_picked_port: false,
+            network: History::default(),
         }
     }
 
@@ -132,14 +133,17 @@ impl Auditor {
                 counts.then_some(())?;
                 Some(Refusal {
                     cause: self.cause(layer, used, uses)?,
-                    used: used.clone(),
+                    used: match layer.net.as_ref().is_some_and(Net::has_hosts) {
+                        true => used.clone(),
+                        false => used.without_address(),
+                    },
                     by_image: layer.is_image,
                     is_enforced: layer.is_enforced,
                     is_harmless: false,
                 })
             }));
             match (used, result) {
-                (Use::Bind(0), Ok(_)) => self.has_picked_port = true,
+                (Use::Bind(0), Ok(_)) => self.network.has_picked_port = true,
                 (Use::File(FileOp::Create, path), Ok(_))
                     if self.created.len() < MAX_CREATED && self.made(path).is_none() =>
                 {
@@ -188,11 +192,6 @@ impl Auditor {
     fn cause(&self, layer: &Layer, used: &Use, all: &[Use]) -> Option<Cause> {
         let coverage = &layer.coverage;
         Some(Cause::Lacks(match *used {
-            // Nothing listens there, and no policy can name it.
-            Use::Connect(0) => return None,
-            Use::Connect(port) if !coverage.connect(port) => self.port(Key::Connect, port),
-            Use::Bind(port) if !coverage.listen(port) => self.port(Key::Listen, port),
-            Use::Udp(_) if !coverage.udp() => Entry::exact(Key::Connect, "udp"),
             Use::Unix(ref path) if !coverage.outside_sockets() && self.made(path).is_none() => {
                 Entry::exact(Key::Connect, "unix")
             }
@@ -202,7 +201,7 @@ impl Auditor {
                 let is_sealed = !layer.jit && is_sealed_without_jit(op, path);
                 return lacks.map(Cause::Lacks).or(is_sealed.then_some(Cause::Jit));
             }
-            _ => return None,
+            _ => self.network.lacks(layer.net.as_ref()?, used)?,
         }))
     }
 
@@ -212,17 +211,6 @@ impl Auditor {
         let can_run = |path| layer.coverage.file(path, FileAccess::Exec);
         (can_run(new.parent()?) && !can_run(old)).then_some(())?;
         self.file(layer, FileOp::Execute, old.parent()?)
-    }
-
-    fn port(&self, key: Key, port: u16) -> Entry {
-        let range = self.has_picked_port.then(picked_ports).flatten();
-        match range.filter(|&(first, last)| (first..=last).contains(&port)) {
-            Some((first, last)) => Entry {
-                widened: Some(Widened::NameVaries),
-                ..Entry::exact(key, format!("tcp:{first}-{last}"))
-            },
-            None => Entry::exact(key, format!("tcp:{port}")),
-        }
     }
 
     fn file(&self, layer: &Layer, op: FileOp, path: &Path) -> Option<Entry> {
@@ -326,22 +314,43 @@ fn numbered_in(path: &Path) -> Option<&'static Path> {
         })
 }
 
-fn picked_ports() -> Option<(u16, u16)> {
-    let text = fs::read_to_string(PORT_RANGE).ok()?;
-    let mut ports = text.split_whitespace().map(|port| port.parse().ok());
-    ports.next()?.zip(ports.next()?)
-}
-
 #[cfg(test)]
 mod tests {
     use std::ffi::OsStr;
     use std::os::unix::ffi::OsStrExt;
 
     use super::*;
+    use crate::net::verdicts::picked_ports;
+    use crate::uses::Peer;
 
     fn auditor(is_enforced: bool) -> Auditor {
         let text = "version = 1\nfiles.read = ['/usr']\nnet.connect = ['tcp:80']";
         Auditor::new(&Policy::parse(text, "p").unwrap(), None, is_enforced)
+    }
+
+    fn local(port: u16) -> Peer {
+        std::net::SocketAddr::from(([0; 4], port)).into()
+    }
+
+    #[test]
+    fn a_policy_with_hosts_gets_remedies_with_hosts() {
+        let auditor =
+            &mut Auditor::new(&policy("net.connect = ['tcp:db:1', 'udp:9']"), None, false);
+        assert_eq!(
+            lacks(auditor, Use::Connect(local(1)), 0),
+            "connect tcp:127.0.0.1:1"
+        );
+        auditor.network.note("db".into(), [127, 0, 0, 1].into());
+        for (used, remedy) in [
+            (Use::Connect(local(1)), ""),
+            (Use::Connect(local(2)), "connect tcp:db:2"),
+            (Use::Udp(local(53)), ""),
+            (Use::Udp(local(9)), ""),
+            (Use::UdpBind(9), "listen udp:9"),
+            (Use::Name("other".into()), "connect tcp:other:PORT"),
+        ] {
+            assert_eq!(lacks(auditor, used, 0), remedy);
+        }
     }
 
     fn file(op: FileOp, path: &[u8]) -> Use {
@@ -378,7 +387,7 @@ mod tests {
             (file(FileOp::Read, b"/usr/a"), "image: read /usr/a"),
             (file(FileOp::Read, b"/srv/a"), "image: read /srv/a"),
             (file(FileOp::Read, b"/etc/a"), "read /etc/a"),
-            (Use::Connect(1), "image: connect tcp:1"),
+            (Use::Connect(local(1)), "image: connect tcp:1"),
         ] {
             assert_eq!(lacks(full, used, libc::EACCES), cause);
         }
@@ -442,8 +451,8 @@ mod tests {
             (file(FileOp::Read, b"/srv/\xff/a"), "read /srv"),
             (file(FileOp::Read, b"/SYSV00 (deleted)"), ""),
             (file(FileOp::Attributes, b"/usr/a"), "write /usr/a"),
-            (Use::Connect(80), ""),
-            (Use::Udp(53), "connect udp"),
+            (Use::Connect(local(80)), ""),
+            (Use::Udp(local(53)), "connect udp"),
             (Use::Unix("/run/a".into()), "connect unix"),
             (Use::Bind(80), "listen tcp:80"),
         ] {
@@ -454,10 +463,10 @@ mod tests {
     #[test]
     fn a_port_that_linux_picked_stands_for_its_range() {
         let (auditor, (first, last)) = (&mut auditor(false), picked_ports().unwrap());
-        let before = lacks(auditor, Use::Connect(last), 0);
+        let before = lacks(auditor, Use::Connect(local(last)), 0);
         assert_eq!(before, format!("connect tcp:{last}"));
         assert_eq!(lacks(auditor, Use::Bind(0), 0), "listen tcp:0");
-        let after = lacks(auditor, Use::Connect(last), 0);
+        let after = lacks(auditor, Use::Connect(local(last)), 0);
         assert_eq!(after, format!("connect tcp:{first}-{last}"));
     }
 
@@ -466,7 +475,7 @@ mod tests {
         let secret = || file(FileOp::Read, b"/secret");
         let audit = &mut auditor(false);
         assert_eq!(lacks(audit, secret(), libc::ENOENT), "");
-        let refused = lacks(audit, Use::Connect(81), libc::ECONNREFUSED);
+        let refused = lacks(audit, Use::Connect(local(81)), libc::ECONNREFUSED);
         assert_eq!(refused, "connect tcp:81");
         let full = &mut auditor(true);
         assert_eq!(lacks(full, secret(), 0), "");

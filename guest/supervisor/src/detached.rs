@@ -10,7 +10,7 @@ use std::time::{Duration, Instant};
 
 use anyhow::Context;
 use rustix::process::{Pid, Signal, getpid, pidfd_send_signal};
-use vmpl_abi::device::STATUS_KILLED;
+
 use vmpl_error::Error;
 use vmpl_files::destinations::{Destinations, Sink};
 use vmpl_handoff::library::{Answer, Handover, Supervise, TIME_IS_UP};
@@ -20,6 +20,7 @@ use vmpl_process::message::say;
 use vmpl_wire::plan::{self, Outputs};
 
 use super::foreground::{TIME_LIMIT_REACHED, time_left};
+use super::outcome::Seen;
 use super::{Supervisor, descriptors};
 
 /// The device does not say when its last task has gone. Whoever reads the program's stderr waits
@@ -46,8 +47,8 @@ pub fn main(request: Supervise) -> anyhow::Result<u8> {
     let deadline = time_limit.and_then(|limit| Instant::now().checked_add(limit));
     let _watchdog = supervisor.watchdog(deadline)?;
     answer(&Ok(supervisor.handover()))?;
-    supervisor.outlast_client(deadline)?;
-    supervisor.finish()?;
+    let seen = supervisor.outlast_client(deadline)?;
+    supervisor.finish(seen)?;
     Ok(0)
 }
 
@@ -117,25 +118,25 @@ impl Supervisor {
     }
 
     /// Takes events until the sandbox is empty and nobody can enter it any more, or until `deadline`.
-    fn outlast_client(&mut self, deadline: Option<Instant>) -> Result<(), Error> {
+    fn outlast_client(&mut self, deadline: Option<Instant>) -> Result<Seen, Error> {
         self.wait_for_client(deadline)?;
         let mut interval = FIRST_INTERVAL;
         while self.sandbox.status()?.tasks > 0 {
             let left = time_left(deadline).unwrap_or(interval);
             if left.is_zero() {
-                return self.call_time();
+                return self.call_time().map(|()| Seen::TimeLimit);
             }
             self.wait(None, Some(interval.min(left)))?;
             interval = LAST_INTERVAL.min(interval * 2);
         }
-        Ok(())
+        Ok(Seen::Nothing)
     }
 
     fn wait_for_client(&mut self, deadline: Option<Instant>) -> Result<(), Error> {
         let client = io::stdin();
         while time_left(deadline) != Some(Duration::ZERO)
             && !self.wait(Some(client.as_fd()), time_left(deadline))?
-            && self.sandbox.status()?.flags & STATUS_KILLED == 0
+            && self.sandbox.status()?.flags == 0
         {}
         Ok(())
     }

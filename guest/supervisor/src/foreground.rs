@@ -20,6 +20,7 @@ use vmpl_process::message::say;
 use vmpl_process::signals;
 
 use super::Supervisor;
+use super::outcome::{Cause, Seen};
 use super::program::Program;
 use super::signal_witness::Witness;
 
@@ -53,7 +54,8 @@ impl Supervisor {
             .into_iter()
             .chain(self.policy.limits.wall_time)
             .min();
-        let deadline = time_limit.and_then(|limit| Instant::now().checked_add(limit));
+        (self.started, self.has_program) = (Instant::now(), true);
+        let deadline = time_limit.and_then(|limit| self.started.checked_add(limit));
         // The children drop `self`. Were it the last holder, that would remove a new output file.
         let outputs = self.outputs.clone();
         let signals = take_over_signals().context("cannot take over signals")?;
@@ -107,18 +109,14 @@ impl Supervisor {
         };
         let interrupted = child.interrupted;
         drop(child);
-        supervisor.observer.has_succeeded = ended.is_some_and(|status| status.success());
-        if supervisor.finish()? {
-            return Ok(Exit::Status(exit::KILLED_BY_POLICY));
+        let outcome = supervisor.finish(ended.map_or(Seen::TimeLimit, Seen::Status))?;
+        let died_of_it = ended.is_some_and(|status| status.signal() == Some(libc::SIGINT));
+        match outcome.cause {
+            Some(Cause::Time) => say(TIME_LIMIT_REACHED),
+            Some(Cause::Signal) if interrupted && died_of_it => return Ok(Exit::Interrupted),
+            _ => {}
         }
-        let Some(status) = ended else {
-            say(TIME_LIMIT_REACHED);
-            return Ok(Exit::Status(exit::TIMED_OUT));
-        };
-        Ok(match interrupted && status.signal() == Some(libc::SIGINT) {
-            true => Exit::Interrupted,
-            false => Exit::Status(exit::of(status)),
-        })
+        Ok(Exit::Status(outcome.status.unwrap_or(exit::FAILURE)))
     }
 
     /// Returns the child's status if the program never ran. Exec closes `failure`; anything else

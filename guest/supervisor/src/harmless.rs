@@ -50,6 +50,8 @@ pub fn is_harmless(task: &Task, event: &Event, used: &Use) -> bool {
         Use::Udp(_) if i64::from(event.number) == libc::SYS_connect => {
             return is_sorting_addresses(task, event.args[1]);
         }
+        // Servers ask who their clients are, for their logs.
+        Use::Name(name) => return name.ends_with(".in-addr.arpa") || name.ends_with(".ip6.arpa"),
         Use::Unix(path) => return path.ends_with("run/nscd/socket"),
         _ => return false,
     };

@@ -37,6 +37,16 @@ pub struct Verdict {
 }
 
 impl Verdict {
+    /// Whether it is too common in runs that go well to be worth a word.
+    pub fn is_routine(&self, policy: &Policy) -> bool {
+        // Programs probe for calls all the time, and nobody chose this policy.
+        let is_probe = self.outcome == Outcome::Denied(vmpl_policy::Errno::ENOSYS.0)
+            && self.abi == Abi::Native;
+        let falls_back = policy.origin(self.rule) == Some(vmpl_policy::Origin::Fallback);
+        is_probe && policy.decider(self.rule).has_built_in_syscalls()
+            || falls_back && self.is_enforced
+    }
+
     pub fn reason(&self, policy: &Policy) -> String {
         match self.abi {
             Abi::Native => policy.reason(self.rule),

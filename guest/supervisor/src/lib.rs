@@ -10,18 +10,22 @@
 mod address;
 mod audit;
 mod decode;
+mod denials;
 mod descriptors;
 pub mod detached;
 mod enclave;
 mod foreground;
 mod harmless;
+mod helper;
 mod incident;
 mod job;
 mod json;
 mod learner;
 mod log;
 mod mapper;
+mod net;
 mod observer;
+mod outcome;
 mod probe;
 mod program;
 pub mod records;
@@ -44,7 +48,7 @@ use std::sync::Arc;
 use std::time::{Duration, Instant};
 
 use rustix::event::{PollFd, PollFlags, Timespec, poll};
-use vmpl_abi::device::{Event, PROTECTION_KEYS, PROTECTION_RMP, STATUS_KILLED};
+use vmpl_abi::device::{Event, PROTECTION_KEYS, PROTECTION_RMP};
 use vmpl_device::{Device, Sandbox, Settings};
 use vmpl_error::Error;
 use vmpl_files::destinations::Sink;
@@ -58,7 +62,9 @@ use enclave::{Enclave, Reports};
 pub use job::{Job, Origin};
 use log::Context;
 use mapper::{Files, Mapper};
+use net::resolver::{self, Resolver};
 use observer::Observer;
+use outcome::{Outcome, Seen, Signs};
 use resources::Resources;
 use watchdog::Watchdog;
 
@@ -70,6 +76,12 @@ struct Supervisor {
     sandbox: Arc<Sandbox>,
     /// `None` if no code is protected.
     mapper: Option<Mapper>,
+    /// `None` if `[net]` lists no name.
+    resolver: Option<Resolver>,
+    /// When the program was started.
+    started: Instant,
+    /// The first process is our child, so we learn its status.
+    has_program: bool,
     /// For an enclave: what its server needs, until that has started, and what it reports.
     enclave: Option<Enclave>,
     reports: Option<Reports>,
@@ -101,14 +113,14 @@ impl Supervisor {
             enclave::check_code(&policy, options.execute_only)?;
             (policy.code.execute_only, policy.speed) = (ExecuteOnly::Off, Default::default());
         }
-        let resources = Resources::prepare(&policy, options)?;
+        let resources = Resources::prepare(&policy, options, outputs.report.is_some())?;
         let probes = probe::find_all(&options.probes)
             .map_err(|error| Error::new(libc::EINVAL, format!("{error:#}")))?;
         let filter = match options.mode {
             Mode::Enforce => policy.compile(),
             Mode::Audit | Mode::Learn => policy.compile_audit(),
         };
-        let observer = Observer::new(&policy, options, outputs.clone(), program)?;
+        let mut observer = Observer::new(&policy, options, outputs.clone(), program)?;
         let execute_only = policy.code.execute_only != ExecuteOnly::Off;
         let settings = Settings {
             level: options.level,
@@ -117,6 +129,8 @@ impl Supervisor {
             trace: observer.needs_trace && !options.enclave,
             hotcalls: policy.speed.hotcalls,
             memory_pool: policy.speed.memory_pool,
+            cpu_time: policy.limits.cpu_time,
+            disk: policy.limits.disk,
         };
         let sandbox = device.create(&filter, settings)?;
         if let Some(failures) = observer.failures_to_watch() {
@@ -128,7 +142,18 @@ impl Supervisor {
         if execute_only {
             check_protection(sandbox.protection, &policy.code)?;
         }
-        let mapper = execute_only.then(|| Mapper::start(&sandbox, &policy.code));
+        let layers = net::layers(&policy, options.mode == Mode::Enforce);
+        let enforced = layers.iter().try_for_each(|it| it.enforce(&sandbox));
+        enforced.map_err(|error| Error::os("enforce [net]", error))?;
+        let files = Files::default();
+        let context = Context {
+            policy: &policy,
+            files: &files,
+        };
+        let resolver = resolver::start(&sandbox, &policy, &layers, |news| {
+            observer.hear(news, context)
+        })?;
+        let mapper = execute_only.then(|| mapper::start(&sandbox, &policy.code));
         let mapper = mapper.transpose();
         let pair = options.enclave.then(Reports::pair).transpose();
         let (reports, reporter) = pair
@@ -144,8 +169,11 @@ impl Supervisor {
             reports,
             sandbox: Arc::new(sandbox),
             mapper: mapper.map_err(|error| Error::os("start the code mapper", error))?,
+            resolver,
+            started: Instant::now(),
+            has_program: false,
             policy,
-            files: Files::default(),
+            files,
             observer,
             outputs,
             resources,
@@ -198,6 +226,7 @@ impl Supervisor {
         let ours = [
             Some(self.sandbox.as_fd()),
             self.mapper.as_ref().map(AsFd::as_fd),
+            self.resolver.as_ref().map(AsFd::as_fd),
             self.reports.as_ref().map(AsFd::as_fd),
         ];
         let fds = other.into_iter().chain(ours.into_iter().flatten());
@@ -223,12 +252,20 @@ impl Supervisor {
         let events = self.sandbox.read_events(&mut buffer)?;
         // Second, so that we know every file that the events name.
         if let Some(mapper) = &self.mapper {
-            mapper.collect(&mut self.files)?;
+            self.files.collect(mapper)?;
         }
         let context = Context {
             policy: &self.policy,
             files: &self.files,
         };
+        // An address is known here before the program can use it.
+        let mut news = 0;
+        while let Some(resolver) = self.resolver.as_ref().filter(|_| news < EVENT_BATCH)
+            && let Some(next) = resolver.receive()?
+        {
+            self.observer.hear(next, context);
+            news += 1;
+        }
         for event in events {
             self.observer.take(event, context);
         }
@@ -239,37 +276,57 @@ impl Supervisor {
         // First, so that a line of the trace comes before the output of the calls after it.
         self.observer.flush()?;
         match &self.reports {
-            Some(reports) => reported
-                .filter(|&waits| waits)
-                .into_iter()
-                .for_each(|_| reports.release()),
+            Some(reports) if reported == Some(true) => reports.release(),
+            Some(_) => {}
             None => self.sandbox.release()?,
         }
-        Ok(!events.is_empty() || reported.is_some())
+        Ok(!events.is_empty() || reported.is_some() || news > 0)
     }
 
-    /// Ends the sandbox and writes the outputs. Returns whether the policy had ended it.
-    fn finish(mut self) -> Result<bool, Error> {
+    /// Ends the sandbox and writes the outputs.
+    fn finish(mut self, seen: Seen) -> Result<Outcome, Error> {
+        let wall_time = self.started.elapsed();
         let status = self.sandbox.end()?;
-        let killed = status.flags & STATUS_KILLED != 0;
-        while self.take_events()? {}
+        // Any process of the guest could keep it talking.
+        let resolver_limit = Instant::now() + Duration::from_secs(1);
+        while self.take_events()? {
+            self.resolver.take_if(|_| Instant::now() > resolver_limit);
+        }
         let reached = self.sandbox.protection;
-        drop((self.mapper, self.sandbox));
+        drop((self.mapper, self.resolver, self.sandbox));
+        let signs = Signs {
+            seen,
+            flags: status.flags,
+            lacked_memory: self.resources.lacked_memory(),
+            enclave: self.reports.as_ref().and_then(|it| it.ending),
+        };
+        let (cause, exit_status) = signs.verdict().unzip();
+        let outcome = Outcome {
+            // A program that confined itself may have ended in any way.
+            status: exit_status.filter(|_| self.has_program),
+            cause,
+            wall_seconds: outcome::seconds(wall_time),
+            cpu_seconds: outcome::seconds(Duration::from_nanos(status.cpu_ns)),
+            peak_memory_bytes: self.resources.peak_memory(),
+        };
         let context = Context {
             policy: &self.policy,
             files: &self.files,
         };
+        self.observer.has_succeeded = outcome.status == Some(0);
         let finished = self.observer.finish(context, status.dropped_events);
-        self.resources
-            .finish(self.reports.map_or(0, |it| it.refused_tasks))
-            .into_iter()
-            .for_each(say);
-        finished?;
+        let limit = cause.and_then(|it| self.resources.describe(it));
+        let closing = self
+            .resources
+            .finish(self.reports.map_or(0, |it| it.refused_tasks));
+        closing.into_iter().chain(limit).for_each(say);
+        let (denials, lost) = finished?;
         if let Some(file) = self.outputs.report {
-            report::write(file, self.policy.code.execute_only, reached, &self.files)
+            let (denials, mode) = (denials.listing(lost), self.policy.code.execute_only);
+            report::write(file, &outcome, denials, mode, reached, &self.files)
                 .map_err(|error| Error::os("write the report", error))?;
         }
-        Ok(killed)
+        Ok(outcome)
     }
 }
 

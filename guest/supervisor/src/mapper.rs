@@ -1,31 +1,23 @@
 //! The helper that tells the module which pages of each file stay readable.
-//!
-//! It is a process of its own because tasks wait for its answers, and the supervisor stops whenever
-//! its program does. A file that is slow to read holds up no signal or time limit either.
 
 use std::collections::BTreeMap;
 use std::fs::{self, File};
 use std::io;
-use std::os::fd::{AsFd, AsRawFd, BorrowedFd, OwnedFd};
+use std::os::fd::AsRawFd;
 
-use nix::sys::signal::SigSet;
 use rustix::event::{PollFd, PollFlags, poll};
-use rustix::io::{Errno, retry_on_intr};
-use rustix::net::{self, AddressFamily, RecvFlags, SendFlags, SocketFlags, SocketType};
-use rustix::process::{self, Pid, Signal, WaitOptions};
+use rustix::io::retry_on_intr;
 use serde::{Deserialize, Serialize};
 use vmpl_abi::device::MAX_ANSWER_PAGES;
 use vmpl_code_map::{CodeMap, PAGE_SIZE, Pages};
 use vmpl_device::Sandbox;
 use vmpl_error::Error;
 use vmpl_policy::{Code, ExecuteOnly};
-use vmpl_process::message::say;
-use vmpl_process::{exit, signals};
+
+use super::helper::{Helper, Outbox};
 
 /// A program can make files without end. Later ones are protected all the same, and not listed.
 const MAX_FILES: usize = 8192;
-/// Each byte of a path may become a replacement character.
-const MAX_MESSAGE: usize = 4 * libc::PATH_MAX as usize;
 
 #[derive(Debug, Serialize, Deserialize)]
 pub struct CodeFile {
@@ -48,78 +40,31 @@ impl Files {
     }
 }
 
-pub struct Mapper {
-    pid: Pid,
-    supervisor: Pid,
-    socket: OwnedFd,
+/// It tells of each file, with the module's number for that.
+pub type Mapper = Helper<(u32, CodeFile)>;
+
+pub fn start(sandbox: &Sandbox, code: &Code) -> io::Result<Mapper> {
+    Mapper::start(c"code-mapper", |outbox| serve(sandbox, code, outbox))
 }
 
-impl Mapper {
-    pub fn start(sandbox: &Sandbox, code: &Code) -> io::Result<Self> {
-        let (kind, flags) = (SocketType::SEQPACKET, SocketFlags::CLOEXEC);
-        let (socket, theirs) = net::socketpair(AddressFamily::UNIX, kind, flags, None)?;
-        let supervisor = process::getpid();
-        let Some(pid) = vmpl_process::fork()? else {
-            // It holds the sandbox too, and must not keep it alive.
-            let bound = process::set_parent_process_death_signal(Some(Signal::KILL));
-            if bound.is_ok() && process::getppid() == Some(supervisor) {
-                let _ = rustix::thread::set_name(c"code-mapper");
-                // It is a background job of the terminal, which may stop those that write to it.
-                let _ = SigSet::all().thread_block();
-                if let Err(error) = serve(sandbox, code, theirs.as_fd()) {
-                    say(error);
-                }
-            }
-            vmpl_process::exit_child(exit::FAILURE);
-        };
-        let mapper = Self {
-            pid,
-            supervisor,
-            socket,
-        };
-        // Out of reach of the signals to the job.
-        process::setpgid(Some(pid), Some(pid))?;
-        Ok(mapper)
-    }
-
+impl Files {
     /// Takes the helper's findings. A file is among them before any task has run its code.
-    pub fn collect(&self, files: &mut Files) -> Result<(), Error> {
-        let mut buffer = [0; MAX_MESSAGE];
+    pub fn collect(&mut self, mapper: &Mapper) -> Result<(), Error> {
         for _ in 0..MAX_FILES {
-            let size = match net::recv(&self.socket, &mut buffer, RecvFlags::DONTWAIT) {
-                Err(Errno::AGAIN) => break,
-                result => result.map_or(0, |(size, _)| size),
+            let Some((number, file)) = mapper.receive()? else {
+                break;
             };
-            let (number, file) = postcard::from_bytes(&buffer[..size])
-                .map_err(|_| Error::new(libc::EIO, "the code mapper has ended"))?;
-            if files.listed.len() < MAX_FILES {
-                files.listed.insert(number, file);
+            if self.listed.len() < MAX_FILES {
+                self.listed.insert(number, file);
             } else {
-                files.unlisted += 1;
+                self.unlisted += 1;
             }
         }
         Ok(())
     }
 }
 
-/// Readable when there is something to collect.
-impl AsFd for Mapper {
-    fn as_fd(&self) -> BorrowedFd<'_> {
-        self.socket.as_fd()
-    }
-}
-
-impl Drop for Mapper {
-    fn drop(&mut self) {
-        // The supervisor's other children drop their copies.
-        if process::getpid() == self.supervisor {
-            signals::send(self.pid.as_raw_pid(), libc::SIGKILL);
-            let _ = process::waitpid(Some(self.pid), WaitOptions::empty());
-        }
-    }
-}
-
-fn serve(sandbox: &Sandbox, code: &Code, supervisor: BorrowedFd) -> Result<(), Error> {
+fn serve(sandbox: &Sandbox, code: &Code, outbox: &Outbox<(u32, CodeFile)>) -> Result<(), Error> {
     let rules = Rules::new(code);
     loop {
         retry_on_intr(|| poll(&mut [PollFd::new(sandbox, PollFlags::PRI)], None))
@@ -128,10 +73,7 @@ fn serve(sandbox: &Sandbox, code: &Code, supervisor: BorrowedFd) -> Result<(), E
             continue;
         };
         let (found, readable) = rules.decide(file);
-        let message = postcard::to_stdvec(&(number, found)).expect("it is plain data");
-        if net::send(supervisor, &message, SendFlags::NOSIGNAL).is_err() {
-            return Ok(());
-        }
+        outbox.send(&(number, found));
         let (bitmap, pages) = readable.bitmap();
         sandbox.answer(number, bitmap, pages)?;
     }

@@ -18,10 +18,12 @@ use zerocopy::FromZeros;
 
 use super::audit::Auditor;
 use super::decode::{Decoded, Value};
+use super::denials::Denials;
 use super::harmless::{Sockets, is_harmless};
 use super::incident::{Incident, Outcome, Verdict};
 use super::learner::Learner;
 use super::log::{Context, Log, Record};
+use super::net::resolver::News;
 use super::refusal::Cause;
 use super::summary::{Ending, Summary};
 use super::task::Task;
@@ -48,6 +50,8 @@ struct Running {
 pub struct Observer {
     pub summary: Summary,
     log: Option<Log<Sink>>,
+    /// Only for a report.
+    denials: Option<Denials>,
     trace: Trace,
     shows_calls: bool,
     /// Whether the module must report every call.
@@ -80,6 +84,7 @@ impl Observer {
         Ok(Self {
             summary: Summary::default(),
             log: log.transpose().map_err(cannot_write("log"))?,
+            denials: outputs.report.map(|_| Denials::default()),
             trace: Trace::new(outputs.trace),
             shows_calls: options.trace,
             needs_trace: options.trace || auditor.needs_every_call(),
@@ -155,12 +160,32 @@ impl Observer {
         }
     }
 
+    pub fn hear(&mut self, news: News, context: Context) {
+        match news {
+            News::Found(name, address) => self.auditor.network.note(name, address),
+            News::Tried => {}
+            News::Refused(name) => {
+                // The resolver does not know which thread has asked, nor with which call.
+                let event = Event {
+                    number: u32::MAX,
+                    count: 1,
+                    ..Event::new_zeroed()
+                };
+                let (uses, refused) = (vec![Use::Name(name)], Err(libc::EACCES as u16));
+                self.judge(&Task::gone_on(0), &event, Some(uses), refused, context);
+            }
+        }
+    }
+
     fn show(&mut self, task: &Task, text: String) {
         self.trace.line(task.tid, text);
     }
 
     fn record(&mut self, event: &Event, it: &Incident, call: Option<&Decoded>, context: Context) {
         let is_new = !self.learn(it, context.policy) && self.summary.record(it, event);
+        if let Some(denials) = &mut self.denials {
+            denials.record(it, event.count, context);
+        }
         if let Some(log) = &mut self.log {
             log.record(event, Record::of(event, it, call, context), is_new);
         }
@@ -357,8 +382,8 @@ impl Observer {
         flushed.map_err(cannot_write("log"))
     }
 
-    /// `lost` events never reached us.
-    pub fn finish(mut self, context: Context, lost: u64) -> Result<(), Error> {
+    /// `lost` events never reached us. Returns the denials for the report, and how many more there may be.
+    pub fn finish(mut self, context: Context, lost: u64) -> Result<(Denials, u64), Error> {
         self.give_up_on(|_| true, context);
         let ending = Ending {
             has_succeeded: self.has_succeeded,
@@ -374,7 +399,8 @@ impl Observer {
         flushed?;
         let dropped = lost.saturating_add(self.unseen);
         let finished = self.log.map_or(Ok(()), |log| log.finish(dropped));
-        finished.map_err(cannot_write("log"))
+        finished.map_err(cannot_write("log"))?;
+        Ok((self.denials.unwrap_or_default(), dropped))
     }
 }
 

@@ -1,12 +1,13 @@
 //! A use of a file or a port that is not allowed, and how to tell the user about it.
 
 use std::fmt::{self, Display, Formatter};
+use std::net::SocketAddr;
 use std::path::PathBuf;
 
 use vmpl_wire::learned::Entry;
 
 use super::text::show_path;
-use super::uses::{FileOp, Use};
+use super::uses::{FileOp, Peer, Use};
 
 /// What refuses a use.
 #[derive(Clone, Debug, PartialEq, Eq, PartialOrd, Ord)]
@@ -71,10 +72,21 @@ impl Refusal {
 impl Display for Use {
     fn fmt(&self, f: &mut Formatter<'_>) -> fmt::Result {
         let (op, path) = match self {
-            Self::Connect(port) => return write!(f, "connecting to TCP port {port}"),
+            Self::Connect(Peer {
+                address: Some(address),
+                port,
+            }) => return write!(f, "connecting to {}", SocketAddr::new(*address, *port)),
+            Self::Udp(Peer {
+                address: Some(address),
+                port,
+            }) => return write!(f, "sending UDP to {}", SocketAddr::new(*address, *port)),
+            Self::Name(name) => return write!(f, "resolving {name}"),
+            Self::Connect(Peer { port, .. }) => return write!(f, "connecting to TCP port {port}"),
             Self::Bind(port) => return write!(f, "binding TCP port {port}"),
-            Self::Udp(0) => return write!(f, "using UDP"),
-            Self::Udp(port) => return write!(f, "using UDP port {port}"),
+            Self::Udp(Peer { port: 0, .. }) | Self::UdpBind(0) => return write!(f, "using UDP"),
+            Self::Udp(Peer { port, .. }) | Self::UdpBind(port) => {
+                return write!(f, "using UDP port {port}");
+            }
             Self::Unix(path) => return write!(f, "connecting to the socket {}", show_path(path)),
             Self::File(op, path) => (op, show_path(path)),
         };

@@ -1,4 +1,4 @@
-//! `--report`: how well the code was protected.
+//! `--report`: how the run ended, what it used and was refused, and how well its code was protected.
 
 use std::io::{self, Write};
 
@@ -6,23 +6,38 @@ use serde::Serialize;
 use vmpl_abi::device::{PROTECTION_KEYS, PROTECTION_RMP};
 use vmpl_policy::ExecuteOnly;
 
+use super::denials::Listing;
 use super::json::push_line;
 use super::mapper::{CodeFile, Files};
+use super::outcome::Outcome;
 
 const VERSION: u32 = 1;
 
 #[derive(Serialize)]
 struct Report<'a> {
     version: u32,
+    #[serde(flatten)]
+    outcome: &'a Outcome,
+    #[serde(flatten)]
+    denials: Listing<'a>,
     execute_only: &'a str,
     protection: &'a str,
     files: Vec<&'a CodeFile>,
     unlisted_files: u64,
 }
 
-pub fn write(mut to: impl Write, mode: ExecuteOnly, reached: u32, files: &Files) -> io::Result<()> {
+pub fn write(
+    mut to: impl Write,
+    outcome: &Outcome,
+    denials: Listing,
+    mode: ExecuteOnly,
+    reached: u32,
+    files: &Files,
+) -> io::Result<()> {
     let report = Report {
         version: VERSION,
+        outcome,
+        denials,
         execute_only: mode.name(),
         protection: match reached {
             PROTECTION_RMP => "rmp",

@@ -5,7 +5,7 @@ use std::collections::{BTreeMap, BTreeSet};
 use std::fmt::Display;
 
 use vmpl_abi::device::Event;
-use vmpl_policy::{Abi, Call, Errno, Origin, Policy};
+use vmpl_policy::{Abi, Call, Errno, Policy};
 
 use super::incident::{Incident, Outcome, Verdict, Violation};
 use super::log::Context;
@@ -159,16 +159,8 @@ impl Summary {
     }
 
     fn call_lines(&self, policy: &Policy) -> Vec<String> {
-        let routine = |kind: &Verdict| {
-            // Programs probe for calls all the time, and nobody chose this policy.
-            let is_probe =
-                kind.outcome == Outcome::Denied(Errno::ENOSYS.0) && kind.abi == Abi::Native;
-            let falls_back = policy.origin(kind.rule) == Some(Origin::Fallback);
-            is_probe && policy.decider(kind.rule).has_built_in_syscalls()
-                || falls_back && kind.is_enforced
-        };
         let mut kinds = self.calls.latest();
-        kinds.retain(|(kind, _)| !routine(kind));
+        kinds.retain(|(kind, _)| !kind.is_routine(policy));
         kinds.sort_by_key(|(it, _)| (it.outcome != Outcome::Killed, it.outcome == Outcome::Logged));
         let more = kinds.len().saturating_sub(MAX_SHOWN);
         kinds.truncate(MAX_SHOWN);

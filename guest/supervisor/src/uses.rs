@@ -2,18 +2,21 @@
 
 use std::ffi::OsStr;
 use std::fs::{self, File};
+use std::net::{IpAddr, SocketAddr};
 use std::os::fd::AsRawFd;
 use std::os::unix::ffi::OsStrExt;
 use std::os::unix::fs::{FileTypeExt, OpenOptionsExt};
 use std::path::{Path, PathBuf};
 
 use libc::AT_FDCWD;
+use serde::Serialize;
 pub use vmpl_outside::FileOp;
-use vmpl_policy::Call;
+use vmpl_policy::{Call, real_address};
 use vmpl_process::executable::Executable;
 
 use super::address::Address;
 use super::task::Task;
+use super::text::path_as_unicode;
 
 /// A script's interpreter may be a script. Linux follows five, and then comes the ELF loader.
 const MAX_INTERPRETERS: usize = 6;
@@ -23,12 +26,81 @@ const CHANGE_ATTRIBUTES: [u64; 3] = [0x401c_5820, libc::FS_IOC_SETFLAGS, libc::F
 #[derive(Clone, Debug, PartialEq)]
 pub enum Use {
     File(FileOp, PathBuf),
-    Connect(u16),
+    Connect(Peer),
     Bind(u16),
+    Udp(Peer),
     /// With 0 where the call has no port.
-    Udp(u16),
+    UdpBind(u16),
+    /// Asks DNS for it. It is printable.
+    Name(String),
     /// Reaches a Unix socket by its path, or by `@` and its abstract name.
     Unix(PathBuf),
+}
+
+#[derive(Clone, Copy, Debug, PartialEq)]
+pub struct Peer {
+    /// `None` in a refusal that it has no bearing on.
+    pub address: Option<IpAddr>,
+    pub port: u16,
+}
+
+impl From<SocketAddr> for Peer {
+    fn from(given: SocketAddr) -> Self {
+        Self {
+            address: Some(real_address(given.ip())),
+            port: given.port(),
+        }
+    }
+}
+
+/// A use of the network, as the log and the report have it.
+#[derive(Default, PartialEq, Eq, PartialOrd, Ord, Serialize)]
+pub struct Socket {
+    protocol: &'static str,
+    address: Option<IpAddr>,
+    port: Option<u16>,
+    path: Option<String>,
+    name: Option<String>,
+}
+
+impl Use {
+    pub fn without_address(&self) -> Self {
+        match *self {
+            Self::Connect(peer) => Self::Connect(Peer {
+                address: None,
+                ..peer
+            }),
+            Self::Udp(peer) => Self::Udp(Peer {
+                address: None,
+                ..peer
+            }),
+            ref other => other.clone(),
+        }
+    }
+
+    pub fn socket(&self) -> Socket {
+        let of = |protocol, address, port| Socket {
+            protocol,
+            address,
+            port,
+            ..Socket::default()
+        };
+        let unless_zero = |port| Some(port).filter(|&it| it != 0);
+        match *self {
+            Self::Connect(peer) => of("tcp", peer.address, Some(peer.port)),
+            Self::Bind(port) => of("tcp", None, Some(port)),
+            Self::Udp(peer) => of("udp", peer.address, unless_zero(peer.port)),
+            Self::UdpBind(port) => of("udp", None, unless_zero(port)),
+            Self::Name(ref name) => Socket {
+                name: Some(name.clone()),
+                ..of("dns", None, None)
+            },
+            Self::Unix(ref path) | Self::File(_, ref path) => Socket {
+                path: Some(path_as_unicode(path)),
+                ..of("unix", None, None)
+            },
+        }
+    }
 }
 
 /// Where a call has the name of a file.
@@ -188,7 +260,7 @@ fn of_shape(task: &Task, shape: Shape, args: &[u64; 6]) -> Vec<Use> {
                 task.protocol(int(0))
                     .is_some_and(|it| it.starts_with("UDP"))
             };
-            (int(1) != libc::SOL_SOCKET && is_udp()).then_some(Use::Udp(0))
+            (int(1) != libc::SOL_SOCKET && is_udp()).then_some(Use::UdpBind(0))
         }
         Shape::SendTo => reach(args[4], args[5]),
         Shape::SendMessage => (task.words(args[1])).and_then(|[name, size]| reach(name, size)),
@@ -223,9 +295,10 @@ fn control(task: &Task, fd: i32, command: u64) -> Option<Use> {
 fn socket(task: &Task, fd: i32, address: Option<Address>, shape: Shape) -> Option<Use> {
     let is = |protocol| task.protocol(fd).is_some_and(|it| it.starts_with(protocol));
     match (address?, shape) {
-        (Address::Inet(address), _) if is("UDP") => Some(Use::Udp(address.port())),
+        (Address::Inet(address), Shape::Bind) if is("UDP") => Some(Use::UdpBind(address.port())),
+        (Address::Inet(address), _) if is("UDP") => Some(Use::Udp(address.into())),
         (Address::Inet(address), Shape::Bind) if is("TCP") => Some(Use::Bind(address.port())),
-        (Address::Inet(address), Shape::Connect) if is("TCP") => Some(Use::Connect(address.port())),
+        (Address::Inet(address), Shape::Connect) if is("TCP") => Some(Use::Connect(address.into())),
         (Address::Unix(name), _) if name.first().is_some_and(|&byte| byte != 0) => {
             let binds = matches!(shape, Shape::Bind);
             let path = task.resolve(AT_FDCWD, OsStr::from_bytes(&name).as_ref(), !binds)?;

@@ -5,7 +5,7 @@ use std::path::PathBuf;
 use anyhow::{Result, anyhow, ensure};
 use vmpl_filter::{Action, Verdict};
 use vmpl_policy::{
-    Abi, Call, Errno, Escaped, Kind, Policy, Source, action_name, parse_number, quote,
+    Abi, Call, Errno, Escaped, Kind, Net, Policy, Source, action_name, parse_number, quote,
     unknown_argument, unknown_name,
 };
 
@@ -119,7 +119,13 @@ fn explain(policy: &Policy, call: Call, given: &Given) -> String {
             lines.push("[files] then judges the file".to_owned());
         }
         if policy.net.is_some() && ["bind", "connect"].contains(&call.name()) {
-            lines.push("[net] then judges the port".to_owned());
+            lines.push(
+                match policy.net.as_ref().is_some_and(Net::has_hosts) && call.name() == "connect" {
+                    true => "[net] then judges the address and the port",
+                    false => "[net] then judges the port",
+                }
+                .to_owned(),
+            );
         }
     }
     lines.extend(policy.gaps_at(call));

@@ -2,13 +2,16 @@
 
 use std::ffi::OsStr;
 use std::io;
+use std::net::SocketAddr;
 use std::os::fd::{AsFd, BorrowedFd, OwnedFd};
 use std::os::unix::ffi::OsStrExt;
+use std::sync::Arc;
 
 use rustix::io::retry_on_intr;
 use rustix::net::{self, AddressFamily, RecvFlags, SendFlags, SocketFlags, SocketType};
+use serde::{Deserialize, Serialize};
 use vmpl_abi::device::Event;
-use vmpl_outside::{MAX_HEADER, MAX_PAYLOAD, Question, Report, Used};
+use vmpl_outside::{Ending, Endpoint, MAX_HEADER, MAX_PAYLOAD, Question, Report, Used};
 use zerocopy::{FromBytes, FromZeros};
 
 use crate::log::Context;
@@ -16,10 +19,15 @@ use crate::observer::Observer;
 use crate::task::Task;
 use crate::uses::Use;
 
-/// A report, its payload, and whether its thread waits for questions.
-type Message<'a> = (Report<'a>, &'a [u8], bool);
+#[derive(Serialize, Deserialize)]
+enum Message<'a> {
+    /// With its payload, and whether its thread waits for questions.
+    Report(#[serde(borrow)] Report<'a>, &'a [u8], bool),
+    /// The server's own status cannot tell a signal from an exit with 128 more.
+    Ended(Ending),
+}
 
-fn send(socket: &OwnedFd, message: &impl serde::Serialize) -> Option<()> {
+fn send(socket: &OwnedFd, message: &impl Serialize) -> Option<()> {
     let bytes = postcard::to_stdvec(message).ok()?;
     retry_on_intr(|| net::send(socket, &bytes, SendFlags::NOSIGNAL))
         .ok()
@@ -34,11 +42,19 @@ fn receive(socket: &OwnedFd, flags: RecvFlags) -> Option<Vec<u8>> {
 }
 
 /// The server's end.
-pub struct Reporter(OwnedFd);
+#[derive(Clone)]
+pub struct Reporter(Arc<OwnedFd>);
+
+impl Reporter {
+    pub fn ended(&self, ending: Ending) {
+        // Without a supervisor, the sandbox is gone in any case.
+        let _ = send(&self.0, &Message::Ended(ending));
+    }
+}
 
 impl vmpl_server::Supervisor for Reporter {
     fn report(&mut self, report: Report, payload: Vec<u8>, may_ask: bool) -> Option<Question> {
-        send(&self.0, &(report, &payload[..], may_ask)).filter(|()| may_ask)?;
+        send(&self.0, &Message::Report(report, &payload, may_ask)).filter(|()| may_ask)?;
         postcard::from_bytes(&receive(&self.0, RecvFlags::empty())?).ok()?
     }
 }
@@ -48,6 +64,7 @@ pub struct Reports {
     socket: std::rc::Rc<OwnedFd>,
     /// How often `[limits] tasks` has refused one.
     pub refused_tasks: u64,
+    pub ending: Option<Ending>,
 }
 
 /// Asks the enclave kernel about the thread that is waiting.
@@ -57,7 +74,9 @@ impl Informant {
     pub fn ask(&self, question: Question) -> Option<Vec<u8>> {
         send(&self.0, &Some(question))?;
         let answer = receive(&self.0, RecvFlags::empty())?;
-        let (_, bytes, _): Message = postcard::from_bytes(&answer).ok()?;
+        let Message::Report(_, bytes, _) = postcard::from_bytes(&answer).ok()? else {
+            return None;
+        };
         Some(bytes.to_vec()).filter(|it| !it.is_empty())
     }
 }
@@ -74,15 +93,23 @@ impl Reports {
             Self {
                 socket: ours.into(),
                 refused_tasks: 0,
+                ending: None,
             },
-            Reporter(theirs),
+            Reporter(theirs.into()),
         ))
     }
 
     /// Gives `observer` one report, if there is any. Returns whether its thread waits for [`Self::release`].
     pub fn take(&mut self, observer: &mut Observer, context: Context) -> Option<bool> {
         let bytes = receive(&self.socket, RecvFlags::DONTWAIT)?;
-        let (report, payload, waits): Message = postcard::from_bytes(&bytes).ok()?;
+        let (report, payload, waits) = match postcard::from_bytes(&bytes).ok()? {
+            Message::Report(report, payload, waits) => (report, payload, waits),
+            Message::Ended(ending) => {
+                self.ending = Some(ending);
+                return Some(false);
+            }
+        };
+        let peer = |it: Endpoint| SocketAddr::new(it.address, it.port).into();
         match report {
             Report::Event => {
                 let event = Event::read_from_bytes(payload).ok()?;
@@ -100,9 +127,10 @@ impl Reports {
             } => {
                 let used = match used {
                     Used::File(op, path) => Use::File(op, OsStr::from_bytes(path).into()),
-                    Used::Connect(port) => Use::Connect(port),
+                    Used::Connect(to) => Use::Connect(peer(to)),
                     Used::Bind(port) => Use::Bind(port),
-                    Used::Udp(port) => Use::Udp(port),
+                    Used::Udp(to) => Use::Udp(peer(to)),
+                    Used::UdpBind(port) => Use::UdpBind(port),
                 };
                 let event = Event {
                     tid,

@@ -163,11 +163,14 @@ impl Enclave {
             Box::new(receiver),
             launch,
             streams,
-            Box::new(self.reporter),
+            Box::new(self.reporter.clone()),
         )
         .map_err(cannot)?;
         started();
         vmpl_enclave::carry(enclave, server, move |conclusion| {
+            if let Conclusion::Ended(ending, _) = conclusion {
+                self.reporter.ended(ending);
+            }
             conclude(&program, limit, conclusion)
         })
         .map_err(cannot)

@@ -3,6 +3,7 @@
 mod record;
 
 use std::io::{self, Write};
+use std::num::NonZeroU32;
 use std::time::SystemTime;
 
 use serde::Serialize;
@@ -32,7 +33,8 @@ struct Line<'a> {
 
 #[derive(Serialize)]
 struct Thread {
-    pid: u32,
+    /// `None` for a query that the resolver got.
+    pid: Option<NonZeroU32>,
     executable: Option<String>,
 }
 
@@ -97,11 +99,12 @@ impl<W: Write> Log<W> {
         self.has_kill |= record.kills();
         (self.last, self.repeats) = (identity, count.saturating_sub(1));
 
-        self.thread.take_if(|thread| thread.pid != event.tid);
+        self.thread
+            .take_if(|thread| thread.pid != NonZeroU32::new(event.tid));
         let thread = self.thread.get_or_insert_with(|| {
             let path = Task::gone_on(event.tid).executable();
             Thread {
-                pid: event.tid,
+                pid: NonZeroU32::new(event.tid),
                 executable: path.map(|it| it.to_string_lossy().into_owned()),
             }
         });

@@ -11,7 +11,7 @@ use crate::incident::{Incident, Outcome, Place, Verdict, Violation};
 use crate::mapper::Files;
 use crate::refusal::Refusal;
 use crate::text::path_as_unicode;
-use crate::uses::{FileOp, Use};
+use crate::uses::{FileOp, Socket, Use};
 
 #[derive(Serialize)]
 #[serde(tag = "event", rename_all = "lowercase")]
@@ -43,9 +43,8 @@ pub enum Record<'a> {
     },
     Net {
         call: Option<&'a str>,
-        protocol: &'a str,
-        port: Option<u16>,
-        path: Option<String>,
+        #[serde(flatten)]
+        socket: Socket,
         #[serde(flatten)]
         refused: Refused,
     },
@@ -185,25 +184,18 @@ impl<'a> Record<'a> {
             decided_by: refusal.decided_by(),
             harmless: refusal.is_harmless,
         };
-        let (protocol, port, path) = match refusal.used {
-            Use::File(access, ref path) => {
-                return Self::File {
-                    call,
-                    access,
-                    path: path_as_unicode(path),
-                    refused,
-                };
-            }
-            Use::Connect(port) | Use::Bind(port) => ("tcp", Some(port), None),
-            Use::Udp(port) => ("udp", Some(port).filter(|&port| port != 0), None),
-            Use::Unix(ref path) => ("unix", None, Some(path_as_unicode(path))),
-        };
-        Self::Net {
-            call,
-            protocol,
-            port,
-            path,
-            refused,
+        match refusal.used {
+            Use::File(access, ref path) => Self::File {
+                call,
+                access,
+                path: path_as_unicode(path),
+                refused,
+            },
+            ref used => Self::Net {
+                call,
+                socket: used.socket(),
+                refused,
+            },
         }
     }
 

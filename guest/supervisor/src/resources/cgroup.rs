@@ -1,4 +1,4 @@
-//! The cgroup that holds a sandbox to its `memory` and `tasks`.
+//! The cgroup that holds a sandbox to its `memory` and `tasks`, and counts its memory for the report.
 //!
 //! Only the root cgroup may have both processes and controlled children. Anywhere else, the
 //! sandbox's cgroup is therefore a sibling of the supervisor's, and takes over its tighter limits.
@@ -18,6 +18,14 @@ use vmpl_policy::{Limits, Size};
 const PREFIX: &str = "vmpl-";
 /// How long killed tasks may take to leave.
 const PATIENCE: Duration = Duration::from_secs(10);
+const OUR_LIMITS: [&str; 6] = [
+    "cpu.max",
+    "cpuset.cpus",
+    "io.max",
+    "memory.high",
+    "memory.max",
+    "pids.max",
+];
 const ADVICE: &str = "[limits] needs a cgroup v2 that is delegated to this user, \
     as `systemd-run --user --scope` and the host's `vmpl run` provide";
 
@@ -30,14 +38,25 @@ pub struct Cgroup {
 }
 
 impl Cgroup {
-    pub fn create(limits: &Limits) -> Result<Self, Error> {
-        Self::try_create(limits).map_err(|error| {
+    /// With `measures`, it also counts memory where it can.
+    pub fn create(limits: &Limits, measures: bool) -> Result<Self, Error> {
+        Self::try_create(limits, measures).map_err(|error| {
             let message = format!("cannot enforce the limits: {error}; {ADVICE}");
             Error::new(libc::EOPNOTSUPP, message)
         })
     }
 
-    fn try_create(limits: &Limits) -> io::Result<Self> {
+    /// One that only counts. `None` if there can be none, or if the sandbox would escape a limit of ours in it.
+    pub(super) fn meter() -> Option<Self> {
+        let (_, own) = locate().ok()?;
+        let is_set = |file| {
+            read(&own.join(file)).is_ok_and(|it| !it.trim().is_empty() && !it.starts_with("max"))
+        };
+        let is_limited = OUR_LIMITS.into_iter().any(is_set);
+        (!is_limited).then(|| Self::try_create(&Limits::default(), true).ok())?
+    }
+
+    fn try_create(limits: &Limits, measures: bool) -> io::Result<Self> {
         let (top, own) = locate()?;
         let parent = own.parent().filter(|_| own != top).unwrap_or(&top);
         let tighter = |limit: Option<u64>, file| {
@@ -52,6 +71,10 @@ impl Cgroup {
             if limit.is_some() {
                 enable(parent, controller)?;
             }
+        }
+        if measures {
+            // Without it, the report has no figure.
+            let _ = enable(parent, "memory");
         }
         // Moving a task takes this right. A task of the library's would learn that too late.
         let procs = parent.join("cgroup.procs");
@@ -95,17 +118,22 @@ impl Cgroup {
         counter(&read(&self.path.join(file)).unwrap_or_default(), key)
     }
 
+    pub(super) fn peak_memory(&self) -> Option<u64> {
+        read(&self.path.join("memory.peak"))
+            .ok()?
+            .trim()
+            .parse()
+            .ok()
+    }
+
+    pub(super) fn memory_kills(&self) -> u64 {
+        self.count("memory.events", "oom_kill")
+    }
+
     /// Returns lines that say where the limits were felt.
     pub(super) fn finish(mut self, image: &Limits) -> Vec<String> {
-        let origin = |is_images| {
-            if is_images {
-                ", which the image's policy sets"
-            } else {
-                ""
-            }
-        };
         let mut lines = Vec::new();
-        if let (Some(bytes), kills @ 1..) = (self.memory, self.count("memory.events", "oom_kill")) {
+        if let (Some(bytes), kills @ 1..) = (self.memory, self.memory_kills()) {
             let cause = match self.count("memory.events", "oom") {
                 0 => "the guest ran out of memory below the limit",
                 _ => "the sandbox reached its memory limit",
@@ -213,6 +241,15 @@ fn counter(events: &str, key: &str) -> u64 {
     let mut pairs = events.lines().filter_map(|line| line.split_once(' '));
     let found = pairs.find(|&(name, _)| name == key);
     found.and_then(|(_, count)| count.parse().ok()).unwrap_or(0)
+}
+
+/// Follows a limit in a message.
+pub(super) fn origin(is_images: bool) -> &'static str {
+    if is_images {
+        ", which the image's policy sets"
+    } else {
+        ""
+    }
 }
 
 pub(super) fn counted(count: u64, one: &str, many: &str) -> String {

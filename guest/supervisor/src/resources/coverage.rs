@@ -2,19 +2,17 @@
 
 use std::path::{Path, PathBuf};
 
-use vmpl_confine::{FileAccess, Grant, Ports};
+use vmpl_confine::{FileAccess, Grant};
 use vmpl_policy::Policy;
 
 use super::{launch, restrictions};
 
 const SELF: &str = "/proc/self";
 
-/// What the `[files]` and `[net]` of a policy allow.
+/// What a policy allows of files and Unix sockets.
 pub struct Coverage {
     files: Option<Vec<(PathBuf, FileAccess)>>,
-    connect: Option<Ports>,
-    listen: Option<Ports>,
-    udp: bool,
+
     outside_sockets: bool,
 }
 
@@ -25,9 +23,7 @@ impl Coverage {
         let files = restrictions.files;
         Self {
             files: files.map(|grants| grants.into_iter().filter_map(resolve).collect()),
-            connect: restrictions.connect,
-            listen: restrictions.bind,
-            udp: !restrictions.refuse_udp,
+
             outside_sockets: !restrictions.scope_unix_sockets,
         }
     }
@@ -53,27 +49,10 @@ impl Coverage {
         })
     }
 
-    pub fn connect(&self, port: u16) -> bool {
-        has(&self.connect, port)
-    }
-
-    pub fn listen(&self, port: u16) -> bool {
-        has(&self.listen, port)
-    }
-
-    pub fn udp(&self) -> bool {
-        self.udp
-    }
-
     /// Whether Unix sockets that were made outside the sandbox are in reach.
     pub fn outside_sockets(&self) -> bool {
         self.outside_sockets
     }
-}
-
-fn has(ports: &Option<Ports>, port: u16) -> bool {
-    let ranges = ports.as_ref();
-    ranges.is_none_or(|ranges| ranges.iter().any(|range| range.contains(&port)))
 }
 
 fn resolve(grant: Grant) -> Option<(PathBuf, FileAccess)> {
@@ -127,14 +106,5 @@ mod tests {
         assert!(!files.file(&shell, Exec));
         assert!(files.with_program("/bin/sh".as_ref()).file(&shell, Exec));
         assert!(coverage("").file(&shell, Write));
-    }
-
-    #[test]
-    fn each_direction_has_its_own_ports() {
-        let net = coverage("net.connect = ['tcp:80-81']");
-        assert!(net.connect(81) && !net.connect(82) && !net.listen(80));
-        let net = coverage("net.listen = ['any']");
-        assert!(net.listen(80) && !net.connect(80));
-        assert!(coverage("").connect(80));
     }
 }

@@ -10,9 +10,10 @@ use std::os::fd::OwnedFd;
 use rustix::process::Pid;
 use vmpl_confine::{Ports, Restrictions};
 use vmpl_error::Error;
-use vmpl_policy::{Endpoints, Limits, Policy};
+use vmpl_policy::{Endpoints, Limits, Policy, Protocol, Size};
 use vmpl_wire::plan::{Mode, Sandbox};
 
+use super::outcome::Cause;
 pub use cgroup::Cgroup;
 pub use coverage::Coverage;
 pub use launch::prepare_launch;
@@ -27,7 +28,8 @@ pub struct Resources {
 }
 
 impl Resources {
-    pub fn prepare(policy: &Policy, options: &Sandbox) -> Result<Self, Error> {
+    /// With `measures`, the sandbox's memory is counted.
+    pub fn prepare(policy: &Policy, options: &Sandbox, measures: bool) -> Result<Self, Error> {
         check_paths(policy, "")?;
         policy.image().map(|it| check_paths(it, "")).transpose()?;
         // Linux sees only an enclave's carriers. Its kernel counts the program's tasks.
@@ -35,7 +37,9 @@ impl Resources {
             tasks: policy.limits.tasks.filter(|_| !options.enclave),
             ..policy.limits
         };
-        let cgroup = limits.need_cgroup().then(|| Cgroup::create(&limits));
+        let cgroup = limits
+            .need_cgroup()
+            .then(|| Cgroup::create(&limits, measures));
         let cgroup = cgroup.transpose()?;
         let mut restrictions = match options.mode {
             Mode::Enforce => restrictions(policy),
@@ -45,9 +49,11 @@ impl Resources {
             restrictions.bind(image);
         }
         restrictions.cgroup = cgroup.as_ref().map(|cgroup| cgroup.path().into());
+        let meter = (measures && cgroup.is_none()).then(Cgroup::meter).flatten();
+        restrictions.meter = meter.as_ref().map(|meter| meter.path().into());
         Ok(Self {
             restrictions,
-            cgroup,
+            cgroup: cgroup.or(meter),
             pinned: Vec::new(),
             limits: policy.limits,
             image_limits: policy.image().map(|image| image.limits).unwrap_or_default(),
@@ -65,6 +71,37 @@ impl Resources {
         let grants = layers.flat_map(|layer| layer.files.iter().flatten());
         let pinned = grants.filter_map(|grant| paths::pin(grant.path.as_ref(), first));
         self.pinned = pinned.collect();
+    }
+
+    pub fn peak_memory(&self) -> Option<u64> {
+        self.cgroup.as_ref()?.peak_memory()
+    }
+
+    pub fn lacked_memory(&self) -> bool {
+        self.cgroup.as_ref().is_some_and(|it| it.memory_kills() > 0)
+    }
+
+    /// The closing line, if `cause` is a limit that the module enforces.
+    pub(super) fn describe(&self, cause: Cause) -> Option<String> {
+        let (ours, image) = (self.limits, self.image_limits);
+        let (limit, is_images) = match cause {
+            Cause::Cpu => (
+                format!(
+                    "{} of processor time",
+                    humantime::format_duration(ours.cpu_time?)
+                ),
+                ours.cpu_time == image.cpu_time,
+            ),
+            Cause::Disk => (
+                format!("{} written to files", Size(ours.disk?)),
+                ours.disk == image.disk,
+            ),
+            _ => return None,
+        };
+        Some(format!(
+            "the sandbox reached its limit of {limit}{}",
+            cgroup::origin(is_images)
+        ))
     }
 
     /// Removes the cgroup of a sandbox that has ended, and returns the closing lines. An enclave's
@@ -100,10 +137,11 @@ fn restrictions(policy: &Policy) -> Restrictions {
         refuse_routing: net.is_some_and(|net| !net.allows_any_socket()),
         refuse_jit: !policy.code.jit,
         cgroup: None,
+        meter: None,
         image: None,
     }
 }
 
 fn ports(endpoints: &Endpoints) -> Option<Ports> {
-    (!endpoints.any).then(|| endpoints.tcp.clone())
+    (!endpoints.any).then(|| endpoints.ports(Protocol::Tcp).collect())
 }

@@ -1,0 +1,154 @@
+// SPDX-License-Identifier: GPL-2.0
+/*
+ * Gives a sandbox's UDP socket a copy of Linux's operations, in which ours replace a few. A hook on
+ * the security modules would not do: sendmmsg skips them for a repeated address, and none of them
+ * sees who has sent a datagram.
+ */
+
+#include <net/inet_common.h>
+#include <net/ipv6.h>
+
+#include "access/udp.h"
+#include "sandbox/sandbox.h"
+
+/* By whether they are for IPv6. The first socket that needs them fills them in. */
+static struct proto_ops plain[2], mute[2], judged[2];
+static DEFINE_SPINLOCK(ops_lock);
+
+static int refuse_bind(struct socket *socket, struct sockaddr *address, int size)
+{
+	return -EACCES;
+}
+
+static int refuse_connect(struct socket *socket, struct sockaddr *address, int size, int flags)
+{
+	return -EACCES;
+}
+
+static int refuse_send(struct socket *socket, struct msghdr *message, size_t size)
+{
+	return -EACCES;
+}
+
+static int refuse_option(struct socket *socket, int level, int name, sockptr_t value,
+			 unsigned int size)
+{
+	return -EACCES;
+}
+
+static const struct proto_ops *plain_ops(const struct socket *socket)
+{
+	return &plain[socket->sk->sk_family == PF_INET6];
+}
+
+/* NULL once the sandbox has ended. It needs rcu_read_lock(). */
+static const struct vmpl_rules *rules_of(struct socket *socket)
+{
+	struct vmpl_sandbox *sandbox = vmpl_sandbox_find((unsigned long)SOCK_INODE(socket)->i_private);
+
+	return sandbox ? &sandbox->rules : NULL;
+}
+
+static int may_bind(struct socket *socket, const struct sockaddr *address, int size)
+{
+	const struct vmpl_rules *rules;
+
+	guard(rcu)();
+	rules = rules_of(socket);
+	return rules ? vmpl_peers_bind_udp(rules, address, size) : -EACCES;
+}
+
+static int may_reach(struct socket *socket, struct sockaddr *address, int size)
+{
+	const struct vmpl_rules *rules;
+
+	guard(rcu)();
+	rules = rules_of(socket);
+	return rules ? vmpl_peers_reach(rules, socket->sk, address, size) : -EACCES;
+}
+
+/* A source route sends the packet to another address first. Linux has copied the control data. */
+static int check_control(struct msghdr *message)
+{
+	struct cmsghdr *item;
+
+	for_each_cmsghdr(item, message) {
+		if (!CMSG_OK(message, item))
+			return -EINVAL;
+		if (item->cmsg_level == SOL_IP && item->cmsg_type == IP_RETOPTS)
+			return -EPERM;
+		if (item->cmsg_level == SOL_IPV6 &&
+		    (item->cmsg_type == IPV6_RTHDR || item->cmsg_type == IPV6_2292RTHDR))
+			return -EPERM;
+	}
+	return 0;
+}
+
+static int judge_bind(struct socket *socket, struct sockaddr *address, int size)
+{
+	return may_bind(socket, address, size) ?: plain_ops(socket)->bind(socket, address, size);
+}
+
+static int judge_connect(struct socket *socket, struct sockaddr *address, int size, int flags)
+{
+	int err = vmpl_is_disconnect(address, size) ? 0 : may_reach(socket, address, size);
+
+	return err ?: plain_ops(socket)->connect(socket, address, size, flags);
+}
+
+/* Without a name it goes to the peer, which connect has judged. */
+static int judge_send(struct socket *socket, struct msghdr *message, size_t size)
+{
+	int err = message->msg_name ? may_reach(socket, message->msg_name, message->msg_namelen) : 0;
+
+	return err ?: check_control(message) ?: plain_ops(socket)->sendmsg(socket, message, size);
+}
+
+static int note_sender(struct socket *socket, struct msghdr *message, size_t size, int flags)
+{
+	int result = plain_ops(socket)->recvmsg(socket, message, size, flags);
+	const struct vmpl_rules *rules;
+
+	/* A name from the queue of errors is one that we sent to. */
+	if (result < 0 || !message->msg_name || flags & MSG_ERRQUEUE)
+		return result;
+	guard(rcu)();
+	rules = rules_of(socket);
+	if (rules)
+		vmpl_peers_heard(rules, socket->sk, message->msg_name, message->msg_namelen);
+	return result;
+}
+
+static void replace_ops(struct socket *socket, const struct proto_ops *with)
+{
+	bool is_v6 = socket->ops->family == PF_INET6;
+
+	guard(spinlock)(&ops_lock);
+	if (!plain[is_v6].family) {
+		plain[is_v6] = mute[is_v6] = judged[is_v6] = *socket->ops;
+		mute[is_v6].bind = refuse_bind;
+		mute[is_v6].connect = refuse_connect;
+		mute[is_v6].sendmsg = refuse_send;
+		mute[is_v6].setsockopt = refuse_option;
+		mute[is_v6].splice_eof = NULL;
+		judged[is_v6].bind = judge_bind;
+		judged[is_v6].connect = judge_connect;
+		judged[is_v6].sendmsg = judge_send;
+		judged[is_v6].recvmsg = note_sender;
+	}
+	WRITE_ONCE(socket->ops, &with[is_v6]);
+}
+
+/*
+ * Programs ask about network interfaces with ioctls on a UDP socket. This takes from one all that
+ * would give it a port or send a packet, as joining a multicast group does.
+ */
+void vmpl_udp_mute(struct socket *socket)
+{
+	replace_ops(socket, mute);
+}
+
+void vmpl_udp_judge(struct socket *socket)
+{
+	replace_ops(socket, judged);
+}

@@ -1,0 +1,42 @@
+/* SPDX-License-Identifier: GPL-2.0 */
+#ifndef VMPL_USAGE_H
+#define VMPL_USAGE_H
+
+#include <linux/workqueue.h>
+
+#include "abi.h"
+
+struct vmpl_sandbox;
+
+/* The processor time and the disk that a sandbox has used. A limit of zero is none. */
+struct vmpl_usage {
+	struct vmpl_sandbox *sandbox;
+	u64 cpu_limit, disk_limit;
+	atomic64_t written;
+	/* The VMPL_STATUS_* bit of the limit that was reached first. */
+	u32 reached;
+	/* Ends the sandbox when one is. */
+	struct delayed_work enforcer;
+
+	/* Guards all below, and VMPL_MARK_COUNTED. */
+	spinlock_t lock;
+	/* Of the tasks that have exited, less what tasks had used before they entered. */
+	s64 settled_ns;
+	/* The sandbox has ended, and that is all. */
+	bool is_final;
+};
+
+int vmpl_usage_init(void);
+void vmpl_usage_exit(void);
+
+/* These may sleep. */
+struct vmpl_usage *vmpl_usage_create(struct vmpl_sandbox *sandbox, const struct vmpl_create *request);
+void vmpl_usage_stop(struct vmpl_usage *usage);
+
+/* These do not. */
+void vmpl_usage_start(struct vmpl_usage *usage);
+void vmpl_usage_enter(struct vmpl_usage *usage);
+u64 vmpl_usage_cpu_ns(struct vmpl_usage *usage, bool is_final);
+int vmpl_usage_write(struct vmpl_usage *usage, const struct inode *inode, u64 bytes);
+
+#endif
