@@ -1,0 +1,160 @@
+//! Applies an image's layers to a directory, with the whiteouts of the OCI specification.
+
+use std::collections::HashSet;
+use std::ffi::OsStr;
+use std::fs;
+use std::io::{self, ErrorKind, Read};
+use std::os::unix::ffi::OsStrExt;
+use std::os::unix::fs::PermissionsExt;
+use std::path::{Component, Path, PathBuf};
+
+use anyhow::{Context, Result, bail, ensure};
+use cap_std::fs::{Dir, Permissions};
+use tar::{Entry, EntryType};
+
+use crate::image::Layer;
+use crate::store::Store;
+use crate::stream::{Hashing, decompress};
+
+/// Of all layers together, so that a small archive cannot fill any disk.
+const MAX_SIZE: u64 = 64 << 30;
+/// What a name counts towards that.
+const NAME_COST: u64 = 4096;
+const WHITEOUT: &[u8] = b".wh.";
+/// After that prefix: the directory hides all that lower layers have in it.
+const OPAQUE: &[u8] = b".wh..opq";
+
+struct Tree<'a> {
+    path: &'a Path,
+    top: Dir,
+    size: u64,
+    /// What the present layer has brought, with the directories on the way. Its whiteouts spare that.
+    new: HashSet<PathBuf>,
+}
+
+pub fn apply_all(store: &Store, layers: &[Layer], path: &Path) -> Result<()> {
+    fs::create_dir(path)?;
+    fs::set_permissions(path, fs::Permissions::from_mode(0o755))?;
+    let top = Dir::open_ambient_dir(path, cap_std::ambient_authority())?;
+    let mut tree = Tree {
+        path,
+        top,
+        size: 0,
+        new: HashSet::new(),
+    };
+    for (layer, number) in layers.iter().zip(1..) {
+        tree.apply(store, layer)
+            .with_context(|| format!("layer {number}"))?;
+    }
+    Ok(())
+}
+
+impl Tree<'_> {
+    fn apply(&mut self, store: &Store, layer: &Layer) -> Result<()> {
+        self.new.clear();
+        let source = decompress(store.open(&layer.name)?)?.take(MAX_SIZE);
+        let mut archive = tar::Archive::new(Hashing::new(source));
+        for entry in archive.entries()? {
+            let entry = entry?;
+            let name = entry.path()?.into_owned();
+            self.add(&name, entry)
+                .with_context(|| format!("{name:?}"))?;
+        }
+        ensure!(
+            archive.into_inner().finish()? == layer.digest,
+            "it does not have the digest that the image gives; it is damaged"
+        );
+        Ok(())
+    }
+
+    fn add(&mut self, name: &Path, mut entry: Entry<impl Read>) -> Result<()> {
+        self.size = self
+            .size
+            .saturating_add(entry.size())
+            .saturating_add(NAME_COST);
+        ensure!(
+            self.size <= MAX_SIZE,
+            "the image is larger than 64 GiB, the limit"
+        );
+        ensure!(
+            !name.components().any(|it| it == Component::ParentDir),
+            "it leads out of the image"
+        );
+        let path = PathBuf::from_iter(
+            name.components()
+                .filter(|it| matches!(it, Component::Normal(_))),
+        );
+        let (Some(parent), Some(last)) = (path.parent(), path.file_name()) else {
+            return Ok(());
+        };
+        self.new.extend(parent.ancestors().map(PathBuf::from));
+        match last.as_bytes().strip_prefix(WHITEOUT) {
+            Some(OPAQUE) => return Ok(self.remove_lower(parent)?),
+            Some(b"" | b"." | b"..") => bail!("it is a whiteout of no name"),
+            Some(hidden) => return Ok(self.remove_lower(&parent.join(OsStr::from_bytes(hidden)))?),
+            None => {}
+        }
+        let kind = entry.header().entry_type();
+        if !(kind.is_dir() && self.top.symlink_metadata(&path).is_ok_and(|it| it.is_dir())) {
+            self.remove(&path)?;
+        }
+        // The guest has devices of its own, and a share cannot serve a pipe.
+        if matches!(kind, EntryType::Char | EntryType::Block | EntryType::Fifo) {
+            return Ok(());
+        }
+        // The crate follows no link out of the tree, and drops set-id bits.
+        ensure!(entry.unpack_in(self.path)?, "it leads out of the image");
+        self.open_to_owner(&path)?;
+        self.new.insert(path);
+        Ok(())
+    }
+
+    /// The caller must be able to serve each file, to add to each directory, and to empty the cache.
+    fn open_to_owner(&self, path: &Path) -> io::Result<()> {
+        use cap_std::fs::PermissionsExt;
+        let found = match self.top.symlink_metadata(path) {
+            // It was a header for the entries that follow.
+            Err(error) if error.kind() == ErrorKind::NotFound => return Ok(()),
+            found => found?,
+        };
+        let (mode, needed) = (
+            found.permissions().mode(),
+            if found.is_dir() { 0o700 } else { 0o400 },
+        );
+        match mode & needed == needed {
+            true => Ok(()),
+            false => self
+                .top
+                .set_permissions(path, Permissions::from_mode(mode | needed)),
+        }
+    }
+
+    fn remove(&self, path: &Path) -> io::Result<()> {
+        match self.top.symlink_metadata(path) {
+            Ok(found) if found.is_dir() => self.top.remove_dir_all(path),
+            Ok(_) => self.top.remove_file(path),
+            Err(error)
+                if matches!(error.kind(), ErrorKind::NotFound | ErrorKind::NotADirectory) =>
+            {
+                Ok(())
+            }
+            Err(error) => Err(error),
+        }
+    }
+
+    /// Removes what lower layers have at `path` and beneath it.
+    fn remove_lower(&self, path: &Path) -> io::Result<()> {
+        let mut next = vec![path.to_owned()];
+        while let Some(path) = next.pop() {
+            let here = Path::new(".").join(&path);
+            if !self.new.contains(&path) {
+                self.remove(&path)?;
+            } else if self.top.symlink_metadata(&here).is_ok_and(|it| it.is_dir()) {
+                for entry in self.top.read_dir(here)? {
+                    next.push(path.join(entry?.file_name()));
+                }
+            }
+        }
+        Ok(())
+    }
+}
