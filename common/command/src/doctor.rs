@@ -1,14 +1,17 @@
-//! What `vmpl doctor` prints. The host's checks and the guest's make one report.
+//! What `vmpl doctor` prints. The host's checks and the guest's make one report. `vmpl verify`
+//! prints the like.
 
-use std::fmt::Display;
 use std::io::{self, Write};
 use std::process::Output;
 
+use serde_json::{Value, json};
 use vmpl_evidence::LaunchDigest;
 use vmpl_policy::Escaped;
+use vmpl_process::message::inert;
 
 /// The exit status if a check has failed.
 pub const UNHEALTHY: u8 = 1;
+const JSON_VERSION: u32 = 1;
 
 #[derive(clap::Args)]
 pub struct Args {
@@ -19,6 +22,10 @@ pub struct Args {
     /// The launch digest that the guest should have [default: outside a guest, the image's]
     #[arg(long, value_name = "HEX")]
     pub digest: Option<LaunchDigest>,
+
+    /// Print the checks as one JSON object, at the end
+    #[arg(long)]
+    pub json: bool,
 }
 
 /// What was found and, unless all is well, what to do.
@@ -33,13 +40,25 @@ pub enum Finding {
 
 pub type Check = (&'static str, fn() -> Finding);
 
-#[derive(Default)]
 pub struct Report {
     pub failed: bool,
     pub passed: Vec<&'static str>,
+    /// Of the column of names.
+    pub width: usize,
+    /// `None` if each check is printed as it comes.
+    json: Option<Vec<Value>>,
 }
 
 impl Report {
+    pub fn new(json: bool) -> Self {
+        Self {
+            failed: false,
+            passed: Vec::new(),
+            width: 10,
+            json: json.then(Vec::new),
+        }
+    }
+
     pub fn add(&mut self, name: &'static str, finding: Finding) {
         let (verdict, text) = match &finding {
             Finding::Ok(text) => ("ok", text),
@@ -50,7 +69,7 @@ impl Report {
         self.failed |= matches!(finding, Finding::Failure(_));
         self.passed
             .extend(matches!(finding, Finding::Ok(_)).then_some(name));
-        self.print(format_args!("{verdict:4}  {name:10}  {text}"));
+        self.print(verdict, name, text);
     }
 
     pub fn run(&mut self, checks: &[Check]) {
@@ -59,13 +78,33 @@ impl Report {
             .for_each(|(name, check)| self.add(name, check()));
     }
 
-    pub fn status(&self) -> u8 {
+    /// Takes a line of another report's text, such as a guest's.
+    pub fn relay(&mut self, line: &str) {
+        let (verdict, rest) = line.split_once(' ').unwrap_or((line, ""));
+        let (name, text) = rest.trim_start().split_once("  ").unwrap_or((rest, ""));
+        self.print(verdict, name.trim(), text.trim_start());
+    }
+
+    /// Returns the exit status, which must come out right even if nobody reads.
+    pub fn finish(self) -> u8 {
+        if let Some(checks) = self.json {
+            let all = json!({"version": JSON_VERSION, "ok": !self.failed, "checks": checks});
+            let _ = writeln!(io::stdout(), "{all}");
+        }
         if self.failed { UNHEALTHY } else { 0 }
     }
 
-    /// The status must come out right even if nobody reads.
-    pub fn print(&self, line: impl Display) {
-        let _ = writeln!(io::stdout(), "{}", vmpl_process::message::inert(line));
+    fn print(&mut self, verdict: &str, name: &str, text: &str) {
+        let ([verdict, name, text], width) = (
+            [verdict, name, text].map(|it| inert(it).to_string()),
+            self.width,
+        );
+        match &mut self.json {
+            Some(checks) => {
+                checks.push(json!({"name": name, "verdict": verdict.to_lowercase(), "text": text}))
+            }
+            None => drop(writeln!(io::stdout(), "{verdict:4}  {name:width$}  {text}")),
+        }
     }
 }
 

@@ -12,8 +12,8 @@ use vmpl_command::doctor::{Args, Report};
 pub use experiments::Experiment;
 
 pub fn main(args: &Args) -> u8 {
-    let mut report = Report::default();
+    let mut report = Report::new(args.json);
     guest::examine(&mut report);
     hardware::examine(&mut report, args.digest);
-    report.status()
+    report.finish()
 }

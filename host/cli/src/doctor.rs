@@ -38,12 +38,12 @@ pub fn main(args: &Args) -> Result<u8> {
         );
         return Ok(vmpl_doctor::main(&args.common));
     }
-    let mut report = Report::default();
+    let mut report = Report::new(args.common.json);
     examine(&mut report, &args.guest);
     if !args.common.no_boot && !report.failed {
         examine_guest(&mut report, args);
     }
-    Ok(report.status())
+    Ok(report.finish())
 }
 
 fn examine(report: &mut Report, options: &Options) {
@@ -108,7 +108,7 @@ fn version(program: &Path, remedy: &str) -> Finding {
 
 /// In a second process, since a boot takes over the standard streams.
 fn examine_guest(report: &mut Report, args: &Args) {
-    let attempt = || {
+    let mut attempt = || {
         let ((lines, stdout), (mut errors, stderr)) = (io::pipe()?, io::pipe()?);
         let Some(child) = vmpl_process::fork()? else {
             drop((lines, errors));
@@ -124,7 +124,7 @@ fn examine_guest(report: &mut Report, args: &Args) {
         drop((stdout, stderr));
         // Each as it comes, since a later check may hang the guest.
         for line in BufReader::new(lines).split(b'\n') {
-            report.print(String::from_utf8_lossy(&line?));
+            report.relay(&String::from_utf8_lossy(&line?));
         }
         let mut stderr = Vec::new();
         errors.read_to_end(&mut stderr)?;

@@ -1,12 +1,13 @@
 //! `vmpl verify`: judges what `vmpl attest` wrote. It needs no guest and no network.
 
 use std::fs::File;
-use std::io::{self, Read, Write};
+use std::io::Read;
 use std::path::{Path, PathBuf};
 use std::time::SystemTime;
 
 use anyhow::{Context, Result, anyhow, ensure};
 use igvm_build::{Fingerprint, Init, LaunchDigest};
+use vmpl_command::doctor::{self, Report};
 use vmpl_launcher::payload::{self, INITRD};
 use vmpl_policy::Escaped;
 use vmpl_process::message::say;
@@ -14,8 +15,6 @@ use vmpl_verify::{Certificate, Check, Expectations, Finding, Nonce, RevocationLi
 
 use crate::image;
 
-/// The exit status if a check has failed.
-const REFUSED: u8 = 1;
 /// Far more than any evidence or certificates have.
 const SIZE_LIMIT: u64 = 1 << 20;
 
@@ -63,6 +62,10 @@ pub struct Args {
     /// Trust this root certificate in place of AMD's, such as the emulator's ark.pem
     #[arg(long, value_name = "FILE")]
     root: Option<PathBuf>,
+
+    /// Print the checks as one JSON object
+    #[arg(long)]
+    json: bool,
 }
 
 #[derive(clap::Args)]
@@ -154,24 +157,24 @@ pub fn main(args: Args) -> Result<u8> {
         checks.push(check_scope(opening, args.launch_only));
     }
 
-    // The status must come out right even if nobody reads.
+    let mut report = Report::new(args.json);
+    report.width = "signature".len();
     for check in &checks {
-        let (verdict, text) = match &check.finding {
-            Finding::Ok(text) => ("ok", text),
-            Finding::Warning(text) => ("warn", text),
-            Finding::Failure(text) => ("FAIL", text),
+        let (finding, text): (fn(_) -> _, _) = match &check.finding {
+            Finding::Ok(text) => (doctor::Finding::Ok, text),
+            Finding::Warning(text) => (doctor::Finding::Warning, text),
+            Finding::Failure(text) => (doctor::Finding::Failure, text),
         };
-        let (name, text) = (check.name, Escaped(text));
-        let _ = writeln!(io::stdout(), "{verdict:4}  {name:9}  {text}");
+        report.add(check.name, finding(Escaped(text).to_string()));
     }
+    let status = report.finish();
     let failed = checks.iter().filter(|check| check.failed());
     let failed: Vec<_> = failed.map(|check| check.name).collect();
-    if failed.is_empty() {
-        return Ok(0);
+    if !failed.is_empty() {
+        let (file, failed) = (args.file.display(), failed.join(", "));
+        say(format_args!("{file} is refused: {failed}"));
     }
-    let (file, failed) = (args.file.display(), failed.join(", "));
-    say(format_args!("{file} is refused: {failed}"));
-    Ok(REFUSED)
+    Ok(status)
 }
 
 fn read(path: &Path) -> Result<Vec<u8>> {

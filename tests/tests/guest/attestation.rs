@@ -94,6 +94,17 @@ fn the_monitors_report_verifies_only_as_what_it_is(t: &Test) {
     verify(t, "evidence", &by_digest).expect_success();
     assert_fails(verify_whole(t, "evidence", &by_digest), "scope");
     assert_fails(verify_whole(t, "evidence", &[]), "scope");
+    let json = verify_as(t, &["verify", "evidence", "--json"], &[])
+        .exits(1)
+        .out();
+    let json: serde_json::Value = serde_json::from_str(&json).unwrap();
+    let failed = json["checks"]
+        .as_array()
+        .unwrap()
+        .iter()
+        .filter(|it| it["verdict"] == "fail");
+    assert_eq!(Vec::from_iter(failed.map(|it| &it["name"])), ["scope"]);
+    assert_eq!(json["ok"], false);
 
     let other_image = t.test_file("no-keys.igvm");
     assert_fails(with("--root", None), "chain");

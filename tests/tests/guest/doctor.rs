@@ -30,7 +30,16 @@ fn checks<'a>(report: &'a str, verdict: &str) -> Vec<&'a str> {
 }
 
 fn the_host_checks_itself_and_then_a_guest(t: &Test) {
-    let report = t.alone(|| t.vmpl(["doctor"])).expect_success();
+    let json = t.alone(|| t.vmpl(["doctor", "--json"])).expect_success();
+    let json: serde_json::Value = serde_json::from_str(&json).unwrap();
+    assert!(json["version"] == 1 && json["ok"] == true, "{json}");
+    let line = |check: &serde_json::Value| {
+        ["verdict", "name", "text"]
+            .map(|key| check[key].as_str().unwrap())
+            .join(" ")
+            + "\n"
+    };
+    let report = String::from_iter(json["checks"].as_array().unwrap().iter().map(line));
     let mut expected = "host hardware files emulator virtiofsd guest snp module landlock policy \
         protection cgroup vmpl2 vmpl3 masks invlpgb digest levels pending flush fault-tick"
         .to_owned();

@@ -30,7 +30,7 @@ pub fn trials() -> Vec<Trial> {
 const RUN: &str = "vmpl run --enclave";
 const ALLOW_ALL: &str = "version = 1\n[syscalls]\ndefault = 'allow'\n";
 
-fn guest(t: &Test) -> &Guest {
+pub fn guest(t: &Test) -> &Guest {
     t.guest_with(&["--enclave", "--memory=512M"])
 }
 

@@ -2,8 +2,11 @@
 
 mod learning;
 mod log;
+#[path = "../peers.rs"]
+mod peers;
 mod refusals;
 mod release;
+mod report;
 mod tracing;
 
 pub use tracing::assert_shows;
@@ -13,6 +16,8 @@ pub fn trials() -> Vec<vmpl_tests::Trial> {
         log::trials(),
         refusals::trials(),
         release::trials(),
+        report::trials(),
+        peers::trials(),
         tracing::trials(),
         learning::trials(),
     ];

@@ -102,7 +102,7 @@ fn gcc(dir: &Path, sources: &str, output: &Path) -> Command {
     gcc
 }
 
-fn runsc(cache: &Cache) -> Result<PathBuf> {
+pub fn runsc(cache: &Cache) -> Result<PathBuf> {
     let dir = cache.once(&format!("runsc-of-{RUNSC_SUITE}"), |entry| {
         debian::package(entry, &[RUNSC_SUITE], "runsc", entry.dir())
     })?;

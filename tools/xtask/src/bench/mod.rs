@@ -11,6 +11,7 @@ mod projection;
 mod report;
 mod results;
 mod shell;
+mod start;
 mod startup;
 mod stats;
 mod targets;
@@ -30,6 +31,7 @@ use results::Results;
 
 /// Filters select these as they do workloads.
 const BOOT: &str = "boot";
+const START: &str = "run-start";
 const POLICY: &str = "policy-check";
 const FOOTPRINT: &str = "footprint";
 const IDLE_ENCLAVE: &str = "enclave::idle";
@@ -61,7 +63,7 @@ pub struct Options {
     /// Run nothing, and report on the results.json of an earlier run
     #[arg(long, value_name = "FILE", conflicts_with_all = ["filters", "config", "samples", "cpus", "runs", "cold"])]
     from: Option<PathBuf>,
-    /// Rewrite the figures of docs/performance.md, and its chart. With the filter `enclave::`, only those of enclaves
+    /// Rewrite the figures of docs/performance.md, and its chart. With the filter `enclave::` or `run-start`, only those
     #[arg(long, conflicts_with = "config")]
     update_docs: bool,
 }
@@ -88,7 +90,7 @@ impl Options {
 
 pub fn run(project: &Project, options: &Options) -> Result<()> {
     let names = catalog::WORKLOADS.iter().map(|workload| workload.name);
-    let names = Vec::from_iter(names.chain([IDLE_ENCLAVE, BOOT, POLICY, FOOTPRINT]));
+    let names = Vec::from_iter(names.chain([IDLE_ENCLAVE, BOOT, START, POLICY, FOOTPRINT]));
     if options.list {
         println!("{}", names.join("\n"));
         return Ok(());
@@ -104,8 +106,8 @@ pub fn run(project: &Project, options: &Options) -> Result<()> {
             || options
                 .filters
                 .iter()
-                .all(|filter| filter.trim_end_matches(':') == ENCLAVE),
-        "--update-docs takes a whole run, or the filter `{ENCLAVE}::`"
+                .all(|filter| [ENCLAVE, START].contains(&filter.trim_end_matches(':'))),
+        "--update-docs takes a whole run, or the filter `{ENCLAVE}::` or `{START}`"
     );
 
     let out = project.target.join("bench");
@@ -114,8 +116,9 @@ pub fn run(project: &Project, options: &Options) -> Result<()> {
         None => take(project, options, &out.join("results.json"))?,
     };
     let (sections, chart) = (report::sections(&results), chart::draw(&results));
-    let enclave_sections = report::enclave_sections(&results);
-    let markdown = report::markdown(sections.iter().chain(&enclave_sections));
+    let mut parts = report::enclave_sections(&results);
+    parts.extend(report::start_sections(&results));
+    let markdown = report::markdown(sections.iter().chain(&parts));
     print!("{markdown}");
     files::write(&out.join("results.md"), markdown)?;
     files::write(&out.join("performance.svg"), &chart)?;
@@ -125,15 +128,15 @@ pub fn run(project: &Project, options: &Options) -> Result<()> {
     ensure!(failed.is_empty(), "failed: {}", failed.join(", "));
     if options.update_docs {
         let enclaves = results.enclaves.as_deref();
-        let only_enclaves = enclaves.is_some() && results.workloads.is_empty();
+        let only_parts = !parts.is_empty() && results.workloads.is_empty();
         ensure!(
-            (only_enclaves || results.is_whole(Guest::Stock))
+            (only_parts || results.is_whole(Guest::Stock))
                 && enclaves.is_none_or(|part| part.is_whole(Guest::Enclaves)),
             "the docs take only the results of a whole run, or of all of `{ENCLAVE}::`"
         );
         let page = project.root.join("docs/performance.md");
-        let mut text = report::splice(&files::read_text(&page)?, &enclave_sections)?;
-        if !only_enclaves {
+        let mut text = report::splice(&files::read_text(&page)?, &parts)?;
+        if !only_parts {
             text = report::splice(&text, &sections)?;
             files::write(&page.with_extension("svg"), chart)?;
         }
@@ -152,6 +155,10 @@ fn take(project: &Project, options: &Options, file: &Path) -> Result<Results> {
     if options.selects(BOOT) {
         eprintln!("xtask: {BOOT}");
         results.boot = startup::warm(project, options.runs.get())?;
+    }
+    if options.selects(START) {
+        eprintln!("xtask: {START}");
+        results.starts = start::measure(project, options.runs.get())?;
     }
     if options.selects(POLICY) {
         results.policy_checks = startup::policy_checks(project, options.runs.get())?;

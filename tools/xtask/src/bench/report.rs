@@ -39,6 +39,15 @@ pub fn sections(results: &Results) -> Vec<Section> {
     ])
 }
 
+/// It can be measured and updated by itself.
+pub fn start_sections(results: &Results) -> Vec<Section> {
+    with_figures([(
+        "start",
+        "The start of a run",
+        super::start::table(&results.starts),
+    )])
+}
+
 pub fn enclave_sections(results: &Results) -> Vec<Section> {
     let Some(results) = results.enclaves.as_deref() else {
         return Vec::new();
@@ -370,7 +379,7 @@ mod tests {
 
     #[test]
     fn the_docs_have_a_region_for_every_section() {
-        let names = "machine times counts projection slices targets boot cold footprint \
+        let names = "machine times counts projection slices targets boot start cold footprint \
                      enclave-machine enclave-times enclave-counts enclave-projection enclave-targets";
         let page = include_str!("../../../../docs/performance.md");
         splice(page, &Vec::from_iter(names.split(' ').map(section))).unwrap();

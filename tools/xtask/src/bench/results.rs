@@ -24,6 +24,8 @@ pub struct Results {
     pub boot: Vec<f64>,
     /// The seconds of each `vmpl policy check` of many rules.
     pub policy_checks: Vec<f64>,
+    #[serde(default)]
+    pub starts: Vec<super::start::Start>,
     pub footprints: Vec<Footprint>,
     pub cold: Option<Cold>,
     /// What was measured in the guest for enclaves, which has references of its own.

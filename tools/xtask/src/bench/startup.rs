@@ -111,7 +111,7 @@ pub fn idle_enclave(guest: &mut Shell, counters: &Path) -> Result<IdleEnclave> {
     })
 }
 
-fn vmpl_with_time_limit(project: &Project) -> Command {
+pub fn vmpl_with_time_limit(project: &Project) -> Command {
     let mut vmpl = command::new("timeout");
     vmpl.args(["--foreground", "--kill-after=10", "300"])
         .arg(project.vmpl().get_program())

@@ -1,0 +1,2 @@
+with open("expected") as file:
+    print(file.read(), end="")
