@@ -53,7 +53,7 @@ static int __init vmpl_init(void)
 
 	err = vmpl_usage_init();
 	if (err) {
-		pr_err("not loading: cannot follow the exits of tasks (%pe)\n", ERR_PTR(err));
+		pr_err("not loading: cannot use the scheduler's tracepoint (%pe)\n", ERR_PTR(err));
 		goto undo_recheck;
 	}
 	err = vmpl_hooks_init();

@@ -14,6 +14,8 @@
 
 #define DNS_PORT 53
 #define IPV4_PREFIX 96
+/* A sender is noted again once it is in the older half, so the newer half is never lost. */
+#define RING (2 * VMPL_MAX_SENDERS)
 
 struct rule {
 	struct hlist_node node;
@@ -29,14 +31,16 @@ struct peer {
 	u16 port;
 };
 
-/* Who sent the latest datagrams. A server may answer them, and nobody else. */
+/* Who has sent datagrams lately. A server may answer them, and nobody else. */
 struct vmpl_senders {
 	spinlock_t lock;
 	unsigned int count;
 	struct sender {
 		struct peer peer;
 		u16 our_port;
-	} latest[VMPL_MAX_SENDERS];
+		/* In a network namespace of its own, the sandbox can send from any address. */
+		u64 network;
+	} latest[RING];
 };
 
 int vmpl_peers_add(struct vmpl_peers *peers, const struct vmpl_peer_rule *request)
@@ -174,13 +178,19 @@ static bool redirect(const struct vmpl_peers *peers, struct peer *peer, bool is_
 	return false;
 }
 
-static bool has_sent(struct vmpl_senders *senders, const struct peer *peer, u16 our_port)
+static struct sender sender_at(const struct sock *sk, const struct peer *peer)
 {
-	guard(spinlock)(&senders->lock);
-	for (unsigned int back = 1; back <= VMPL_MAX_SENDERS; back++) {
-		const struct sender *it = &senders->latest[(senders->count - back) % VMPL_MAX_SENDERS];
+	return (struct sender){ *peer, READ_ONCE(sk->sk_num), sock_net(sk)->net_cookie };
+}
 
-		if (it->our_port == our_port && is_same(&it->peer, peer))
+static bool is_among_last(struct vmpl_senders *senders, unsigned int count, struct sender wanted)
+{
+	lockdep_assert_held(&senders->lock);
+	for (unsigned int back = 1; back <= count; back++) {
+		const struct sender *it = &senders->latest[(senders->count - back) % RING];
+
+		if (it->our_port == wanted.our_port && it->network == wanted.network &&
+		    is_same(&it->peer, &wanted.peer))
 			return true;
 	}
 	return false;
@@ -189,14 +199,19 @@ static bool has_sent(struct vmpl_senders *senders, const struct peer *peer, u16 
 static bool may_send(const struct vmpl_rules *rules, const struct sock *sk, struct peer *peer)
 {
 	struct vmpl_senders *senders = smp_load_acquire(&rules->peers.senders);
-	u16 our_port = READ_ONCE(sk->sk_num);
+	/* In a rule, 0 stands for a port that Linux has picked. */
+	u16 bound = sk->sk_userlocks & SOCK_BINDPORT_LOCK ? READ_ONCE(sk->sk_num) : 0;
 	u32 layers;
 
 	if (redirect(&rules->peers, peer, false))
 		return true;
 	layers = lacking(rules, VMPL_PEER_UDP, &peer->address, peer->port);
-	return !layers || (senders && !(layers & lacking(rules, VMPL_PEER_UDP_BIND, NULL, our_port)) &&
-			   has_sent(senders, peer, our_port));
+	if (!layers)
+		return true;
+	if (!senders || layers & lacking(rules, VMPL_PEER_UDP_BIND, NULL, bound))
+		return false;
+	guard(spinlock)(&senders->lock);
+	return is_among_last(senders, RING, sender_at(sk, peer));
 }
 
 int vmpl_peers_reach(const struct vmpl_rules *rules, const struct sock *sk,
@@ -221,15 +236,16 @@ void vmpl_peers_heard(const struct vmpl_rules *rules, const struct sock *sk,
 		      struct sockaddr *address, int size)
 {
 	struct vmpl_senders *senders = smp_load_acquire(&rules->peers.senders);
-	struct sender sender = { .our_port = READ_ONCE(sk->sk_num) };
+	struct peer peer;
 
-	if (read_peer(address, size, &sender.peer))
+	if (read_peer(address, size, &peer))
 		return;
-	if (redirect(&rules->peers, &sender.peer, true)) {
-		write_peer(address, &sender.peer);
+	if (redirect(&rules->peers, &peer, true)) {
+		write_peer(address, &peer);
 	} else if (senders) {
 		guard(spinlock)(&senders->lock);
-		senders->latest[senders->count++ % VMPL_MAX_SENDERS] = sender;
+		if (!is_among_last(senders, VMPL_MAX_SENDERS, sender_at(sk, &peer)))
+			senders->latest[senders->count++ % RING] = sender_at(sk, &peer);
 	}
 }
 

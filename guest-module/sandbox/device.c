@@ -74,7 +74,7 @@ static long status(struct vmpl_sandbox *sandbox, struct vmpl_status __user *argu
 		.flags = READ_ONCE(sandbox->offender) ? VMPL_STATUS_KILLED :
 							 READ_ONCE(sandbox->usage->reached),
 		.dropped_events = READ_ONCE(sandbox->events.dropped),
-		.cpu_ns = vmpl_usage_cpu_ns(sandbox->usage, false),
+		.cpu_ns = atomic64_read(&sandbox->usage->cpu_ns),
 	};
 
 	return copy_to_user(argument, &reply, sizeof(reply)) ? -EFAULT : 0;

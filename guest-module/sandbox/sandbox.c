@@ -201,8 +201,6 @@ static void kill_tasks(const struct vmpl_sandbox *sandbox, const struct signal_s
 void vmpl_sandbox_close(struct vmpl_sandbox *sandbox)
 {
 	might_sleep();
-	/* First, since a task that exits later cannot find the sandbox to charge it. */
-	vmpl_usage_cpu_ns(sandbox->usage, true);
 	if (xa_cmpxchg(&sandboxes, sandbox->id, sandbox, NULL, 0) != sandbox)
 		return;
 	/* Waits for every proxy that is running one of its tasks, and for every entry under way. */
@@ -278,7 +276,6 @@ int vmpl_sandbox_enter(const struct vmpl_enter *request)
 	if (flags & VMPL_ENTER_CHECKED)
 		mark |= BIT(VMPL_MARK_CHECKED);
 	task_set_no_new_privs(current);
-	vmpl_usage_enter(sandbox->usage);
 	set_mask_bits(vmpl_mark(current), VMPL_MARK_MASK, mark);
 	return 0;
 }

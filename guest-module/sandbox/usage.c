@@ -17,61 +17,23 @@
 /* How often the time is checked at most, and so about how far each processor can overrun it. */
 #define CHECK_NS (10 * NSEC_PER_MSEC)
 
-static struct tracepoint *process_exit __ro_after_init;
+static struct tracepoint *runtime __ro_after_init;
 
-u64 vmpl_usage_cpu_ns(struct vmpl_usage *usage, bool is_final)
+/* The scheduler is charging @task, and holds the lock of its run queue. */
+static void on_runtime(void *unused, struct task_struct *task, u64 ns)
 {
-	struct task_struct *process, *thread;
-	s64 total;
+	u32 id = vmpl_sandbox_id(task);
+	struct vmpl_sandbox *sandbox = id ? vmpl_sandbox_find(id) : NULL;
 
-	guard(rcu)();
-	guard(spinlock)(&usage->lock);
-	total = usage->settled_ns;
-	if (usage->is_final)
-		return max(total, 0);
-	for_each_process_thread(process, thread) {
-		if (vmpl_sandbox_id(thread) == usage->sandbox->id &&
-		    !test_bit(VMPL_MARK_COUNTED, vmpl_mark(thread)))
-			total += READ_ONCE(thread->se.sum_exec_runtime);
-	}
-	if (is_final) {
-		usage->settled_ns = total;
-		usage->is_final = true;
-	}
-	return max(total, 0);
-}
-
-/* For the current task, just before it gets the sandbox's id. */
-void vmpl_usage_enter(struct vmpl_usage *usage)
-{
-	guard(spinlock)(&usage->lock);
-	if (!usage->is_final)
-		usage->settled_ns -= current->se.sum_exec_runtime;
-}
-
-static void on_exit(void *unused, struct task_struct *task)
-{
-	struct vmpl_sandbox *sandbox;
-
-	if (!vmpl_sandbox_id(task))
-		return;
-	guard(rcu)();
-	sandbox = vmpl_sandbox_find(vmpl_sandbox_id(task));
-	if (!sandbox)
-		return;
-	guard(spinlock)(&sandbox->usage->lock);
-	if (!sandbox->usage->is_final)
-		sandbox->usage->settled_ns += task->se.sum_exec_runtime;
-	set_bit(VMPL_MARK_COUNTED, vmpl_mark(task));
+	if (sandbox)
+		atomic64_add(ns, &sandbox->usage->cpu_ns);
 }
 
 static void enforce(struct work_struct *work)
 {
 	struct vmpl_usage *usage = container_of(work, struct vmpl_usage, enforcer.work);
-	u64 used = vmpl_usage_cpu_ns(usage, false);
+	u64 used = atomic64_read(&usage->cpu_ns);
 
-	if (READ_ONCE(usage->is_final))
-		return;
 	if (usage->cpu_limit && used >= usage->cpu_limit)
 		cmpxchg(&usage->reached, 0, VMPL_STATUS_OVER_CPU);
 	if (READ_ONCE(usage->reached)) {
@@ -110,7 +72,6 @@ struct vmpl_usage *vmpl_usage_create(struct vmpl_sandbox *sandbox, const struct 
 	usage->sandbox = sandbox;
 	usage->cpu_limit = request->cpu_limit_ns;
 	usage->disk_limit = request->disk_limit;
-	spin_lock_init(&usage->lock);
 	INIT_DELAYED_WORK(&usage->enforcer, enforce);
 	return usage;
 }
@@ -129,12 +90,12 @@ void vmpl_usage_stop(struct vmpl_usage *usage)
 
 int __init vmpl_usage_init(void)
 {
-	process_exit = vmpl_find_tracepoint("sched_process_exit");
-	return process_exit ? tracepoint_probe_register(process_exit, on_exit, NULL) : -ENOENT;
+	runtime = vmpl_find_tracepoint("sched_stat_runtime");
+	return runtime ? tracepoint_probe_register(runtime, on_runtime, NULL) : -ENOENT;
 }
 
 void __init vmpl_usage_exit(void)
 {
-	tracepoint_probe_unregister(process_exit, on_exit, NULL);
+	tracepoint_probe_unregister(runtime, on_runtime, NULL);
 	tracepoint_synchronize_unregister();
 }

@@ -12,18 +12,11 @@ struct vmpl_sandbox;
 struct vmpl_usage {
 	struct vmpl_sandbox *sandbox;
 	u64 cpu_limit, disk_limit;
-	atomic64_t written;
+	atomic64_t cpu_ns, written;
 	/* The VMPL_STATUS_* bit of the limit that was reached first. */
 	u32 reached;
 	/* Ends the sandbox when one is. */
 	struct delayed_work enforcer;
-
-	/* Guards all below, and VMPL_MARK_COUNTED. */
-	spinlock_t lock;
-	/* Of the tasks that have exited, less what tasks had used before they entered. */
-	s64 settled_ns;
-	/* The sandbox has ended, and that is all. */
-	bool is_final;
 };
 
 int vmpl_usage_init(void);
@@ -35,8 +28,6 @@ void vmpl_usage_stop(struct vmpl_usage *usage);
 
 /* These do not. */
 void vmpl_usage_start(struct vmpl_usage *usage);
-void vmpl_usage_enter(struct vmpl_usage *usage);
-u64 vmpl_usage_cpu_ns(struct vmpl_usage *usage, bool is_final);
 int vmpl_usage_write(struct vmpl_usage *usage, const struct inode *inode, u64 bytes);
 
 #endif

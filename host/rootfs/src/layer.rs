@@ -10,16 +10,16 @@ use std::path::{Component, Path, PathBuf};
 
 use anyhow::{Context, Result, bail, ensure};
 use cap_std::fs::{Dir, Permissions};
-use tar::{Entry, EntryType};
+use tar::EntryType;
 
+use crate::archive::{self, Entry};
 use crate::image::Layer;
 use crate::store::Store;
 use crate::stream::{Hashing, decompress};
+use crate::{MAX_SIZE, TOO_LARGE};
 
-/// Of all layers together, so that a small archive cannot fill any disk.
-const MAX_SIZE: u64 = 64 << 30;
-/// What a name counts towards that.
-const NAME_COST: u64 = 4096;
+/// What a name counts towards the size, for the block that it may take and for each byte that we keep.
+const NAME_COST: (u64, u64) = (4096, 64);
 const WHITEOUT: &[u8] = b".wh.";
 /// After that prefix: the directory hides all that lower layers have in it.
 const OPAQUE: &[u8] = b".wh..opq";
@@ -52,30 +52,37 @@ pub fn apply_all(store: &Store, layers: &[Layer], path: &Path) -> Result<()> {
 impl Tree<'_> {
     fn apply(&mut self, store: &Store, layer: &Layer) -> Result<()> {
         self.new.clear();
-        let source = decompress(store.open(&layer.name)?)?.take(MAX_SIZE);
-        let mut archive = tar::Archive::new(Hashing::new(source));
-        for entry in archive.entries()? {
-            let entry = entry?;
+        let mut source = Hashing::new(decompress(store.open(&layer.name)?)?.take(MAX_SIZE));
+        archive::for_each(&mut source, |entry| {
             let name = entry.path()?.into_owned();
-            self.add(&name, entry)
-                .with_context(|| format!("{name:?}"))?;
-        }
+            self.add(&name, entry).with_context(|| format!("{name:?}"))
+        })?;
         ensure!(
-            archive.into_inner().finish()? == layer.digest,
+            source.finish()? == layer.digest,
             "it does not have the digest that the image gives; it is damaged"
         );
         Ok(())
     }
 
-    fn add(&mut self, name: &Path, mut entry: Entry<impl Read>) -> Result<()> {
-        self.size = self
-            .size
-            .saturating_add(entry.size())
-            .saturating_add(NAME_COST);
-        ensure!(
-            self.size <= MAX_SIZE,
-            "the image is larger than 64 GiB, the limit"
-        );
+    fn charge(&mut self, bytes: u64) -> Result<()> {
+        self.size = self.size.saturating_add(bytes);
+        ensure!(self.size <= MAX_SIZE, TOO_LARGE);
+        Ok(())
+    }
+
+    /// Notes that the present layer has brought `path`.
+    fn bring(&mut self, path: &Path) -> Result<()> {
+        for path in path.ancestors() {
+            if !self.new.insert(path.into()) {
+                break;
+            }
+            self.charge(NAME_COST.0 + NAME_COST.1 * path.as_os_str().len() as u64)?;
+        }
+        Ok(())
+    }
+
+    fn add(&mut self, name: &Path, entry: &mut Entry<impl Read>) -> Result<()> {
+        self.charge(entry.size())?;
         ensure!(
             !name.components().any(|it| it == Component::ParentDir),
             "it leads out of the image"
@@ -87,7 +94,7 @@ impl Tree<'_> {
         let (Some(parent), Some(last)) = (path.parent(), path.file_name()) else {
             return Ok(());
         };
-        self.new.extend(parent.ancestors().map(PathBuf::from));
+        self.bring(parent)?;
         match last.as_bytes().strip_prefix(WHITEOUT) {
             Some(OPAQUE) => return Ok(self.remove_lower(parent)?),
             Some(b"" | b"." | b"..") => bail!("it is a whiteout of no name"),
@@ -102,11 +109,16 @@ impl Tree<'_> {
         if matches!(kind, EntryType::Char | EntryType::Block | EntryType::Fifo) {
             return Ok(());
         }
+        self.bring(&path)?;
+        if let Some(first) = entry.link_name()?.filter(|_| kind.is_hard_link()) {
+            // `tar` would follow a symbolic link that gets a second name.
+            self.top.create_dir_all(Path::new(".").join(parent))?;
+            let first = first.strip_prefix("/").unwrap_or(&first);
+            return Ok(self.top.hard_link(first, &self.top, &path)?);
+        }
         // The crate follows no link out of the tree, and drops set-id bits.
         ensure!(entry.unpack_in(self.path)?, "it leads out of the image");
-        self.open_to_owner(&path)?;
-        self.new.insert(path);
-        Ok(())
+        Ok(self.open_to_owner(&path)?)
     }
 
     /// The caller must be able to serve each file, to add to each directory, and to empty the cache.

@@ -7,13 +7,14 @@
 
 #![forbid(unsafe_code)]
 
+pub mod archive;
 mod image;
 mod layer;
 mod store;
 mod stream;
 
 use std::fs::{self, File};
-use std::io::{self, Seek};
+use std::io::{self, Read, Seek};
 use std::os::unix::fs::DirBuilderExt;
 use std::path::{Path, PathBuf};
 
@@ -26,6 +27,9 @@ use stream::{Hashing, digest_of};
 
 /// It changes with the way that a tree is made, so that no older one is taken for it.
 const CACHE_FORMAT: &str = "1";
+/// Of all layers together, so that a small archive cannot fill any disk.
+const MAX_SIZE: u64 = 64 << 30;
+const TOO_LARGE: &str = "the image is larger than 64 GiB, the limit";
 
 #[derive(Debug)]
 pub struct Rootfs {
@@ -91,8 +95,8 @@ fn try_open(source: &Path, cache: &Path) -> Result<Rootfs> {
 
 /// To find the manifest in such an archive takes all of it, so the result is kept by the file's digest.
 fn open_compressed(mut file: File, cache: &Path) -> Result<Rootfs> {
-    let note = cache.join(Hashing::new(&file).finish()? + ".json");
-    let known = fs::read(&note)
+    let note = |digest: String| cache.join(digest + ".json");
+    let known = fs::read(note(Hashing::new(&file).finish()?))
         .ok()
         .and_then(|it| serde_json::from_slice::<(String, Config)>(&it).ok());
     if let Some((name, config)) = known.filter(|it| cache.join(&it.0).is_dir()) {
@@ -103,10 +107,19 @@ fn open_compressed(mut file: File, cache: &Path) -> Result<Rootfs> {
     }
     file.rewind()?;
     let mut plain = tempfile::tempfile_in(cache)?;
-    io::copy(&mut stream::decompress(file)?, &mut plain)?;
+    // It may have changed since, and the note is for what we have read.
+    let mut file = Hashing::new(file);
+    let size = io::copy(
+        &mut stream::decompress(&mut file)?.take(MAX_SIZE + 1),
+        &mut plain,
+    )?;
+    ensure!(size <= MAX_SIZE, TOO_LARGE);
     let found = unpack(&Store::archive(plain)?, cache)?;
     let name = found.directory.strip_prefix(cache)?;
-    fs::write(note, serde_json::to_vec(&(name, &found.config))?)?;
+    fs::write(
+        note(file.finish()?),
+        serde_json::to_vec(&(name, &found.config))?,
+    )?;
     Ok(found)
 }
 

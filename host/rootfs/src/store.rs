@@ -8,6 +8,8 @@ use std::path::{Component, Path, PathBuf};
 use anyhow::{Context, Result, bail, ensure};
 use cap_std::fs::Dir;
 
+use crate::archive;
+
 /// An image has a few for each layer. With more, it is some other archive.
 const MAX_MEMBERS: usize = 10_000;
 pub const NO_IMAGE: &str = "it is no archive of `docker save` or of an OCI image layout; \
@@ -46,13 +48,10 @@ impl Store {
 
     pub fn archive(mut file: File) -> Result<Self> {
         file.rewind()?;
-        let (mut archive, mut members) = (tar::Archive::new(&file), BTreeMap::new());
-        for (count, entry) in archive.entries_with_seek()?.enumerate() {
-            let entry = match entry {
-                Ok(entry) if count < MAX_MEMBERS => entry,
-                Err(error) if count > 0 => bail!("the archive is damaged or cut short: {error}"),
-                _ => bail!(NO_IMAGE),
-            };
+        let (mut members, mut count) = (BTreeMap::new(), 0);
+        let skimmed = archive::skim(&file, |entry| {
+            count += 1;
+            ensure!(count <= MAX_MEMBERS);
             let path = tidy(&entry.path()?);
             let member = match entry.link_name()? {
                 Some(target) if entry.header().entry_type().is_symlink() => {
@@ -65,8 +64,15 @@ impl Store {
                 },
             };
             members.insert(path, member);
+            Ok(())
+        });
+        match skimmed {
+            Ok(()) => Ok(Self::Archive(file, members)),
+            Err(error) if (1..=MAX_MEMBERS).contains(&count) => {
+                bail!("the archive is damaged or cut short: {error}")
+            }
+            Err(_) => bail!(NO_IMAGE),
         }
-        Ok(Self::Archive(file, members))
     }
 
     pub fn has(&self, name: &str) -> bool {

@@ -179,6 +179,7 @@ fn every_form_of_an_image_gives_the_same_tree_and_settings() {
             "file/",
             "dir=2",
             "twin=>dir",
+            "l2=>/l",
             "null%",
         ]),
     ];
@@ -203,7 +204,7 @@ fn every_form_of_an_image_gives_the_same_tree_and_settings() {
         let found = place.open(&source).unwrap();
         assert_eq!(
             listing(&found.directory),
-            "a/sub/new:f a/sub:d a:d dir:f file:d l:l twin:f"
+            "a/sub/new:f a/sub:d a:d dir:f file:d l2:l l:l twin:f"
         );
         let expected = Config {
             entry_point: vec!["/bin/app".into()],
@@ -311,4 +312,22 @@ fn what_is_no_usable_image_is_refused_with_its_cause() {
     refused(place.layout(&arm, &layers), "linux/arm64");
     let two = r#"manifest.json=[{"Config":"a","Layers":[]},{"Config":"b","Layers":[]}]"#;
     refused(place.file(&layer(&[two])), "2 images");
+}
+
+#[test]
+fn a_name_of_any_length_is_refused_before_it_is_taken_in() {
+    for (length, cause) in [
+        (5000, "a name of 5001 bytes"),
+        (2 << 20, "1 MiB of headers"),
+    ] {
+        let (mut archive, mut header) = (tar::Builder::new(Vec::new()), tar::Header::new_gnu());
+        header.set_size(0);
+        archive
+            .append_data(&mut header, "a/".repeat(length / 2) + "a", &[][..])
+            .unwrap();
+        let message = Place::new()
+            .unpack(&[archive.into_inner().unwrap()])
+            .unwrap_err();
+        assert!(message.contains(cause), "{message}");
+    }
 }

@@ -234,7 +234,11 @@ impl Server<'_> {
             .to_socket_addrs()?
             .map(|it| it.ip().to_canonical());
         // A resolver that blocks a name answers so, and Linux would take that for loopback.
-        let found = Vec::from_iter(found.filter(|&it| real_address(it) == it));
+        let mut found = Vec::from_iter(found.filter(|&it| real_address(it) == it));
+        // The program's libc would rank them so, but the policy refuses its way of asking.
+        if found.iter().any(has_route) {
+            found.retain(has_route);
+        }
         for &address in &found {
             if !admitted.contains(&address) {
                 self.layers
@@ -246,6 +250,15 @@ impl Server<'_> {
         }
         Ok(found)
     }
+}
+
+/// It sends nothing.
+fn has_route(address: &IpAddr) -> bool {
+    let any = match address {
+        IpAddr::V4(_) => IpAddr::from(Ipv4Addr::UNSPECIFIED),
+        IpAddr::V6(_) => Ipv6Addr::UNSPECIFIED.into(),
+    };
+    UdpSocket::bind((any, 0)).is_ok_and(|it| it.connect((*address, dns::PORT)).is_ok())
 }
 
 /// `/etc/nsswitch.conf` may be a foreign root's, and would have us load that root's libraries.
