@@ -7,6 +7,7 @@
 #include <linux/file.h>
 #include <linux/mm.h>
 #include <linux/mnt_idmapping.h>
+#include <linux/moduleparam.h>
 #include <linux/pagemap.h>
 
 #include "shares.h"
@@ -103,10 +104,24 @@ static void for_file_and_mappings(struct file *file, void (*act)(struct file *))
 	}
 }
 
-void after_locking(struct file *file)
+static void make_stale(void)
 {
 	WRITE_ONCE(stale_until, get_jiffies_64() + VALIDITY);
 	atomic_long_inc_return(&locks_taken);
+}
+
+/* In a guest that stays, init writes this parameter before each run. */
+static int set_stale(const char *value, const struct kernel_param *parameter)
+{
+	make_stale();
+	return 0;
+}
+
+module_param_call(stale, set_stale, NULL, NULL, 0200);
+
+void after_locking(struct file *file)
+{
+	make_stale();
 	for_file_and_mappings(file, refresh_file);
 }
 

@@ -13,12 +13,25 @@ pub const EXAMPLES: &[(&str, &[Example])] = &[
         ("Build under a policy of yours, for five minutes at most", "vmpl run -p my.toml --timeout 5m -- make"),
         ("Show every syscall", "vmpl run --trace -- ls"),
         ("See what a policy would stop, and stop nothing", "vmpl run -p my.toml --audit -- make"),
+        ("Leave this directory as it is, and keep what a build wrote", "vmpl run --share .:scratch --changes out -- make"),
+        ("Serve on port 8080 of this host's loopback", "vmpl run --publish 8080:8000 -- python3 -m http.server"),
+        ("Run an image from `docker save`", "vmpl run --rootfs app.tar"),
     ]),
     ("vmpl boot", &[
         ("Open a root shell in a fresh guest", "vmpl boot"),
         ("Run one command in a larger guest that can read /opt", "vmpl boot --cpus 4 --memory 2G --share /opt:ro -- ls /opt"),
         ("Show the command that launches the image on SEV-SNP hardware", "vmpl boot --kvm --print"),
         ("Start the system on a disk of your own", "vmpl boot --image disk.igvm --disk root.img"),
+    ]),
+    ("vmpl guest start", &[
+        ("Keep a guest for `vmpl run --guest work`", "vmpl guest start work"),
+        ("Keep one for an hour, in which no run changes this directory", "vmpl guest start grader --share .:scratch --timeout 1h"),
+    ]),
+    ("vmpl guest list", &[
+        ("Show your guests", "vmpl guest list"),
+    ]),
+    ("vmpl guest stop", &[
+        ("Stop a guest", "vmpl guest stop work"),
     ]),
     ("vmpl policy check", &[
         ("Validate a policy", "vmpl policy check my.toml"),

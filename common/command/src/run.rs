@@ -18,6 +18,11 @@ use vmpl_wire::plan::{Mode, Outputs, Probe, Sandbox};
 
 /// Where a sandbox is made, with the options that only this place has.
 pub trait Place: clap::Args {
+    /// Whether a root file system may name the program, so that CMD can be left out.
+    fn may_have_command(&self) -> bool {
+        false
+    }
+
     /// Comes before any file is opened, so that `keep_fds` cannot name one of our own.
     fn check(&self, keep_fds: &[RawFd]) -> Result<()>;
 
@@ -92,7 +97,7 @@ pub(crate) struct CommonArgs<P: Place> {
     keep_fd: Vec<RawFd>,
 
     /// The program and its arguments
-    #[arg(value_name = "CMD", required = true, trailing_var_arg = true)]
+    #[arg(value_name = "CMD", trailing_var_arg = true)]
     command: Vec<OsString>,
 
     #[command(flatten)]
@@ -138,6 +143,10 @@ pub fn main<P: Place>(args: Args<P>) -> Result<u8> {
 
 impl<P: Place> CommonArgs<P> {
     pub(crate) fn check(&self) -> Result<()> {
+        ensure!(
+            !self.command.is_empty() || self.place.may_have_command(),
+            "the program to run is missing: give CMD after --; try --help"
+        );
         self.place.check(&self.keep_fd)
     }
 

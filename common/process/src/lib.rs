@@ -1,5 +1,6 @@
 //! Starting and ending a process as the user's shell would expect, on a host or in a guest.
 
+pub mod background;
 pub mod exec;
 pub mod executable;
 pub mod exit;

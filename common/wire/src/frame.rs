@@ -58,6 +58,7 @@ mod tests {
     use proptest::prelude::*;
 
     use super::*;
+    use crate::channels::Traffic;
     use crate::{CHUNK, Packet, ToHost};
 
     fn framed(body: &[u8]) -> Vec<u8> {
@@ -71,7 +72,8 @@ mod tests {
     #[test]
     fn the_largest_chunk_fits_a_frame() {
         let (near, mut far) = UnixStream::pair().unwrap();
-        let message = ToHost::Stream(Packet::Data(u8::MAX, vec![0xff; CHUNK]));
+        let message = Packet::Data(u8::MAX, vec![0xff; CHUNK]);
+        let message = ToHost::Channel(u32::MAX, Traffic::Stream(message));
         Sender::new(near).send(&message).unwrap();
         assert_eq!(receive::<ToHost>(&mut far).unwrap(), message);
     }

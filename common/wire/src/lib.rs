@@ -1,10 +1,15 @@
 //! What the launcher and the guest's init say to each other, over one virtio-serial port.
 //!
-//! Init says [`ToHost::Hello`], the launcher answers with the [`Plan`], and from then on either may
-//! speak. The guest may be hostile, so the launcher bounds every message and takes none out of turn.
+//! Init says [`ToHost::Hello`], the launcher answers with the [`System`] and the [`Plan`], and from then
+//! on either may speak. The guest may be hostile, so the launcher bounds every message and takes none
+//! out of turn.
+//!
+//! A guest that stays gets no plan. It says [`ToHost::Started`], and each run then has the same
+//! conversation, without the system, on one of the [`channels`].
 
 #![forbid(unsafe_code)]
 
+pub mod channels;
 mod frame;
 pub mod learned;
 pub mod plan;
@@ -14,12 +19,13 @@ use std::time::Duration;
 
 use serde::{Deserialize, Serialize};
 
+use channels::{Target, Traffic};
 pub use frame::{Message, Sender, receive};
-use plan::{Plan, WindowSize};
+use plan::{Plan, System, WindowSize};
 
 /// Raise it with any change to a message or to the plan, and give the launcher a migration: `--image`
 /// can bring the init of any release, and a stored image must keep booting.
-pub const VERSION: u32 = 4;
+pub const VERSION: u32 = 5;
 
 /// Where the guest has `bin/vmpl` and `lib/libvmpl.so`.
 pub const PREFIX: &str = "/run/vmpl";
@@ -72,6 +78,9 @@ pub enum ToHost {
     Leftovers(#[serde(with = "serde_bytes")] Vec<u8>),
     /// For want of memory, Linux has killed this many processes.
     OutOfMemory(u32),
+    /// Part of a tar archive of [`Plan::changes`]. The first may be empty, and says that more is to come.
+    Changes(#[serde(with = "serde_bytes")] Vec<u8>),
+    Channel(u32, Traffic),
 }
 
 impl Message for ToHost {
@@ -82,9 +91,16 @@ impl Message for ToHost {
 pub enum ToGuest {
     Plan(Box<Plan>),
     Stream(Packet),
-    Signal { number: i32, whole_group: bool },
+    Signal {
+        number: i32,
+        whole_group: bool,
+    },
     Resize(WindowSize),
     Ping,
+    /// With the time since the Unix epoch.
+    System(Box<System>, Duration),
+    Open(u32, Target),
+    Channel(u32, Traffic),
 }
 
 impl Message for ToGuest {

@@ -63,6 +63,7 @@ fn run_plan(request: RunPlan) -> Result<Exit> {
         protected: confinement.protected.into_iter().map(Into::into).collect(),
         origin: Origin::Host {
             notice: confinement.notice,
+            own_files: confinement.own_files.into_iter().map(Into::into).collect(),
         },
     };
     job.run()

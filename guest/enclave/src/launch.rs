@@ -93,7 +93,8 @@ pub fn private_exceptions(named: impl Iterator<Item = PathBuf>) -> io::Result<Ve
             .any(|it| path.starts_with(it) && path != Path::new(it))
     };
     let shares = mounts.iter().filter(|it| {
-        it.kind == b"virtiofs" && PRIVATE.iter().any(|private| it.path == Path::new(private))
+        matches!(it.kind, b"virtiofs" | b"overlay")
+            && PRIVATE.iter().any(|private| it.path == Path::new(private))
     });
     let others = mounts
         .iter()

@@ -11,14 +11,14 @@ use std::path::Path;
 use std::process::{Command, ExitStatus};
 
 use anyhow::{Context, Result};
-use rustix::fs::Mode;
+use rustix::fs::{CWD, Mode, OFlags, ResolveFlags, openat2};
 use rustix::io::Errno;
 use rustix::process::{self, Gid, Pid, Signal, Uid, WaitId, WaitIdOptions, WaitOptions};
 use rustix::thread::{set_thread_gid, set_thread_groups, set_thread_uid};
 use vmpl_handoff::{Handoff, RunPlan};
 use vmpl_process::signals;
 use vmpl_wire::GUEST_VMPL;
-use vmpl_wire::plan::Plan;
+use vmpl_wire::plan::{Plan, User};
 
 use crate::stdio::Theirs;
 
@@ -29,9 +29,16 @@ pub struct Running {
 }
 
 /// The inner error is the errno of a program that cannot be run. Init must have one thread.
+///
+/// `detach` runs in the new process, and undoes what is only for init.
 #[expect(unsafe_code, reason = "closes descriptors that it does not own")]
-pub fn start(plan: &Plan, theirs: Theirs) -> Result<Result<Running, i32>> {
-    std::env::set_current_dir(&plan.directory)
+pub fn start(
+    plan: &Plan,
+    user: &User,
+    theirs: Theirs,
+    detach: impl FnOnce() -> io::Result<()>,
+) -> Result<Result<Running, i32>> {
+    enter(plan.directory.as_ref())
         .with_context(|| format!("cannot enter {}", plan.directory.display()))?;
     // Of a missing program, the host can say more than the supervisor could.
     if plan.confinement.is_some() && !plan.command.first().is_some_and(|it| exists(it, plan)) {
@@ -47,7 +54,7 @@ pub fn start(plan: &Plan, theirs: Theirs) -> Result<Result<Running, i32>> {
     };
     let leader = match vmpl_process::fork()? {
         None => {
-            let command = spawn(&argv, plan, theirs);
+            let command = detach().and_then(|()| spawn(&argv, plan, user, theirs));
             let word = match &command {
                 Ok(pid) => pid.as_raw_pid(),
                 Err(error) => -error.raw_os_error().unwrap_or(libc::EINVAL),
@@ -68,6 +75,19 @@ pub fn start(plan: &Plan, theirs: Theirs) -> Result<Result<Running, i32>> {
     let word = i32::from_ne_bytes(word);
     let command = Pid::from_raw(word.max(0)).ok_or(-word);
     Ok(command.map(|command| Running { leader, command }))
+}
+
+/// An image chooses this path. A link in `/proc` could lead out of the run's root, to the initrd.
+fn enter(directory: &Path) -> io::Result<()> {
+    let flags = OFlags::PATH | OFlags::DIRECTORY | OFlags::CLOEXEC;
+    let found = openat2(
+        CWD,
+        directory,
+        flags,
+        Mode::empty(),
+        ResolveFlags::NO_MAGICLINKS,
+    )?;
+    Ok(process::fchdir(found)?)
 }
 
 /// `None` for a command that is not confined.
@@ -96,7 +116,7 @@ fn exists(program: &OsStr, plan: &Plan) -> bool {
 }
 
 #[expect(unsafe_code, reason = "set-up between fork and exec")]
-fn spawn(argv: &[OsString], plan: &Plan, theirs: Theirs) -> io::Result<Pid> {
+fn spawn(argv: &[OsString], plan: &Plan, user: &User, theirs: Theirs) -> io::Result<Pid> {
     signals::block(1..=libc::SIGRTMAX());
     process::setsid()?;
     let terminal: Option<OwnedFd> = theirs.terminal;
@@ -109,7 +129,7 @@ fn spawn(argv: &[OsString], plan: &Plan, theirs: Theirs) -> io::Result<Pid> {
     let mut command = Command::new(program);
     command.args(arguments).process_group(0);
     command.stdin(stdin).stdout(stdout).stderr(stderr);
-    let user = plan.user.clone();
+    let user = user.clone();
     let groups: Vec<_> = user.groups.iter().copied().map(Gid::from_raw).collect();
     let prepare = move || {
         if let Some(terminal) = &terminal {

@@ -2,11 +2,12 @@
 
 use std::fs::{self, File};
 use std::io;
+use std::time::{Duration, UNIX_EPOCH};
 
 use anyhow::{Context, Result, anyhow};
 use rustix::process::{Resource, Rlimit, setrlimit};
 use rustix::time::{ClockId, clock_settime};
-use vmpl_wire::plan::Plan;
+use vmpl_wire::plan::System;
 use vmpl_wire::{self as wire, Sender, ToHost};
 
 // Actions of syslog(2).
@@ -14,9 +15,9 @@ const READ_ALL: i32 = 3;
 const CONSOLE_LEVEL: i32 = 8;
 const ALL_BUT_DEBUG: i32 = 7;
 
-pub fn configure(plan: &Plan, host: &Sender) -> Result<()> {
+pub fn configure(system: &System, now: Duration, host: &Sender) -> Result<()> {
     // The RTC has only whole seconds, and make compares our time with that of the host's files.
-    clock_settime(ClockId::Realtime, plan.now.try_into()?).context("cannot set the clock")?;
+    clock_settime(ClockId::Realtime, now.try_into()?).context("cannot set the clock")?;
     rustix::system::sethostname(wire::HOSTNAME.as_bytes())?;
     // What systemd gives; the kernel's own hard limit is 4096.
     let open_files = Rlimit {
@@ -24,7 +25,7 @@ pub fn configure(plan: &Plan, host: &Sender) -> Result<()> {
         maximum: Some(512 * 1024),
     };
     setrlimit(Resource::Nofile, open_files)?;
-    if plan.kernel_log {
+    if system.kernel_log {
         // The serial port takes an exit to the host for each byte, so the boot log goes this way.
         for chunk in log()?.as_bytes().chunks(wire::CHUNK) {
             host.send(&ToHost::KernelLog(chunk.into()))?;
@@ -32,6 +33,28 @@ pub fn configure(plan: &Plan, host: &Sender) -> Result<()> {
         turn_up_console()?;
     }
     Ok(())
+}
+
+/// A guest that stays falls behind while its host sleeps. `now` was true a while ago.
+pub fn catch_up(now: Duration) -> Result<()> {
+    if UNIX_EPOCH.elapsed().is_ok_and(|ours| ours < now) {
+        clock_settime(ClockId::Realtime, now.try_into()?).context("cannot set the clock")?;
+    }
+    Ok(())
+}
+
+/// Has Linux ask the host again for all that it has cached of the shares.
+pub fn refresh_shares() -> io::Result<()> {
+    match fs::write("/sys/module/vmpl_shares/parameters/stale", "1") {
+        // Without our modules no sandbox starts, and the supervisor says why.
+        Err(_) if !fs::exists("/sys/module/vmpl_shares")? => Ok(()),
+        result => result,
+    }
+}
+
+/// Sets how readily Linux kills this process and its new children for want of memory.
+pub fn set_oom_score(adjustment: i16) -> io::Result<()> {
+    fs::write("/proc/self/oom_score_adj", adjustment.to_string())
 }
 
 /// The guest has no modules to load on demand. Linux would still run the host's `modprobe`, as root

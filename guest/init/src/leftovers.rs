@@ -2,20 +2,21 @@
 
 use std::collections::{BTreeMap, HashSet};
 use std::fs::{self, Metadata};
-use std::io::{self, BufWriter, Write};
+use std::io;
 use std::os::unix::fs::MetadataExt;
 use std::path::{Path, PathBuf};
-use std::time::SystemTime;
+use std::time::{Duration, SystemTime};
 
-use vmpl_wire::plan::Plan;
-use vmpl_wire::{self as wire, Sender, ToHost};
+use rustix::time::{ClockId, clock_gettime};
+use vmpl_wire::plan::{System, Writes};
+use vmpl_wire::{Sender, ToHost};
 use walkdir::WalkDir;
 
-use crate::root;
+use crate::{archive, root};
 
 #[derive(PartialEq)]
 enum Keep {
-    /// Only what is older than the guest, and so was moved there. The rest are temporary files.
+    /// Only what is older than the run, and so was moved there. The rest are temporary files.
     Moved,
     /// Also what has no dot before its name, as a cache has.
     MovedOrVisible,
@@ -31,22 +32,27 @@ pub struct Leftovers {
 
 impl Leftovers {
     /// Call it before the command starts.
-    pub fn watch(plan: &Plan) -> Self {
+    pub fn watch(system: &System) -> Self {
         // `mv result ..` must not lose the file, even where `..` is /tmp.
-        let shares = plan.mounts.iter().filter(|share| share.writable);
+        let shares = system
+            .mounts
+            .iter()
+            .filter(|it| it.writes == Writes::ToHost);
         let shares = Vec::from_iter(shares.map(|share| Path::new(&share.path)));
         let mut places = BTreeMap::new();
         for share in &shares {
             places.extend(share.ancestors().map(|it| (it.into(), Keep::Moved)));
         }
         let parents = shares.iter().filter_map(|it| Some(it.parent()?.into()));
-        let near = parents.chain([root::home(plan)]);
+        let near = parents.chain([root::home(system)]);
         places.extend(near.map(|it| (it, Keep::MovedOrVisible)));
-        places.retain(|it: &PathBuf, _| !plan.mounts.iter().any(|m| it.starts_with(&m.path)));
+        places.retain(|it: &PathBuf, _| !system.mounts.iter().any(|m| it.starts_with(&m.path)));
+        // The clock that dates files.
+        let now = clock_gettime(ClockId::RealtimeCoarse);
         let mut leftovers = Self {
             places,
             ours: HashSet::new(),
-            start: SystemTime::UNIX_EPOCH + plan.now,
+            start: SystemTime::UNIX_EPOCH + Duration::try_from(now).unwrap_or_default(),
         };
         leftovers.ours = leftovers.entries().map(|(_, it)| identity(&it)).collect();
         leftovers
@@ -81,31 +87,16 @@ impl Leftovers {
         for entry in trees.flat_map(|tree| tree.same_file_system(true)) {
             let entry = entry?;
             if entry.file_type().is_file() || entry.file_type().is_symlink() {
-                let writer = || BufWriter::with_capacity(wire::CHUNK, Chunks(host));
-                let archive = archive.get_or_insert_with(|| tar::Builder::new(writer()));
+                let archive = archive.get_or_insert_with(|| archive::new(host, ToHost::Leftovers));
                 archive.follow_symlinks(false);
                 let name = entry.path().strip_prefix("/").unwrap_or(entry.path());
                 archive.append_path_with_name(entry.path(), name)?;
             }
         }
-        archive.map_or(Ok(()), |archive| archive.into_inner()?.flush())
+        archive.map_or(Ok(()), archive::finish)
     }
 }
 
 fn identity(metadata: &Metadata) -> (u64, u64) {
     (metadata.dev(), metadata.ino())
-}
-
-struct Chunks<'a>(&'a Sender);
-
-impl Write for Chunks<'_> {
-    fn write(&mut self, bytes: &[u8]) -> io::Result<usize> {
-        let chunk = &bytes[..bytes.len().min(wire::CHUNK)];
-        self.0.send(&ToHost::Leftovers(chunk.into()))?;
-        Ok(chunk.len())
-    }
-
-    fn flush(&mut self) -> io::Result<()> {
-        Ok(())
-    }
 }

@@ -1,39 +1,46 @@
 //! `/init` of the guest: builds the file system that the host's plan describes, runs one command in it,
-//! and relays its streams, signals and exit status. The host then stops the machine.
+//! and relays its streams, signals and exit status. The host then stops the machine. A guest that is
+//! [`staying`] has many runs instead, each with an init of its own.
 //!
 //! It runs as root and obeys the host, so with it the guest keeps no secret from the host. Sandboxes do
 //! rest on it: it loads the module, and seals what root would run later, before any command starts.
 //!
 //! With `root=` in the command line, it starts the system on that [`disk`] instead.
 
+mod archive;
 mod cgroup;
+mod changes;
 mod command;
 mod disk;
+mod foreign;
 mod kernel;
+mod layers;
 mod leftovers;
 mod network;
+mod ports;
 mod root;
+mod run;
+mod spawner;
+mod staying;
 mod stdio;
 mod watchdog;
 
-use std::convert::Infallible;
 use std::fs::{self, File};
-use std::io::BufReader;
-use std::os::unix::process::ExitStatusExt;
-use std::path::PathBuf;
+use std::io::{self, BufReader};
 use std::thread;
 use std::time::{Duration, Instant};
 
 use anyhow::{Context, Result, bail, ensure};
+use rustix::thread::UnshareFlags;
 use vmpl_abi::boot::parameter;
 use vmpl_abi::device::MODULE_ERROR;
-use vmpl_process::exit;
-use vmpl_wire::plan::Plan;
-use vmpl_wire::streams::Streams;
+use vmpl_wire::plan::Runs;
 use vmpl_wire::{self as wire, Sender, ToGuest, ToHost};
 
-use crate::command::Running;
-use crate::leftovers::Leftovers;
+use crate::spawner::Spawner;
+
+/// What the host's messages come from.
+type Port = BufReader<File>;
 
 const PATIENCE: Duration = Duration::from_secs(30);
 
@@ -45,18 +52,15 @@ fn main() -> Result<()> {
         "vmpl-init runs only as the first process of a vmpl guest"
     );
     root::mount_devices()?;
-    let command_line = root::command_line().context("cannot read the command line")?;
+    let command_line = root::with_proc(|| Ok(fs::read_to_string("/proc/cmdline")?));
+    let command_line = command_line.context("cannot read the command line")?;
     if let Some(device) = parameter(&command_line, "root") {
         match disk::start(device, &command_line)? {}
     }
     let port = open_port().context("cannot open the port to the host")?;
     let host = Sender::new(port.try_clone()?);
     host.send(&ToHost::Hello(wire::VERSION))?;
-    let mut port = BufReader::with_capacity(wire::CHUNK, port);
-    let ToGuest::Plan(plan) = wire::receive(&mut port)? else {
-        bail!("the host sent no command");
-    };
-    if let Err(error) = serve(&plan, port, &host) {
+    if let Err(error) = serve(Port::with_capacity(wire::CHUNK, port), &host) {
         report(&host, &error);
     }
     // Returning would panic the kernel while the last output is still on its way.
@@ -67,7 +71,9 @@ fn main() -> Result<()> {
 
 fn report(host: &Sender, error: &anyhow::Error) {
     let text = format!("{error:#}");
-    eprintln!("vmpl-init: {text}");
+    if !run::is_hang_up(error) {
+        eprintln!("vmpl-init: {text}");
+    }
     let _ = host.send(&ToHost::Failed(text.chars().take(1000).collect()));
 }
 
@@ -91,9 +97,20 @@ fn open_port() -> Result<File> {
     Ok(File::options().read(true).write(true).open(path)?)
 }
 
-fn serve(plan: &Plan, port: BufReader<File>, host: &Sender) -> Result<()> {
-    kernel::configure(plan, host)?;
-    if plan.network {
+/// Moves this process, or for a PID namespace its next child, to new namespaces.
+#[expect(unsafe_code, reason = "unshare")]
+fn unshare(namespaces: UnshareFlags) -> io::Result<()> {
+    assert!(!namespaces.contains(UnshareFlags::FILES));
+    // SAFETY: only unsharing the descriptor table could break another thread.
+    Ok(unsafe { rustix::thread::unshare_unsafe(namespaces) }?)
+}
+
+fn serve(mut port: Port, host: &Sender) -> Result<()> {
+    let ToGuest::System(mut system, now) = wire::receive(&mut port)? else {
+        bail!("the host sent no plan");
+    };
+    kernel::configure(&system, now, host)?;
+    if system.network {
         kernel::load_network_driver()?;
     }
     let module = kernel::load_module("vmpl");
@@ -101,88 +118,17 @@ fn serve(plan: &Plan, port: BufReader<File>, host: &Sender) -> Result<()> {
     if module.is_ok() {
         kernel::load_module("vmpl-shares")?;
     }
-    root::build(plan)?;
-    network::configure(plan.network).context("cannot set up the network")?;
-    kernel::forbid_modprobe()?;
-    cgroup::delegate(plan).context("cannot delegate a cgroup")?;
+    root::with_proc(|| {
+        network::configure(system.network).context("cannot set up the network")?;
+        kernel::forbid_modprobe()
+    })?;
+    root::prepare(&system)?;
     if let Err(error) = module {
         fs::write(MODULE_ERROR, format!("{error:#}\n"))?;
     }
-    let (ours, theirs) = stdio::create(plan).context("cannot create the standard streams")?;
-    vmpl_handoff::toolchains::publish(&plan.toolchains)?;
-    root::seal(plan)?;
-    let leftovers = Leftovers::watch(plan);
-
-    let running = match command::start(plan, theirs)? {
-        Ok(running) => running,
-        Err(errno) => return Ok(host.send(&ToHost::CannotRun(errno))?),
-    };
-    host.send(&ToHost::Started)?;
-    let mut streams = Streams::new({
-        let host = host.clone();
-        move |packet| drop(host.send(&ToHost::Stream(packet)))
-    });
-    let (terminal, held_open) = ours.connect(&mut streams);
-    thread::spawn({
-        let host = host.clone();
-        let shares = plan
-            .mounts
-            .iter()
-            .map(|it| PathBuf::from(&it.path))
-            .collect();
-        move || {
-            let Err(error) = listen(port, &host, &streams, running, terminal, shares);
-            report(&host, &error);
-        }
-    });
-
-    let status = running.wait(|| host.send(&ToHost::Suspended))?;
-    command::kill_the_rest()?;
-    drop(held_open);
-    root::flush();
-    if let victims @ 1.. = kernel::out_of_memory_kills() {
-        host.send(&ToHost::OutOfMemory(victims))?;
-    }
-    (leftovers.send(host)).context("cannot keep the files that the command left")?;
-    Ok(host.send(&match status.signal() {
-        Some(libc::SIGINT) => ToHost::Interrupted,
-        _ => ToHost::Exited(exit::of(status)),
-    })?)
-}
-
-fn listen(
-    mut port: BufReader<File>,
-    host: &Sender,
-    streams: &Streams,
-    running: Running,
-    terminal: Option<File>,
-    shares: Vec<PathBuf>,
-) -> Result<Infallible> {
-    loop {
-        match wire::receive(&mut port)? {
-            ToGuest::Stream(packet) => streams.receive(packet)?,
-            ToGuest::Signal {
-                number,
-                whole_group,
-            } => running.signal(number, whole_group),
-            ToGuest::Resize(size) => {
-                if let Some(terminal) = &terminal {
-                    stdio::resize(terminal, size)?;
-                }
-            }
-            // It follows a signal, so the user now waits for the command to end.
-            ToGuest::Ping => {
-                host.send(&ToHost::Pong)?;
-                let (host, shares) = (host.clone(), shares.clone());
-                thread::spawn(move || {
-                    if let Err(error) = watchdog::check(&shares) {
-                        report(&host, &error);
-                    }
-                });
-            }
-            ToGuest::Plan(_) => {
-                bail!("the host sent a second command")
-            }
-        }
+    vmpl_handoff::toolchains::publish(&system.toolchains)?;
+    match system.runs {
+        Runs::One => run::serve(&system, &root::build(&system)?, port, host),
+        Runs::Many { .. } => match staying::serve(Spawner::start(&mut system)?, port, host)? {},
     }
 }

@@ -33,6 +33,19 @@ pub fn configure(external: bool) -> io::Result<()> {
     Ok(())
 }
 
+/// Gives the loopback a further address, and no other with it.
+pub fn add_alias(ip: Ipv4Addr) -> io::Result<()> {
+    let socket = rustix::net::socket(AddressFamily::INET, SocketType::DGRAM, None)?;
+    for (request, value) in [
+        (libc::SIOCSIFADDR, ip),
+        (libc::SIOCSIFNETMASK, Ipv4Addr::BROADCAST),
+    ] {
+        let ifru_addr = address(value);
+        set(&socket, "lo:1", request, Value { ifru_addr })?;
+    }
+    Ok(())
+}
+
 fn address(ip: Ipv4Addr) -> libc::sockaddr {
     let mut sa_data = [0; 14];
     // The port comes first.

@@ -4,20 +4,29 @@ use std::collections::BTreeSet;
 use std::ffi::{CStr, CString};
 use std::fs;
 use std::io::{self, ErrorKind};
-use std::os::unix::fs::{chown, chroot, symlink};
+use std::os::fd::{AsRawFd, OwnedFd};
+use std::os::unix::fs::{MetadataExt, chown, chroot, symlink};
 use std::path::{Path, PathBuf};
 
 use anyhow::{Context, Result};
+use nix::unistd::setfsgid;
+use rustix::fs::{Mode, OFlags, ResolveFlags, open, openat2};
 use rustix::mount::{self, MountFlags};
 use vmpl_wire::PREFIX;
-use vmpl_wire::plan::{Node, Plan, User};
+use vmpl_wire::plan::{Node, Runs, System, User, Writes, tag};
+
+use crate::foreign;
+use crate::layers::{self, Layer};
 
 /// Where the root is mounted before it becomes the root.
 pub const NEW_ROOT: &str = "/new";
+/// Where the initrd has what becomes [`PREFIX`].
+const OURS: &str = "/vmpl";
+const ETC: &str = "/etc";
 pub const PLAIN: MountFlags = MountFlags::NOSUID.union(MountFlags::NODEV);
-const KERNEL: MountFlags = PLAIN.union(MountFlags::NOEXEC);
+pub const KERNEL: MountFlags = PLAIN.union(MountFlags::NOEXEC);
 
-const OWN_MOUNTS: [(&str, &str, MountFlags, &CStr); 9] = [
+const OWN_MOUNTS: [(&str, &str, MountFlags, &CStr); 8] = [
     ("proc", "/proc", KERNEL, c""),
     ("sysfs", "/sys", KERNEL, c""),
     ("cgroup2", "/sys/fs/cgroup", KERNEL, c""),
@@ -31,18 +40,16 @@ const OWN_MOUNTS: [(&str, &str, MountFlags, &CStr); 9] = [
     ("mqueue", "/dev/mqueue", KERNEL, c""),
     ("tmpfs", "/tmp", PLAIN, c"mode=1777"),
     ("tmpfs", "/var/tmp", PLAIN, c"mode=1777"),
-    ("tmpfs", "/etc", PLAIN, c"mode=755"),
 ];
 
 /// With the home directory, all of the guest's memory that a command can write to.
 const SCRATCH: [&str; 4] = ["/tmp", "/var/tmp", "/dev/shm", "/run"];
 
-const OWN_LINKS: [(&str, &str); 5] = [
+const DEVICE_LINKS: [(&str, &str); 4] = [
     ("/dev/fd", "/proc/self/fd"),
     ("/dev/stdin", "/proc/self/fd/0"),
     ("/dev/stdout", "/proc/self/fd/1"),
     ("/dev/stderr", "/proc/self/fd/2"),
-    ("/var/run", "/run"),
 ];
 
 pub fn mount(source: &str, kind: &str, path: &Path, flags: MountFlags, data: &CStr) -> Result<()> {
@@ -61,76 +68,159 @@ pub fn mount_devices() -> Result<()> {
     mount("devtmpfs", "devtmpfs", path, MountFlags::NOSUID, c"")
 }
 
-pub fn command_line() -> Result<String> {
+/// Mounts `/proc` in the initrd for as long as `body` takes.
+pub fn with_proc<T>(body: impl FnOnce() -> Result<T>) -> Result<T> {
     mount("proc", "proc", "/proc".as_ref(), KERNEL, c"")?;
-    let text = fs::read_to_string("/proc/cmdline")?;
+    let result = body()?;
     // While one mount shows all of it, even a hidden one, Linux lets a user namespace mount another.
     mount::unmount("/proc", mount::UnmountFlags::empty())?;
-    Ok(text)
+    Ok(result)
 }
 
-pub fn build(plan: &Plan) -> Result<()> {
-    mount("tmpfs", "tmpfs", NEW_ROOT.as_ref(), PLAIN, c"mode=755")?;
+/// Makes, in the initrd, the parts that every run's file system has in common.
+pub fn prepare(system: &System) -> Result<()> {
+    for (path, target) in DEVICE_LINKS {
+        symlink(target, path)?;
+    }
+    fs::create_dir_all("/run")?;
+    symlink(OURS, PREFIX)?;
+    if system.root.is_none() {
+        mount("tmpfs", "tmpfs", ETC.as_ref(), PLAIN, c"mode=755")?;
+        populate(system, |path| path.starts_with(ETC))?;
+    }
+    layers::prepare(system)?;
+    if system.runs != Runs::One {
+        // Linux keeps what it has cached of a share for as long as any mount of it lasts.
+        let shares = system.mounts.iter().enumerate();
+        for (index, share) in shares.filter(|(_, it)| it.writes != Writes::ToLayer) {
+            mount_share(index, share.writes)?;
+        }
+    }
+    Ok(())
+}
+
+/// Mounts a share in the initrd, at [`layers::lower`].
+pub fn mount_share(index: usize, writes: Writes) -> Result<()> {
+    let path = layers::lower(index);
+    fs::create_dir_all(&path)?;
+    attach_share(index, writes, &path).with_context(|| format!("cannot mount {}", tag(index)))
+}
+
+fn attach_share(index: usize, writes: Writes, path: &Path) -> io::Result<()> {
+    let mut flags = PLAIN;
+    flags.set(MountFlags::RDONLY, writes != Writes::ToHost);
+    Ok(mount::mount(tag(index), path, "virtiofs", flags, None)?)
+}
+
+/// Follows no link within another share. An earlier run could have left one there that leads to
+/// [`PREFIX`], and init would start that run's files as the supervisor.
+fn mount_point(system: &System, path: &Path) -> io::Result<OwnedFd> {
+    let is_share = |it: &&Path| system.mounts.iter().any(|share| share.path == *it);
+    let around = path.ancestors().filter(is_share).last().unwrap_or(path);
+    let below = Path::new(".").join(path.strip_prefix(around).unwrap_or(path));
+    let flags = OFlags::PATH | OFlags::DIRECTORY | OFlags::CLOEXEC;
+    let around = open(around, flags, Mode::empty())?;
+    Ok(openat2(
+        around,
+        below,
+        flags,
+        Mode::empty(),
+        ResolveFlags::NO_SYMLINKS,
+    )?)
+}
+
+/// Builds a run's file system, and moves into it. Returns the layers on its shares.
+pub fn build(system: &System) -> Result<Vec<Layer>> {
+    let new_root = Path::new(NEW_ROOT);
+    if let Some(root) = &system.root {
+        let own = OWN_MOUNTS.map(|(_, path, ..)| Path::new(path));
+        foreign::mount(system, root, &own).context("cannot use the root file system")?;
+    } else {
+        mount("tmpfs", "tmpfs", new_root, PLAIN, c"mode=755")?;
+        fs::create_dir(new_root.join("etc"))?;
+        mount::mount_bind(ETC, new_root.join("etc"))?;
+    }
+    let layers = Layer::make_all(system)?;
     leave_initrd().context("cannot leave the initrd")?;
     for (kind, path, flags, data) in OWN_MOUNTS {
         mount(kind, kind, path.as_ref(), flags, data)?;
     }
-    for (path, target) in OWN_LINKS {
-        symlink(target, path)?;
+    create("/var/run".as_ref(), &Node::Link("/run".into()))?;
+    make_home(system)?;
+    populate(system, |path| {
+        system.root.is_some() || !path.starts_with(ETC)
+    })?;
+    if system.root.is_some() {
+        seal_settings(system).context("cannot make our files in /etc read-only")?;
+    }
+    seal_stand_ins(system).context("cannot make the way to a share read-only")?;
+    for (index, share) in system.mounts.iter().enumerate() {
+        let path = Path::new(&share.path);
+        let attach = || {
+            let point = mount_point(system, path)?;
+            let point = PathBuf::from(format!("/proc/self/fd/{}", point.as_raw_fd()));
+            match layers.iter().find(|layer| layer.path == path) {
+                Some(layer) => layer.attach(&point),
+                None => attach_share(index, share.writes, &point),
+            }
+        };
+        attach().with_context(|| format!("cannot mount {}", path.display()))?;
+    }
+    seal(system)?;
+    Ok(layers)
+}
+
+fn make_home(system: &System) -> Result<()> {
+    let home = Path::new(&system.home);
+    // An image may have installed its programs there.
+    if system.root.is_some() && home.metadata().is_ok_and(|it| it.uid() == system.user.uid) {
+        return Ok(());
     }
     // The home directory may be, or lie beneath, a link on the way to a share.
-    for (path, node) in &plan.nodes {
+    for (path, node) in &system.nodes {
         if let Node::Link(target) = node
-            && Path::new(&plan.home).starts_with(path)
+            && home.starts_with(path)
         {
             fs::create_dir_all(target)?;
             create(path.as_ref(), node)?;
         }
     }
-    let User { uid, gid, .. } = plan.user;
+    let User { uid, gid, .. } = system.user;
     let owned = CString::new(format!("mode=755,uid={uid},gid={gid}"))?;
-    mount("tmpfs", "tmpfs", plan.home.as_ref(), PLAIN, &owned)?;
+    mount("tmpfs", "tmpfs", home, PLAIN, &owned)
+}
+
+/// Makes those of the mount points and nodes that are `wanted`.
+fn populate(system: &System, wanted: impl Fn(&Path) -> bool) -> Result<()> {
     // First, so that the links among the nodes lead somewhere.
-    for share in &plan.mounts {
+    for share in system.mounts.iter().filter(|it| wanted(it.path.as_ref())) {
         fs::create_dir_all(&share.path)?;
     }
-    for (path, node) in &plan.nodes {
+    for (path, node) in system.nodes.iter().filter(|it| wanted(it.0.as_ref())) {
         create(path.as_ref(), node).with_context(|| format!("cannot create {}", path.display()))?;
-    }
-    seal_stand_ins(plan).context("cannot make the way to a share read-only")?;
-    for (index, share) in plan.mounts.iter().enumerate() {
-        let mut flags = PLAIN;
-        flags.set(MountFlags::RDONLY, !share.writable);
-        mount(
-            &vmpl_wire::plan::tag(index),
-            "virtiofs",
-            share.path.as_ref(),
-            flags,
-            c"",
-        )?;
     }
     Ok(())
 }
 
 /// The real path of the home directory.
-pub fn home(plan: &Plan) -> PathBuf {
-    fs::canonicalize(&plan.home).unwrap_or_else(|_| plan.home.clone().into())
+pub fn home(system: &System) -> PathBuf {
+    fs::canonicalize(&system.home).unwrap_or_else(|_| system.home.clone().into())
 }
 
-pub fn scratch(plan: &Plan) -> Vec<PathBuf> {
+fn scratch(system: &System) -> Vec<PathBuf> {
     SCRATCH
         .iter()
         .map(PathBuf::from)
-        .chain([home(plan)])
+        .chain([home(system)])
         .collect()
 }
 
 /// The directories on the way to a share have the names of the host's, but what is moved there would
 /// be lost. So they are read-only, even where they lie in a writable place.
-fn seal_stand_ins(plan: &Plan) -> io::Result<()> {
-    let shares = plan.mounts.iter().map(|share| &share.path);
-    let paths = shares.chain(plan.nodes.iter().map(|(path, _)| path));
-    let (home, scratch) = (home(plan), scratch(plan));
+fn seal_stand_ins(system: &System) -> io::Result<()> {
+    let shares = system.mounts.iter().map(|share| &share.path);
+    let paths = shares.chain(system.nodes.iter().map(|(path, _)| path));
+    let (home, scratch) = (home(system), scratch(system));
     let mut tops = BTreeSet::<PathBuf>::new();
     for path in paths.map(Path::new) {
         let is_top = |it: &&Path| scratch.iter().any(|place| it.parent() == Some(place));
@@ -141,12 +231,12 @@ fn seal_stand_ins(plan: &Plan) -> io::Result<()> {
         let is_hidden = top
             .file_name()
             .is_some_and(|it| it.as_encoded_bytes().starts_with(b"."));
-        if is_hidden && top.starts_with(&home) && !Path::new(&plan.directory).starts_with(top) {
+        if is_hidden && top.starts_with(&home) && !Path::new(&system.directory).starts_with(top) {
             let mut way = path
                 .ancestors()
                 .skip(1)
                 .take_while(|it| it.starts_with(top));
-            way.try_for_each(|it| chown(it, Some(plan.user.uid), Some(plan.user.gid)))?;
+            way.try_for_each(|it| chown(it, Some(system.user.uid), Some(system.user.gid)))?;
         } else {
             tops.insert(top.into());
         }
@@ -155,6 +245,21 @@ fn seal_stand_ins(plan: &Plan) -> io::Result<()> {
         // The home directory may be mounted beneath.
         mount::mount_bind_recursive(top, top)?;
         make_read_only(top)
+    })
+}
+
+/// The command can write the rest of a foreign root. These files decide which addresses the supervisor
+/// admits for a name in `[net]`.
+fn seal_settings(system: &System) -> io::Result<()> {
+    // A mount point cannot be renamed.
+    mount::mount_bind(ETC, ETC)?;
+    let mut files = system
+        .nodes
+        .iter()
+        .filter(|(_, node)| matches!(node, Node::File(_)));
+    files.try_for_each(|(path, _)| {
+        mount::mount_bind(path, path)?;
+        make_read_only(path.as_ref())
     })
 }
 
@@ -173,7 +278,7 @@ pub fn leave_initrd() -> Result<()> {
         c"mode=755",
     )?;
     std::env::set_current_dir(NEW_ROOT)?;
-    for (from, to) in [("/dev", "/dev"), ("/vmpl", PREFIX)] {
+    for (from, to) in [("/dev", "/dev"), (OURS, PREFIX)] {
         let to = format!(".{to}");
         fs::create_dir_all(from)?;
         fs::create_dir_all(&to)?;
@@ -202,9 +307,10 @@ fn create(path: &Path, node: &Node) -> io::Result<()> {
 }
 
 /// Makes our copies of the host's files and directories read-only.
-pub fn seal(plan: &Plan) -> Result<()> {
-    for path in ["/", "/etc", PREFIX] {
-        if plan.mounts.iter().all(|share| share.path != path) {
+fn seal(system: &System) -> Result<()> {
+    let copies = ["/", ETC].into_iter().filter(|_| system.root.is_none());
+    for path in copies.chain([PREFIX]) {
+        if system.mounts.iter().all(|share| share.path != path) {
             make_read_only(path.as_ref())
                 .with_context(|| format!("cannot make {path} read-only"))?;
         }
@@ -213,8 +319,10 @@ pub fn seal(plan: &Plan) -> Result<()> {
 }
 
 /// Waits until the host has every write of the processes that have ended.
-///
-/// Call it on the main thread. For process 1 the file servers do not flush the host's whole disk.
 pub fn flush() {
+    /// For this group, the file servers do not flush the host's whole disk.
+    const INIT_GID: u32 = u32::MAX - 1;
+    let own = setfsgid(INIT_GID.into());
     rustix::fs::sync();
+    setfsgid(own);
 }

@@ -28,8 +28,8 @@ pub struct Ours {
     held_open: Option<OwnedFd>,
 }
 
-pub fn create(plan: &Plan) -> io::Result<(Ours, Theirs)> {
-    let (wanted, user) = (&plan.stdio, &plan.user);
+pub fn create(plan: &Plan, user: &User) -> io::Result<(Ours, Theirs)> {
+    let wanted = &plan.stdio;
     let terminal = wanted.terminal.as_ref().map(|it| open_terminal(it, user));
     let (master, slave) = terminal.transpose()?.unzip();
     let terminal_at = |fd: u8| {

@@ -34,8 +34,12 @@ pub struct Job {
 pub enum Origin {
     /// The module does, and with them the repositories in this work tree.
     Guest { work_tree: Option<PathBuf> },
-    /// The host's file servers do, and we only explain their refusals.
-    Host { notice: Option<String> },
+    /// The host's file servers do, and we only explain their refusals. In a guest that stays they do
+    /// not know the run's `own_files`, which the module then protects.
+    Host {
+        notice: Option<String>,
+        own_files: Vec<PathBuf>,
+    },
 }
 
 impl Job {
@@ -67,7 +71,8 @@ impl Job {
                 supervisor.protect(&self.protected)?;
                 work_tree.map_or(Ok(()), |top| supervisor.protect_work_tree(&top))?;
             }
-            Origin::Host { notice } => {
+            Origin::Host { notice, own_files } => {
+                supervisor.protect(&own_files)?;
                 supervisor.explain_the_hosts_refusals(&self.protected)?;
                 notice.into_iter().for_each(say);
             }

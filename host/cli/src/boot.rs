@@ -8,6 +8,17 @@ use clap::builder::{OsStringValueParser, TypedValueParser};
 use vmpl_launcher::{Disk, Job, Options};
 use vmpl_process::exit::Exit;
 
+const NEED_OUR_INIT: [&str; 8] = [
+    "command",
+    "share",
+    "env",
+    "publish",
+    "changes",
+    "rootfs",
+    "entrypoint",
+    "workdir",
+];
+
 #[derive(clap::Args)]
 pub struct Args {
     /// The program and its arguments [default: a shell]
@@ -15,11 +26,11 @@ pub struct Args {
     command: Vec<OsString>,
 
     /// Let the image start its own system, with its serial console here; Ctrl-A x ends it
-    #[arg(long, conflicts_with_all = ["command", "share", "env"])]
+    #[arg(long, conflicts_with_all = NEED_OUR_INIT)]
     standalone: bool,
 
     /// Attach a raw disk image, as /dev/vda and so on; implies --standalone
-    #[arg(long, value_name = "FILE[:ro]", conflicts_with_all = ["command", "share", "env"])]
+    #[arg(long, value_name = "FILE[:ro]", conflicts_with_all = NEED_OUR_INIT)]
     #[arg(value_parser = OsStringValueParser::new().map(Disk::parse))]
     disk: Vec<Disk>,
 
@@ -45,7 +56,7 @@ pub fn main(mut args: Args) -> Result<u8> {
         return vmpl_launcher::run_standalone(&args.options, disks);
     }
     let job = Job {
-        command: match args.command.is_empty() {
+        command: match args.command.is_empty() && args.options.rootfs.is_none() {
             true => vec![shell().into()],
             false => args.command,
         },

@@ -5,6 +5,7 @@
 mod boot;
 mod doctor;
 mod emulate;
+mod guest;
 mod image;
 mod import;
 mod place;
@@ -23,6 +24,9 @@ pub enum Command {
     Run(Box<run::Args<Anywhere>>),
     /// Boot the guest and run a command or a shell in it, unconfined, as root
     Boot(boot::Args),
+    /// Keep a guest running, so that each run in it starts at once
+    #[command(subcommand, arg_required_else_help = false)]
+    Guest(guest::Command),
     /// Work on policy files
     #[command(subcommand, arg_required_else_help = false)]
     Policy(PolicyCommand),
@@ -56,6 +60,7 @@ impl Program for Command {
         match self {
             Self::Run(args) => run::main(*args),
             Self::Boot(args) => boot::main(args),
+            Self::Guest(command) => guest::main(command),
             Self::Policy(PolicyCommand::Common(command)) => policy::main(command),
             Self::Policy(PolicyCommand::Import(args)) => {
                 vmpl_process::message::print(import::run(&args)?)?;

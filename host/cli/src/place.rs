@@ -1,4 +1,4 @@
-//! `vmpl run`: confines the command in a new guest, or on the spot if this is a guest already.
+//! `vmpl run`: confines the command in a new guest or one that stays, or on the spot if this is a guest already.
 
 use std::os::fd::RawFd;
 use std::time::Duration;
@@ -7,6 +7,7 @@ use anyhow::{Result, ensure};
 use vmpl_command::run::{Place, Run};
 use vmpl_guest::Here;
 use vmpl_launcher::options::Access;
+use vmpl_launcher::staying::{self, Name};
 use vmpl_launcher::{Confined, Job, Options};
 use vmpl_process::exit::Exit;
 use vmpl_wire::plan::User;
@@ -16,6 +17,10 @@ const GRACE: Duration = Duration::from_secs(10);
 
 #[derive(clap::Args)]
 pub struct Anywhere {
+    /// Run in this guest from `vmpl guest start`, and boot none
+    #[arg(long = "guest", value_name = "NAME")]
+    staying: Option<Name>,
+
     #[command(flatten)]
     guest: Options,
 }
@@ -29,13 +34,20 @@ impl Anywhere {
         let mut rest = self.guest.clone();
         let (timeout, shares) = (rest.timeout.take(), std::mem::take(&mut rest.share));
         let are_writable = shares.iter().all(|it| it.access == Access::ReadWrite);
-        ensure!(rest == Options::default() && are_writable, Here::ONLY_THESE);
+        ensure!(
+            rest == Options::default() && are_writable && self.staying.is_none(),
+            Here::ONLY_THESE
+        );
         let share = shares.into_iter().map(|it| it.path).collect();
         Ok(Some(Here { timeout, share }))
     }
 }
 
 impl Place for Anywhere {
+    fn may_have_command(&self) -> bool {
+        self.guest.rootfs.is_some() || self.staying.is_some()
+    }
+
     fn check(&self, keep_fds: &[RawFd]) -> Result<()> {
         if let Some(here) = self.here()? {
             return here.check(keep_fds);
@@ -50,27 +62,16 @@ impl Place for Anywhere {
     fn start(self, run: Run) -> Result<Exit> {
         match self.here()? {
             Some(here) => here.start(run),
-            None => in_new_guest(self.guest, run),
+            None => from_host(self.staying, self.guest, run),
         }
     }
 }
 
-fn in_new_guest(mut guest: Options, mut run: Run) -> Result<Exit> {
+fn from_host(staying: Option<Name>, mut guest: Options, mut run: Run) -> Result<Exit> {
     // The machine's own limit would take the summary and the end of the log with it.
     run.sandbox.time_limit = guest.timeout;
     guest.enclave = run.sandbox.enclave;
     guest.timeout = guest.timeout.map(|limit| limit.saturating_add(GRACE));
-
-    let variables = guest.env.iter().filter_map(|variable| {
-        let value = variable
-            .value
-            .clone()
-            .or_else(|| std::env::var_os(&variable.name))?;
-        Some((variable.name.clone(), value))
-    });
-    run.sandbox.variables = variables.collect();
-    // Init looks for the program there. The supervisor runs nothing else by name.
-    guest.env.retain(|variable| variable.name == "PATH");
 
     let (path, policy) = run
         .policy_file
@@ -86,6 +87,10 @@ fn in_new_guest(mut guest: Options, mut run: Run) -> Result<Exit> {
         }),
         user: User::caller()?,
         needs_cgroup: run.policy.limits.need_cgroup(),
+        memory_limit: run.policy.limits.memory,
     };
-    vmpl_launcher::run(&guest, job, run.destinations)
+    match staying {
+        Some(name) => staying::run(&name, &guest, job, run.destinations),
+        None => vmpl_launcher::run(&guest, job, run.destinations),
+    }
 }

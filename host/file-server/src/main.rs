@@ -16,8 +16,10 @@ mod share;
 #[cfg(test)]
 mod tests;
 
+use std::fs::File;
+use std::io::Write;
 use std::os::fd::{FromRawFd, RawFd};
-use std::path::PathBuf;
+use std::path::Path;
 use std::process;
 use std::sync::{Arc, Mutex};
 
@@ -46,6 +48,9 @@ struct Args {
     /// A listening socket, on which QEMU's connection waits
     #[arg(long)]
     fd: RawFd,
+    /// A pipe that never blocks, which gets a line for each lost write
+    #[arg(long)]
+    losses: Option<RawFd>,
     #[arg(long)]
     access: Access,
     #[arg(long)]
@@ -81,18 +86,29 @@ fn serve(args: &Args) -> Result<()> {
     let owners = Owners::of_caller(args.sandbox == Sandbox::Namespace)?;
     let protection = Protection::new(args.shared_dir.as_ref(), &args.paths);
     let (listener, root) = confine::enter(args.sandbox, &args.shared_dir, args.access, listener)?;
-    let share = Share::new(root, args.access, protection, owners, budget)?;
+    let mut share = Share::new(root, args.access, protection, owners, budget)?;
+    if let Some(fd) = args.losses {
+        #[expect(unsafe_code, reason = "an inherited descriptor")]
+        // SAFETY: the launcher has passed it for this use alone.
+        let (pipe, top) = (unsafe { File::from_raw_fd(fd) }, args.shared_dir.clone());
+        share.nodes.on_lost_write = Box::new(move |path, errno| {
+            // If the pipe is full, the lines in it tell of a loss as well.
+            let line = format!("{}: {errno}\n", lost(&top, path));
+            let _ = (&pipe).write(line.as_bytes());
+        });
+    }
     let share = Arc::new(Mutex::new(share));
     device::run(listener, share.clone())?;
 
     let share = share.lock().expect("a panic ends the process");
     match share.lost_write() {
         None => Ok(()),
-        Some((path, errno)) => {
-            let path = PathBuf::from(&args.shared_dir).join(path);
-            Err(errno).with_context(|| format!("a write to {path:?} was lost"))
-        }
+        Some((path, errno)) => Err(errno).with_context(|| lost(&args.shared_dir, path)),
     }
+}
+
+fn lost(top: &str, path: &Path) -> String {
+    format!("a write to {:?} was lost", Path::new(top).join(path))
 }
 
 /// How many descriptors to keep open for the guest's files.

@@ -9,7 +9,7 @@ use std::ffi::OsStr;
 use std::fs::File;
 use std::io::{Error, Result};
 use std::os::unix::ffi::OsStrExt;
-use std::path::PathBuf;
+use std::path::{Path, PathBuf};
 use std::sync::Arc;
 
 use rustix::fs::{FileType, OFlags, Statx};
@@ -87,6 +87,8 @@ impl Handle {
     }
 }
 
+type OnLostWrite = dyn Fn(&Path, Errno) + Send;
+
 pub struct Nodes {
     nodes: HashMap<Id, Node>,
     by_key: HashMap<Key, Id>,
@@ -102,6 +104,8 @@ pub struct Nodes {
     clock: u64,
     /// The first write that failed with no program to tell.
     pub lost_write: Option<(PathBuf, Errno)>,
+    /// Hears of each such write at once.
+    pub on_lost_write: Box<OnLostWrite>,
 }
 
 impl Nodes {
@@ -116,6 +120,7 @@ impl Nodes {
             held_by_locks: 0,
             clock: ROOT_ID - 1,
             lost_write: None,
+            on_lost_write: Box::new(|_, _| ()),
         };
         nodes.add(root, None, place);
         nodes
@@ -378,11 +383,12 @@ impl Nodes {
     pub fn note_lost_write(&mut self, node: Id, error: &Error) {
         let names = self.ancestry(node).map(|(_, (_, name))| name.bytes());
         let names = Vec::from_iter(names.map(OsStr::from_bytes));
-        let path = match names.is_empty() {
+        let path: PathBuf = match names.is_empty() {
             true => "(a deleted file)".into(),
             false => names.into_iter().rev().collect(),
         };
         let errno = Errno::from_io_error(error).unwrap_or(Errno::IO);
+        (self.on_lost_write)(&path, errno);
         self.lost_write.get_or_insert((path, errno));
     }
 }

@@ -22,6 +22,8 @@ const MAX_TAIL: usize = 1 << 17;
 const LOCK_MAPPED: u32 = 0x40;
 /// The guest's init.
 const INIT_PID: u32 = 1;
+/// In a guest that stays, each run has an init of its own, which flushes as this group.
+const INIT_GID: u32 = u32::MAX - 1;
 
 /// Returns the size of the reply.
 pub fn serve(share: &mut Share, mut input: Reader, mut output: Writer) -> Result<u32> {
@@ -90,7 +92,9 @@ impl Request<'_, '_> {
             Opcode::Destroy => Ok(()),
             Opcode::Statfs => self.statfs(),
             // Init only waits for the guest's queued writes, which came before this request.
-            Opcode::Syncfs if self.header.pid == INIT_PID => Ok(()),
+            Opcode::Syncfs if self.header.pid == INIT_PID || self.header.gid == INIT_GID.into() => {
+                Ok(())
+            }
             Opcode::Syncfs => {
                 let directory = self.share.nodes.file(node)?;
                 Ok(fs::syncfs(host::reopen(&directory, OFlags::DIRECTORY)?)?)

@@ -40,8 +40,15 @@ pub struct Remains {
 }
 
 impl Remains {
+    /// Why a write that the command took for done may be lost, or one of the emulator's.
+    pub fn loss(&self) -> Option<String> {
+        let server = self.failed_daemon.as_deref().map(last_line);
+        let server = server.map(|reason| format!("the file server failed: {reason}"));
+        server.or_else(|| self.lost_output())
+    }
+
     /// What the emulator said, if it could not write its trace or its counters whole.
-    pub fn lost_output(&self) -> Option<String> {
+    fn lost_output(&self) -> Option<String> {
         let found = self
             .model_lines()
             .find(|it| it.starts_with("cannot write "));

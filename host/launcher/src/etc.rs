@@ -5,6 +5,7 @@ use std::fs;
 use std::os::unix::fs::PermissionsExt;
 use std::path::{Path, PathBuf};
 
+use serde::{Deserialize, Serialize};
 use vmpl_files::route::Route;
 use vmpl_wire::plan::Node;
 use vmpl_wire::plan::User;
@@ -64,18 +65,41 @@ pub struct Etc {
     pub nodes: BTreeMap<PathBuf, Node>,
 }
 
-#[derive(Debug, PartialEq)]
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
 pub struct Account {
     pub name: String,
     pub home: String,
 }
 
+impl Account {
+    /// For `passwd`.
+    pub fn line(&self, User { uid, gid, .. }: &User) -> String {
+        format!("{}:x:{uid}:{gid}::{}:/bin/sh\n", self.name, self.home)
+    }
+}
+
 impl Etc {
     pub fn gather(host: &Path, network: bool) -> Self {
+        let mut etc = Self::own(network);
+        etc.copy_directory(host, Path::new(""));
+        etc.hide_password_hashes("passwd");
+        etc.hide_password_hashes("group");
+        etc
+    }
+
+    pub fn for_foreign_root(network: bool) -> Self {
+        let mut etc = Self::own(network);
+        // The image must not choose the supervisor's name server.
+        etc.nodes
+            .entry("resolv.conf".into())
+            .or_insert(Node::File(Vec::new()));
+        etc
+    }
+
+    /// Only the files that are not the host's.
+    fn own(network: bool) -> Self {
         let nodes = BTreeMap::new();
         let mut etc = Self { nodes };
-        etc.copy_directory(host, Path::new(""));
-
         etc.write("hostname", format!("{HOSTNAME}\n"));
         let hosts = format!("127.0.0.1 localhost\n127.0.1.1 {HOSTNAME}\n::1 localhost\n");
         etc.write("hosts", hosts);
@@ -87,8 +111,6 @@ impl Etc {
         etc.write("nsswitch.conf", sources + "\n");
         let mounts = Node::Link("/proc/self/mounts".into());
         etc.nodes.insert("mtab".into(), mounts);
-        etc.hide_password_hashes("passwd");
-        etc.hide_password_hashes("group");
         etc
     }
 
@@ -147,8 +169,8 @@ impl Etc {
     /// Finds `user` in `passwd`, or adds an entry if the host knows it only from elsewhere.
     pub fn account(&mut self, user: &User) -> Account {
         let passwd = self.read("passwd");
-        let User { uid, gid, .. } = user;
-        if let Some((name, home)) = find_account(&passwd, *uid) {
+        let uid = user.uid;
+        if let Some((name, home)) = find_account(&passwd, uid) {
             // Service accounts live in places such as / and /usr/sbin.
             let home = match home == "/root" || home.starts_with("/home/") {
                 true => home.into(),
@@ -159,9 +181,9 @@ impl Etc {
         }
         let name = format!("user{uid}");
         let home = format!("/home/{name}");
-        let entry = format!("{name}:x:{uid}:{gid}::{home}:/bin/sh\n");
-        self.write("passwd", passwd + &entry);
-        Account { name, home }
+        let account = Account { name, home };
+        self.write("passwd", passwd + &account.line(user));
+        account
     }
 }
 

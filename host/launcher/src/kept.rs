@@ -1,37 +1,41 @@
 //! Keeps the files that a command left in the guest's memory, which init sends as a tar archive.
 
-use std::io::{self, PipeWriter, Read};
+use std::io::{self, PipeReader, PipeWriter, Read};
 use std::path::{Path, PathBuf};
 use std::thread::{self, JoinHandle};
 use std::time::SystemTime;
 
 use anyhow::{Context, Result, ensure};
 
-/// Unpacks in the background.
-pub struct Keeper(JoinHandle<Result<Option<String>>>);
+/// Unpacks an archive in the background.
+pub struct Keeper<T>(JoinHandle<Result<T>>);
 
-impl Keeper {
-    /// An honest archive is no larger than the guest's memory, which is the `limit`.
-    pub fn start(limit: u64) -> io::Result<(Self, PipeWriter)> {
+impl<T: Send + 'static> Keeper<T> {
+    pub fn start(
+        unpack: impl FnOnce(PipeReader) -> Result<T> + Send + 'static,
+    ) -> io::Result<(Self, PipeWriter)> {
         let (reader, writer) = io::pipe()?;
-        let keep = move || unpack(reader, limit, &places());
-        Ok((Self(thread::spawn(keep)), writer))
+        Ok((Self(thread::spawn(|| unpack(reader))), writer))
     }
 
-    /// Once the writer is gone, says where the files are, if there were any.
-    pub fn finish(self) -> Result<Option<String>> {
-        let result = self.0.join().expect("unpacking does not panic");
-        result.context("cannot keep the files that the command left in the guest's memory")
+    /// Waits until the writer is gone.
+    pub fn finish(self) -> Result<T> {
+        self.0.join().expect("unpacking does not panic")
     }
 }
 
-/// The second is for a user without a home.
-fn places() -> Vec<PathBuf> {
+/// Takes no more than `limit` bytes. Says where the files are, if there were any.
+pub fn keep(archive: impl Read, limit: u64) -> Result<Option<String>> {
+    let own = state_directory().map(|state| state.join("vmpl/kept"));
+    // The second is for a user without a home.
+    let places = Vec::from_iter(own.into_iter().chain([std::env::temp_dir()]));
+    unpack(archive, limit, &places)
+}
+
+pub fn state_directory() -> Option<PathBuf> {
     let state = std::env::var_os("XDG_STATE_HOME").map(PathBuf::from);
     let state = state.filter(|path| path.is_absolute());
-    let state = state.or_else(|| Some(std::env::home_dir()?.join(".local/state")));
-    let own = state.map(|state| state.join("vmpl/kept"));
-    own.into_iter().chain([std::env::temp_dir()]).collect()
+    state.or_else(|| Some(std::env::home_dir()?.join(".local/state")))
 }
 
 /// Only its owner may enter it.

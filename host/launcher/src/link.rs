@@ -5,6 +5,7 @@ use std::io::{self, BufReader, PipeWriter, Write};
 use std::os::unix::net::UnixStream;
 use std::sync::{Arc, OnceLock, mpsc};
 use std::thread;
+use std::time::Duration;
 
 use anyhow::Context;
 use vmpl_files::blocking::Blocking;
@@ -14,9 +15,12 @@ use vmpl_process::signals::Caught;
 use vmpl_wire::streams::Streams;
 use vmpl_wire::{self as wire, STDIN, Sender, ToGuest, ToHost};
 
+use super::channels::Opener;
 use super::stdio::Input;
 use super::terminal::Key;
 use super::version_1;
+
+const FLUSH_LIMIT: Duration = Duration::from_secs(1);
 
 /// Bounded, so that a guest which floods us only stalls itself.
 pub type Events = mpsc::SyncSender<Event>;
@@ -38,11 +42,16 @@ pub enum Event {
 enum Outgoing {
     Current(ToGuest),
     Version1(version_1::ToGuest),
+    /// Its drop says that all before it has been written.
+    Mark(mpsc::Sender<()>),
 }
 
 pub struct Link {
     outbox: mpsc::SyncSender<Outgoing>,
     input_gate: Arc<OnceLock<()>>,
+    pub opener: Opener,
+    /// How many streams lead to the caller.
+    pub outputs: usize,
 }
 
 pub struct Endpoints {
@@ -51,7 +60,8 @@ pub struct Endpoints {
     pub outputs: Vec<(u8, File)>,
     pub files: Vec<Sink>,
     pub log: Option<Sink>,
-    pub leftovers: PipeWriter,
+    pub leftovers: Option<PipeWriter>,
+    pub changes: Option<PipeWriter>,
     /// It is said once the command has started, and before any of its output.
     pub notice: Option<&'static str>,
 }
@@ -64,11 +74,16 @@ impl Link {
             let sender = sender.clone();
             move |packet| drop(sender.send(&ToGuest::Stream(packet)))
         });
+        let (opener, outputs) = (
+            Opener::new(sender.clone()),
+            ends.outputs.len() + ends.files.len(),
+        );
         let (outbox, queued) = mpsc::sync_channel(1024);
         thread::spawn(move || {
             queued.iter().try_for_each(|message| match message {
                 Outgoing::Current(message) => sender.send(&message),
                 Outgoing::Version1(message) => sender.send(&message),
+                Outgoing::Mark(_mark) => Ok(()),
             })
         });
 
@@ -97,18 +112,24 @@ impl Link {
         };
         streams.add_source(STDIN, input);
 
+        let listener = Listener {
+            streams,
+            opener: opener.clone(),
+            log: ends.log,
+            leftovers: ends.leftovers,
+            changes: ends.changes,
+            notice: ends.notice,
+        };
         thread::spawn(move || {
-            let Err(error) = listen(
-                port,
-                &streams,
-                ends.log,
-                ends.leftovers,
-                ends.notice,
-                &notify,
-            );
+            let Err(error) = listener.listen(port, &notify);
             notify(Event::PortFailed(error));
         });
-        Ok(Self { outbox, input_gate })
+        Ok(Self {
+            outbox,
+            input_gate,
+            opener,
+            outputs,
+        })
     }
 
     /// Never blocks: a guest that has stopped reading loses the message.
@@ -120,40 +141,57 @@ impl Link {
         let _ = self.outbox.try_send(Outgoing::Version1(message));
     }
 
+    /// Waits a moment, until all that was sent has left this process.
+    pub fn flush(&self) {
+        let (mark, passed) = mpsc::channel();
+        let _ = self.outbox.try_send(Outgoing::Mark(mark));
+        let _ = passed.recv_timeout(FLUSH_LIMIT);
+    }
+
     /// Until this call, the bytes of stdin stay with the caller.
     pub fn open_input(&self) {
         self.input_gate.get_or_init(|| ());
     }
 }
 
-fn listen(
-    port: UnixStream,
-    streams: &Streams,
-    mut log: Option<Sink>,
-    leftovers: PipeWriter,
-    mut notice: Option<&str>,
-    notify: impl Fn(Event),
-) -> io::Result<std::convert::Infallible> {
-    let (mut port, mut leftovers) = (BufReader::new(port), Some(leftovers));
-    loop {
-        let message = match (wire::receive(&mut port)?, &mut log) {
-            (ToHost::Stream(packet), _) => {
-                streams.receive(packet)?;
-                continue;
-            }
-            (ToHost::KernelLog(text), Some(log)) => {
-                let _ = log.write_all(&text);
-                continue;
-            }
-            (message, _) => message,
+struct Listener {
+    streams: Streams,
+    opener: Opener,
+    log: Option<Sink>,
+    leftovers: Option<PipeWriter>,
+    changes: Option<PipeWriter>,
+    notice: Option<&'static str>,
+}
+
+impl Listener {
+    fn listen(
+        mut self,
+        port: UnixStream,
+        notify: impl Fn(Event),
+    ) -> io::Result<std::convert::Infallible> {
+        let mut port = BufReader::new(port);
+        // The reader gives the reason if it has stopped.
+        let keep = |to: &mut Option<PipeWriter>, bytes: &[u8]| {
+            drop(to.as_mut().map(|it| it.write_all(bytes)))
         };
-        match &message {
-            ToHost::Started => notice.take().into_iter().for_each(say),
-            // The reader gives the reason if it has stopped.
-            ToHost::Leftovers(bytes) => drop(leftovers.as_mut().map(|it| it.write_all(bytes))),
-            ToHost::Exited(_) | ToHost::Interrupted => leftovers = None,
-            _ => {}
+        loop {
+            match (wire::receive(&mut port)?, &mut self.log) {
+                (ToHost::Stream(packet), _) => self.streams.receive(packet)?,
+                (ToHost::Channel(id, traffic), _) => self.opener.receive(id, traffic)?,
+                (ToHost::KernelLog(text), Some(log)) => _ = log.write_all(&text),
+                (message, _) => {
+                    match &message {
+                        ToHost::Started => self.notice.take().into_iter().for_each(say),
+                        ToHost::Leftovers(bytes) => keep(&mut self.leftovers, bytes),
+                        ToHost::Changes(bytes) => keep(&mut self.changes, bytes),
+                        ToHost::Exited(_) | ToHost::Interrupted => {
+                            (self.leftovers, self.changes) = (None, None)
+                        }
+                        _ => {}
+                    }
+                    notify(Event::Guest(message));
+                }
+            }
         }
-        notify(Event::Guest(message));
     }
 }

@@ -1,6 +1,7 @@
 //! The machine and its file servers.
 
 use std::ffi::{OsStr, OsString};
+use std::io::PipeWriter;
 use std::os::fd::{AsFd, AsRawFd, RawFd};
 use std::os::unix::ffi::{OsStrExt, OsStringExt};
 use std::os::unix::net::UnixStream;
@@ -38,14 +39,17 @@ pub struct Machine {
 
 impl Machine {
     /// Returns the host's end of init's port too. Calls `lost_daemon` whenever a virtiofsd ends.
+    /// `losses` gets a line for each write that one loses.
     pub fn start(
         options: &Options,
         assets: &Assets,
         shares: &Shares,
         log: Option<Sink>,
+        losses: Option<PipeWriter>,
         lost_daemon: impl Fn() + Clone + Send + 'static,
     ) -> Result<(Self, UnixStream)> {
-        let daemons = virtiofs::start_all(&assets.virtiofsd, shares)?;
+        let daemons =
+            virtiofs::start_all(&assets.virtiofsd, shares, losses.as_ref().map(AsFd::as_fd))?;
         let (port, far_port) = UnixStream::pair()?;
         let (console, far_console) = UnixStream::pair()?;
 
@@ -75,6 +79,10 @@ impl Machine {
         Ok((machine, port))
     }
 
+    pub fn relay(&self) -> Relay {
+        self.relay.clone()
+    }
+
     pub fn frozen(&mut self, meanwhile: impl FnOnce()) {
         self.emulator.signal(Signal::STOP);
         meanwhile();
@@ -86,7 +94,7 @@ impl Machine {
         // On SIGTERM the emulator writes its counters. The daemons end when it hangs up on them.
         self.emulator.signal(Signal::TERM);
         let status = self.emulator.finish();
-        self.relay.advice().iter().for_each(say);
+        self.relay.take_advice().iter().for_each(say);
         // All at once, so that stalled ones share one grace time.
         let finish = |(process, output)| thread::spawn(|| failure(process, output));
         let daemons = Vec::from_iter(self.daemons.into_iter().map(finish));

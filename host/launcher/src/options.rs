@@ -6,15 +6,20 @@ use std::path::PathBuf;
 use std::time::Duration;
 
 use clap::builder::{OsStringValueParser, TypedValueParser};
+use serde::{Deserialize, Serialize};
 use vmpl_policy::{Size, SizeError, parse_duration};
+
+use super::publish::Publication;
 
 const DEFAULT_CPUS: u8 = 2;
 /// The monitor's limit.
 const MAX_CPUS: i64 = 64;
 const DEFAULT_MEMORY_MIB: u64 = 1024;
 const MIN_MEMORY_MIB: u64 = 256;
+/// What a guest needs beside a sandbox, and beside the eighth of that which keeps track of its pages.
+const OVERHEAD_MIB: u64 = 384;
 
-/// Options of `vmpl boot`, and of `vmpl run` when it boots a guest.
+/// Options of `vmpl boot` and `vmpl guest start`, and of `vmpl run` when it boots a guest.
 #[derive(clap::Args, Clone, Debug, Default, PartialEq)]
 #[command(next_help_heading = "Guest options", about = None, long_about = None)]
 pub struct Options {
@@ -22,18 +27,39 @@ pub struct Options {
     #[arg(long, value_name = "N", value_parser = clap::value_parser!(u8).range(1..=MAX_CPUS))]
     pub cpus: Option<u8>,
 
-    /// Memory of the guest, such as 512M or 2G [default: 1G]
+    /// Memory of the guest, such as 512M or 2G [default: 1G, or more to fit the policy's limit]
     #[arg(long, value_name = "SIZE", value_parser = parse_memory)]
     pub memory: Option<u64>,
 
     /// Show a host directory to the guest at its usual path
     ///
     /// With :ro it is read-only. With :static it is also cached, and the guest may miss changes.
-    #[arg(long, value_name = "DIR[:ro]", value_parser = OsStringValueParser::new().map(parse_share))]
+    /// With :scratch the guest writes to its own memory, and the host's files stay as they are.
+    #[arg(long, value_name = "DIR[:ro|:scratch]", value_parser = OsStringValueParser::new().map(parse_share))]
     pub share: Vec<Share>,
+
+    /// Keep what was written to the scratch shares in this new or empty directory
+    #[arg(long, value_name = "DIR")]
+    pub changes: Option<PathBuf>,
+
+    /// Take the system from a directory, an OCI image layout or an archive of `docker save`
+    #[arg(long, value_name = "PATH")]
+    pub rootfs: Option<PathBuf>,
+
+    /// Replace the entry point of --rootfs; "" removes it
+    #[arg(long, value_name = "PROGRAM")]
+    pub entrypoint: Option<String>,
+
+    /// Replace the working directory of --rootfs
+    #[arg(long, value_name = "DIR")]
+    pub workdir: Option<PathBuf>,
 
     #[command(flatten)]
     pub network: super::network::Options,
+
+    /// Lead a TCP port of this host to one of the guest; on 127.0.0.1, unless ADDR is given
+    #[arg(long, value_name = "[ADDR:]HOST:GUEST")]
+    pub publish: Vec<Publication>,
 
     /// Set an environment variable, or pass on the caller's
     #[arg(long, value_name = "NAME[=VALUE]", value_parser = OsStringValueParser::new().try_map(parse_variable))]
@@ -88,6 +114,73 @@ impl Options {
     pub(super) fn memory_mib(&self) -> u64 {
         self.memory.unwrap_or(DEFAULT_MEMORY_MIB)
     }
+
+    /// Unless `--memory` says otherwise, makes room for a sandbox that may use `limit` bytes.
+    pub(super) fn fitted_to(&self, limit: Option<u64>) -> Self {
+        let host = rustix::system::sysinfo();
+        let host_mib = (host.totalram * u64::from(host.mem_unit)) >> 20;
+        Self {
+            memory: self.memory.or(limit.map(|limit| fit(limit, host_mib))),
+            ..self.clone()
+        }
+    }
+
+    /// Those of `--env` that have a value.
+    pub(super) fn variables(&self) -> impl Iterator<Item = (OsString, OsString)> {
+        self.env.iter().filter_map(|Variable { name, value }| {
+            let value = value.clone().or_else(|| std::env::var_os(name))?;
+            Some((name.clone(), value))
+        })
+    }
+
+    /// The first given option that one run cannot change in a guest that is up.
+    pub(super) fn first_for_machine(&self) -> Option<&'static str> {
+        // With no `..`, a new option cannot be overlooked.
+        let Self {
+            cpus,
+            memory,
+            share,
+            rootfs,
+            network,
+            image,
+            kvm,
+            qemu,
+            counters,
+            console,
+            machine,
+            kernel: _,
+            initrd: _,
+            changes: _,
+            entrypoint: _,
+            workdir: _,
+            publish: _,
+            env: _,
+            timeout: _,
+            enclave: _,
+        } = self;
+        let given = [
+            ("--cpus", cpus.is_some()),
+            ("--memory", memory.is_some()),
+            ("--share", !share.is_empty()),
+            ("--rootfs", rootfs.is_some()),
+            ("--net", network.net),
+            ("--net-open", network.is_on()),
+            ("--image", image.is_some()),
+            ("--kvm", *kvm),
+            ("--qemu", qemu.is_some()),
+            ("--counters", counters.is_some()),
+            ("--console", console.is_some()),
+            ("--machine", !machine.is_empty()),
+        ];
+        given.into_iter().find(|it| it.1).map(|it| it.0)
+    }
+}
+
+/// Returns MiB, in whole pages of the RMP.
+fn fit(limit: u64, host_mib: u64) -> u64 {
+    let limit = limit.div_ceil(1 << 20);
+    let wanted = (limit + limit / 8 + OVERHEAD_MIB).next_multiple_of(2);
+    wanted.min(host_mib & !1).max(DEFAULT_MEMORY_MIB)
 }
 
 #[derive(Clone, Debug, PartialEq)]
@@ -96,12 +189,25 @@ pub struct Share {
     pub access: Access,
 }
 
-#[derive(Clone, Copy, Debug, PartialEq)]
+#[derive(Clone, Copy, Debug, PartialEq, Serialize, Deserialize)]
 pub enum Access {
     /// Read-only, and taken not to change while the guest runs, so that it may cache everything.
     Static,
     ReadOnly,
     ReadWrite,
+    /// Read-only on the host. The guest keeps the writes in its memory.
+    Scratch,
+}
+
+impl Access {
+    pub(super) fn suffix(self) -> &'static str {
+        match self {
+            Self::Static => ":static",
+            Self::ReadOnly => ":ro",
+            Self::ReadWrite => ":rw",
+            Self::Scratch => ":scratch",
+        }
+    }
 }
 
 #[derive(Clone, Debug, PartialEq)]
@@ -114,11 +220,12 @@ pub struct Variable {
 fn parse_share(text: OsString) -> Share {
     let text = text.as_bytes();
     let modes = [
-        (":ro", Access::ReadOnly),
-        (":rw", Access::ReadWrite),
-        (":static", Access::Static),
+        Access::ReadOnly,
+        Access::ReadWrite,
+        Access::Static,
+        Access::Scratch,
     ];
-    let named = |(suffix, access): (&str, _)| Some((text.strip_suffix(suffix.as_bytes())?, access));
+    let named = |access: Access| Some((text.strip_suffix(access.suffix().as_bytes())?, access));
     let named = modes.into_iter().find_map(named);
     let (path, access) = named.unwrap_or((text, Access::ReadWrite));
     let path = OsStr::from_bytes(path).into();
@@ -176,6 +283,18 @@ mod tests {
     }
 
     #[test]
+    fn the_guest_grows_with_the_limit_as_far_as_the_host_allows() {
+        assert_eq!(fit(64 << 20, 8000), DEFAULT_MEMORY_MIB);
+        assert_eq!(fit(2 << 30, 8000), 2688);
+        assert_eq!(fit(u64::MAX, 8001), 8000);
+        let asked = Options {
+            memory: Some(512),
+            ..Options::default()
+        };
+        assert_eq!(asked.fitted_to(Some(2 << 30)), asked);
+    }
+
+    #[test]
     fn a_bare_duration_is_seconds() {
         assert_eq!(parse_duration("1.5"), Ok(Duration::from_millis(1500)));
         assert_eq!(parse_duration("1m 30s"), Ok(Duration::from_secs(90)));
@@ -189,6 +308,7 @@ mod tests {
         for (text, path, access) in [
             ("/a:b", "/a:b", Access::ReadWrite),
             ("/a:ro", "/a", Access::ReadOnly),
+            ("/a:scratch", "/a", Access::Scratch),
             ("/a:static", "/a", Access::Static),
             ("/a:ro:rw", "/a:ro", Access::ReadWrite),
         ] {

@@ -1,4 +1,4 @@
-//! Makes the plan that the guest's init gets.
+//! Makes the plan of one run.
 
 use std::collections::BTreeMap;
 use std::ffi::{OsStr, OsString};
@@ -8,74 +8,52 @@ use std::time::Duration;
 use anyhow::{Context, Result};
 use rustix::fs::Mode;
 use vmpl_files::SYSTEM_PATH;
-use vmpl_wire::plan::{Confinement, Mount, Node, Plan, Stdio};
+use vmpl_wire::plan::{Confinement, Plan, Stdio};
 use vmpl_wire::{FIRST_OUTPUT, PREFIX};
 
-use super::etc::{Account, Etc};
-use super::options::{Access, Variable};
-use super::shares::Shares;
-use super::toolchain::{Toolchains, Variables};
-use super::{Confined, EMULATED, Job, Options};
+use super::boot::Setting;
+use super::etc::Account;
+use super::run::Run;
+use super::toolchain::Variables;
+use super::{Confined, EMULATED};
 
 /// With `LC_*`, the caller's variables that reach the guest unasked.
 const PASSED: [&str; 6] = ["TERM", "COLORTERM", "NO_COLOR", "LANG", "LANGUAGE", "TZ"];
 
-pub fn make(
-    options: &Options,
-    job: &Job,
-    directory: &Path,
-    shares: &Shares,
-    tools: &Toolchains,
-    stdio: Stdio,
-) -> Result<Plan> {
-    let mut etc = Etc::gather(Path::new("/etc"), options.network.is_on());
-    let account = etc.account(&job.user);
-    let etc = etc.nodes.into_iter();
-    let mut nodes: BTreeMap<PathBuf, Node> = etc
-        .map(|(path, node)| (Path::new("/etc").join(path), node))
-        .collect();
-    for (path, target) in &shares.links {
-        nodes.insert(path.clone(), Node::Link(target.into()));
-    }
-
-    let mounts = shares.directories.iter().map(|(path, access)| Mount {
-        path: path.into(),
-        writable: *access == Access::ReadWrite,
-    });
-    let confinement = job
-        .confined
-        .as_ref()
-        .map(|it| confinement(it, options, shares));
+/// `unserved` are the run's own files that the file servers do not protect.
+pub fn make(run: &Run, setting: &Setting, unserved: &[PathBuf], stdio: Stdio) -> Result<Plan> {
+    let confined = run.job.confined.as_ref();
+    let confinement = confined.map(|it| confinement(it, setting, unserved));
+    // A report has the peak of the sandbox's memory, which only a cgroup knows.
+    let has_report = confined.is_some_and(|it| it.outputs.report.is_some());
     let umask = rustix::process::umask(Mode::empty());
     rustix::process::umask(umask);
     Ok(Plan {
-        command: job.command.clone(),
+        command: run.job.command.clone(),
         confinement: confinement.transpose()?,
         environment: environment(
             std::env::vars_os(),
-            &tools.variables,
-            &options.env,
-            &account,
-            directory,
+            &run.tools.variables,
+            &run.variables,
+            &setting.account,
+            &run.directory,
         ),
-        directory: directory.into(),
-        user: job.user.clone(),
-        needs_cgroup: job.needs_cgroup,
-        home: account.home.into(),
+        directory: run.directory.clone().into(),
+        needs_cgroup: run.job.needs_cgroup || setting.needs_cgroup || has_report,
         umask: umask.bits(),
-        mounts: mounts.collect(),
-        nodes: nodes.into_iter().map(|(p, n)| (p.into(), n)).collect(),
-        toolchains: tools.directories.iter().map(Into::into).collect(),
         stdio,
         unreadable_stdin: None,
-        network: options.network.is_on(),
-        kernel_log: options.console.is_some(),
+        changes: run.changes.as_ref().map(|it| it.base.clone().into()),
         now: Duration::ZERO,
     })
 }
 
-fn confinement(confined: &Confined, options: &Options, shares: &Shares) -> Result<Confinement> {
-    let mut streams = FIRST_OUTPUT..=u8::MAX;
+fn confinement(
+    confined: &Confined,
+    setting: &Setting,
+    unserved: &[PathBuf],
+) -> Result<Confinement> {
+    let (mut streams, shares) = (FIRST_OUTPUT..=u8::MAX, &setting.shares);
     let protected = shares.protected.iter().filter(|it| shares.is_writable(it));
     Ok(Confinement {
         sandbox: confined.sandbox.clone(),
@@ -84,19 +62,19 @@ fn confinement(confined: &Confined, options: &Options, shares: &Shares) -> Resul
             .outputs
             .try_map(|_| streams.next().context("too many output files"))?,
         protected: protected.map(Into::into).collect(),
-        notice: (!options.kvm).then(|| EMULATED.into()),
+        own_files: unserved.iter().map(Into::into).collect(),
+        notice: setting.is_emulated.then(|| EMULATED.into()),
     })
 }
 
 fn environment(
     callers: impl IntoIterator<Item = (OsString, OsString)>,
     tools: &Variables,
-    asked: &[Variable],
+    asked: &[(OsString, OsString)],
     account: &Account,
     directory: &Path,
 ) -> Vec<(OsString, OsString)> {
-    let callers: BTreeMap<_, _> = callers.into_iter().collect();
-    let mut result = callers.clone();
+    let mut result = BTreeMap::from_iter(callers);
     result.retain(|name, _| {
         let name = name.to_string_lossy();
         PASSED.contains(&&*name) || name.starts_with("LC_")
@@ -105,6 +83,7 @@ fn environment(
     for (name, value) in [
         ("PATH", format!("{PREFIX}/bin:{SYSTEM_PATH}").as_str()),
         ("LD_LIBRARY_PATH", &format!("{PREFIX}/lib")),
+        ("PKG_CONFIG_PATH", &format!("{PREFIX}/lib/pkgconfig")),
         ("HOME", &account.home),
         ("USER", &account.name),
         ("LOGNAME", &account.name),
@@ -112,13 +91,11 @@ fn environment(
         set(name.as_ref(), value.as_ref());
     }
     set("PWD".as_ref(), directory.as_ref());
-    for (name, value) in tools {
+    for (name, value) in tools
+        .iter()
+        .chain(asked.iter().map(|(name, value)| (name, value)))
+    {
         set(name, value);
-    }
-    for Variable { name, value } in asked {
-        if let Some(value) = value.as_ref().or(callers.get(name)) {
-            set(name, value);
-        }
     }
     result.into_iter().collect()
 }
@@ -131,11 +108,7 @@ mod tests {
     fn only_listed_and_requested_variables_pass() {
         let callers = ["TERM", "LC_TIME", "TOKEN", "WANTED", "PATH", "HOME"];
         let callers = callers.map(|name| (name.into(), "host".into()));
-        let asked = [("WANTED", None), ("UNSET", None), ("HOME", Some("/x"))];
-        let asked = asked.map(|(name, value)| Variable {
-            name: name.into(),
-            value: value.map(OsString::from),
-        });
+        let asked = [("WANTED", "host"), ("HOME", "/x")].map(|it| (it.0.into(), it.1.into()));
         let account = Account {
             name: "me".into(),
             home: "/home/me".into(),
@@ -151,7 +124,7 @@ mod tests {
         for name in ["TERM", "LC_TIME", "WANTED"] {
             assert_eq!(get(name), Some("host"));
         }
-        assert_eq!((get("TOKEN"), get("UNSET")), (None, None));
+        assert_eq!(get("TOKEN"), None);
         assert_eq!(get("HOME"), Some("/x"));
         assert!(get("PATH").unwrap().starts_with("/run/vmpl/bin:"));
     }

@@ -9,7 +9,7 @@ use anyhow::{Context, Result};
 
 use super::assets::Assets;
 use super::shares::Shares;
-use super::{Disk, Options, machine, network, standalone};
+use super::{Disk, Options, boot, machine, network, standalone};
 
 /// `disks` is `None` unless the image starts its own system.
 pub fn print(options: &Options, disks: Option<&[Disk]>) -> Result<()> {
@@ -20,7 +20,9 @@ pub fn print(options: &Options, disks: Option<&[Disk]>) -> Result<()> {
         words.extend(standalone::arguments(options, &assets, disks));
     } else {
         let directory = std::env::current_dir().context("cannot find the working directory")?;
-        let shares = Shares::plan(&directory, &options.share)?.directories.len();
+        let shares = Shares::plan(&directory, &options.share, options.rootfs.clone())?;
+        let shares = shares.served().count();
+        let options = &options.fitted_to(boot::image_limits(&assets)?.memory);
         let sockets = RawFd::try_from(machine::OWN_SOCKETS.len() + shares)?;
         words.extend(machine::arguments(options, &assets));
         words.extend(machine::link_arguments(next_fd..next_fd + sockets));

@@ -11,22 +11,26 @@ use anyhow::{Result, anyhow, bail, ensure};
 use rustix::process::{Signal, kill_current_process_group};
 use vmpl_process::exit::{self, Exit};
 use vmpl_process::signals::{self, Caught};
-use vmpl_wire::plan::Plan;
+use vmpl_wire::plan::{Plan, System};
 use vmpl_wire::{ANSWER_LIMIT, ToGuest, ToHost, VERSION};
 
 use super::diagnosis::quote;
 use super::link::{Event, Link};
 use super::machine::Machine;
+use super::publish::Listeners;
 use super::terminal::{Key, Terminal};
 use super::version_1;
 
-const BOOT_LIMIT: Duration = Duration::from_secs(120);
+pub const BOOT_LIMIT: Duration = Duration::from_secs(120);
+pub const NOT_UP: &str = "the guest did not come up within 120s (--console FILE keeps its log)";
 /// What mounting the shares and starting the command may add to a time limit.
 const LAUNCH_GRACE: Duration = Duration::from_secs(20);
 /// How long a command that is over its time has to die and deliver its output.
 const KILL_LIMIT: Duration = Duration::from_secs(3);
 /// The same, if it has left files that are on their way here.
 const KEEP_LIMIT: Duration = Duration::from_secs(60);
+/// How long the peers of published ports have to take what a command sent before it ended.
+const DELIVERY_LIMIT: Duration = Duration::from_secs(10);
 const TICK: Duration = Duration::from_millis(100);
 
 pub enum Ending {
@@ -39,14 +43,16 @@ pub enum Ending {
 }
 
 enum Phase {
-    Booting(Box<Plan>),
+    Booting(Option<Box<System>>, Box<Plan>),
     Launching,
     Running,
-    Draining(Exit),
+    /// Since the command ended.
+    Draining(Exit, Instant),
 }
 
 pub struct Session<'a> {
-    machine: &'a mut Machine,
+    /// `None` in a guest that stays.
+    machine: Option<&'a mut Machine>,
     link: Link,
     terminal: Option<Terminal>,
     phase: Phase,
@@ -59,38 +65,50 @@ pub struct Session<'a> {
     may_suspend: bool,
     /// How to end if the command dies of SIGINT.
     interruption: Exit,
-    /// The guest has begun to send the files that the command left.
-    pub is_keeping: bool,
     open_outputs: usize,
+    /// They are served once the command has started.
+    listeners: Listeners,
     /// It takes the place of the command's status.
     failure: Option<anyhow::Error>,
+    pub progress: Progress,
+}
+
+#[derive(Clone, Copy, Default)]
+pub struct Progress {
+    pub has_started: bool,
+    /// The guest has begun to send the files that the command left or changed.
+    pub is_keeping: bool,
+    /// It has sent them all.
+    pub has_exited: bool,
     /// How many processes the guest's Linux has killed for want of memory.
     pub out_of_memory: u32,
 }
 
 impl<'a> Session<'a> {
+    /// `own` is a guest that is booting for this command alone.
     pub fn new(
-        machine: &'a mut Machine,
+        own: Option<(&'a mut Machine, System)>,
         link: Link,
         terminal: Option<Terminal>,
         plan: Plan,
-        open_outputs: usize,
+        listeners: Listeners,
     ) -> Self {
+        let (machine, system) = own.unzip();
         Self {
             machine,
+            open_outputs: link.outputs,
             link,
             terminal,
             has_input: plan.unreadable_stdin.is_none(),
-            phase: Phase::Booting(Box::new(plan)),
+            phase: Phase::Booting(system.map(Box::new), Box::new(plan)),
             since: Instant::now(),
             pinged: None,
             killed: None,
             may_suspend: false,
             interruption: Exit::Status(exit::signaled(libc::SIGINT)),
-            is_keeping: false,
-            open_outputs,
+            listeners,
             failure: None,
-            out_of_memory: 0,
+            progress: Progress::default(),
         }
     }
 
@@ -110,23 +128,23 @@ impl<'a> Session<'a> {
     fn check(&mut self, timeout: Option<Duration>) -> Result<Option<Ending>> {
         let passed = |start: Option<Instant>, limit| start.is_some_and(|t| t.elapsed() > limit);
         match self.phase {
-            Phase::Booting(_) | Phase::Launching => {
-                ensure!(
-                    self.since.elapsed() < BOOT_LIMIT,
-                    "the guest did not come up within {BOOT_LIMIT:?} (--console FILE keeps its log)"
-                );
+            Phase::Booting(..) | Phase::Launching => {
+                ensure!(self.since.elapsed() < BOOT_LIMIT, NOT_UP);
                 let limit = timeout.filter(|_| matches!(self.phase, Phase::Launching));
                 let limit = limit.map(|limit| limit.saturating_add(LAUNCH_GRACE));
                 let is_late = limit.is_some_and(|limit| self.since.elapsed() > limit);
                 return Ok(is_late.then_some(Ending::TimedOut));
             }
-            Phase::Draining(exit) if self.open_outputs == 0 => {
+            Phase::Draining(exit, since)
+                if self.open_outputs == 0
+                    && (self.link.opener.is_drained() || since.elapsed() > DELIVERY_LIMIT) =>
+            {
                 let ending = self
                     .killed
                     .map_or(Ending::Finished(exit), |_| Ending::TimedOut);
                 return self.end(ending);
             }
-            Phase::Running | Phase::Draining(_) => {}
+            Phase::Running | Phase::Draining(..) => {}
         }
         // No signal announces a move to the foreground.
         self.claim_terminal();
@@ -135,10 +153,10 @@ impl<'a> Session<'a> {
         }
         // Answers wait behind the files.
         ensure!(
-            self.is_keeping || !passed(self.pinged, ANSWER_LIMIT),
+            self.progress.is_keeping || !passed(self.pinged, ANSWER_LIMIT),
             "the guest has stopped answering"
         );
-        let (since, limit) = match self.is_keeping {
+        let (since, limit) = match self.progress.is_keeping {
             true => (self.killed.or(self.pinged), KEEP_LIMIT),
             false => (self.killed, KILL_LIMIT),
         };
@@ -208,19 +226,8 @@ impl<'a> Session<'a> {
 
     fn hear(&mut self, message: ToHost) -> Result<Option<Ending>> {
         self.phase = match (std::mem::replace(&mut self.phase, Phase::Running), message) {
-            (Phase::Booting(mut plan), ToHost::Hello(version)) => {
-                ensure!(
-                    matches!(version, 1 | VERSION),
-                    "the image is for another version of vmpl (protocol {version}, not {VERSION})"
-                );
-                plan.now = SystemTime::UNIX_EPOCH.elapsed().unwrap_or_default();
-                if version == VERSION {
-                    self.link.send(ToGuest::Plan(plan));
-                } else {
-                    // It always makes a pipe for stdin, which must not stay open for ever.
-                    self.has_input = true;
-                    self.link.send_version_1(version_1::migrate(*plan));
-                }
+            (Phase::Booting(system, plan), ToHost::Hello(version)) => {
+                self.send_plan(version, system, plan)?;
                 self.since = Instant::now();
                 Phase::Launching
             }
@@ -230,22 +237,24 @@ impl<'a> Session<'a> {
             (Phase::Launching, ToHost::Started) => {
                 self.since = Instant::now();
                 self.claim_terminal();
+                self.progress.has_started = true;
+                std::mem::take(&mut self.listeners).serve(&self.link.opener);
                 if self.has_input {
                     self.link.open_input();
                 }
                 Phase::Running
             }
             (Phase::Running, ToHost::OutOfMemory(count)) => {
-                self.out_of_memory = count;
+                self.progress.out_of_memory = count;
                 Phase::Running
             }
-            (Phase::Running, ToHost::Leftovers(_)) => {
-                self.is_keeping = true;
+            (Phase::Running, ToHost::Leftovers(_) | ToHost::Changes(_)) => {
+                self.progress.is_keeping = true;
                 Phase::Running
             }
-            (Phase::Running, ToHost::Exited(status)) => Phase::Draining(Exit::Status(status)),
-            (Phase::Running, ToHost::Interrupted) => Phase::Draining(self.interruption),
-            (phase @ (Phase::Running | Phase::Draining(_)), ToHost::Suspended) => {
+            (Phase::Running, ToHost::Exited(status)) => self.exited(Exit::Status(status)),
+            (Phase::Running, ToHost::Interrupted) => self.exited(self.interruption),
+            (phase @ (Phase::Running | Phase::Draining(..)), ToHost::Suspended) => {
                 if std::mem::take(&mut self.may_suspend) {
                     // What the key would have done: our parent may have to stop too.
                     kill_current_process_group(Signal::TSTP)?;
@@ -264,6 +273,51 @@ impl<'a> Session<'a> {
         Ok(None)
     }
 
+    fn exited(&mut self, exit: Exit) -> Phase {
+        self.progress.has_exited = true;
+        Phase::Draining(exit, Instant::now())
+    }
+
+    fn send_plan(
+        &mut self,
+        version: u32,
+        system: Option<Box<System>>,
+        mut plan: Box<Plan>,
+    ) -> Result<()> {
+        plan.now = SystemTime::UNIX_EPOCH.elapsed().unwrap_or_default();
+        match (version, system) {
+            (VERSION, system) => {
+                if let Some(system) = system {
+                    self.link.send(ToGuest::System(system, plan.now));
+                }
+                self.link.send(ToGuest::Plan(plan));
+            }
+            (1, Some(system)) => {
+                // It always makes a pipe for stdin, which must not stay open for ever.
+                self.has_input = true;
+                let launch = version_1::migrate(*system, *plan, !self.listeners.is_empty())?;
+                self.link.send_version_1(launch);
+            }
+            _ => bail!(
+                "the image is for another version of vmpl (protocol {version}, not {VERSION})"
+            ),
+        }
+        Ok(())
+    }
+
+    /// Stops this process, and with it the command, until it is continued.
+    fn suspend(&mut self, is_running: bool) {
+        if let Some(machine) = &mut self.machine {
+            return machine.frozen(|| signals::suffer(libc::SIGTSTP));
+        }
+        // Other runs need the machine.
+        if is_running {
+            self.signal(libc::SIGTSTP, true);
+            self.link.flush();
+        }
+        signals::suffer(libc::SIGTSTP);
+    }
+
     fn forward(&mut self, signal: Caught) -> Option<Ending> {
         let running = matches!(self.phase, Phase::Running);
         match signal.number {
@@ -271,12 +325,12 @@ impl<'a> Session<'a> {
             libc::SIGWINCH => {}
             libc::SIGTSTP => {
                 self.terminal.iter_mut().for_each(Terminal::release);
-                self.machine.frozen(|| signals::suffer(libc::SIGTSTP));
+                self.suspend(running);
                 self.pinged = None;
                 if running {
                     self.claim_terminal();
                     self.signal(libc::SIGCONT, true);
-                } else if !matches!(self.phase, Phase::Draining(_)) {
+                } else if !matches!(self.phase, Phase::Draining(..)) {
                     self.since = Instant::now();
                 }
             }

@@ -4,6 +4,7 @@ use std::collections::{BTreeMap, BTreeSet};
 use std::path::{Path, PathBuf};
 
 use anyhow::{Context, Result, bail, ensure};
+use serde::{Deserialize, Serialize};
 use vmpl_files::repository::{GIT, Repository};
 use vmpl_files::route::Route;
 
@@ -15,44 +16,77 @@ pub const SYSTEM: [&str; 7] = [
 /// Each share takes a slot on the PCI bus.
 const MAX_SHARES: usize = 24;
 
-#[derive(Debug, Default)]
+/// A client of a guest that stays gets only what it needs to judge a path.
+#[derive(Clone, Debug, Default, Serialize, Deserialize)]
 pub struct Shares {
     /// By real path, so parents come first.
     pub directories: BTreeMap<PathBuf, Access>,
+    /// The real path of a root file system, which takes the place of the system's directories.
+    #[serde(skip)]
+    root: Option<PathBuf>,
     /// Symbolic links that give the directories their usual names.
+    #[serde(skip)]
     pub links: BTreeMap<PathBuf, PathBuf>,
     /// Entries within writable shares that the guest may not change, move or replace, nor create if
     /// they are missing. The last part of a path may be a symbolic link, and no other.
+    #[serde(with = "any_paths")]
     pub protected: BTreeSet<PathBuf>,
     /// Whether the same holds for every `.git` that the guest has not made itself.
     pub protect_git: bool,
     /// Beneath these real paths, the guest may make no repository either.
+    #[serde(skip)]
     pub work_trees: BTreeSet<PathBuf>,
     /// Entries within read-only shares that the guest may not see.
+    #[serde(with = "any_paths")]
     pub hidden: BTreeSet<PathBuf>,
+    /// The guest is up, so no directory can be added.
+    pub is_fixed: bool,
     /// The real paths of what `--share` names.
+    #[serde(skip)]
     asked: Vec<PathBuf>,
     /// The real paths of the caller's home directories.
-    homes: Vec<PathBuf>,
+    #[serde(with = "any_paths")]
+    homes: BTreeSet<PathBuf>,
+}
+
+/// serde refuses a `Path` that is not Unicode.
+mod any_paths {
+    use std::ffi::OsString;
+
+    use serde::{Deserializer, Serializer};
+
+    use super::*;
+
+    pub fn serialize<S: Serializer>(paths: &BTreeSet<PathBuf>, to: S) -> Result<S::Ok, S::Error> {
+        to.collect_seq(paths.iter().map(|path| path.as_os_str()))
+    }
+
+    pub fn deserialize<'de, D: Deserializer<'de>>(from: D) -> Result<BTreeSet<PathBuf>, D::Error> {
+        let paths = Vec::<OsString>::deserialize(from)?;
+        Ok(paths.into_iter().map(Into::into).collect())
+    }
 }
 
 impl Shares {
-    pub fn plan(working_directory: &Path, asked: &[Share]) -> Result<Self> {
+    pub fn plan(working_directory: &Path, asked: &[Share], root: Option<PathBuf>) -> Result<Self> {
         let homes = super::etc::homes().into_iter();
         let homes = homes.filter_map(|home| home.canonicalize().ok());
-        Self::plan_for(working_directory, asked, homes.collect())
+        Self::plan_for(working_directory, asked, root, homes.collect())
     }
 
     pub fn plan_for(
         working_directory: &Path,
         asked: &[Share],
+        root: Option<PathBuf>,
         homes: Vec<PathBuf>,
     ) -> Result<Self> {
+        let system = SYSTEM.map(Path::new).into_iter().filter(|_| root.is_none());
         let mut shares = Self {
-            homes,
+            root: root.clone(),
+            homes: homes.into_iter().collect(),
             ..Self::default()
         };
-        for path in SYSTEM.map(Path::new) {
+        for path in system {
             if let Ok(target) = path.read_link() {
                 shares.links.insert(path.into(), target);
             } else if path.is_dir() {
@@ -66,16 +100,25 @@ impl Shares {
         shares.asked = added.collect::<Result<_>>()?;
         shares.add_working_directory(working_directory)?;
         ensure!(
-            shares.directories.len() <= MAX_SHARES,
+            shares.served().count() <= MAX_SHARES,
             "the guest has room for only {MAX_SHARES} shared directories; share a parent of some"
         );
-        if let Some(path) = shares.directories.keys().find(|p| p.to_str().is_none()) {
+        if let Some((path, _)) = shares.served().find(|it| it.0.to_str().is_none()) {
             bail!("cannot share {}: its name is not UTF-8", path.display());
         }
         for share in asked {
             shares.add_name(&share.path);
         }
         Ok(shares)
+    }
+
+    /// Each directory that has a file server, in the order of their tags.
+    pub fn served(&self) -> impl Iterator<Item = (&Path, Access)> {
+        let shares = self
+            .directories
+            .iter()
+            .map(|(path, access)| (&**path, *access));
+        shares.chain(self.root.as_deref().map(|root| (root, Access::Static)))
     }
 
     /// Copies the symbolic links along `name`, if it leads into a share.
@@ -94,7 +137,7 @@ impl Shares {
     /// Shows the real path `directory` read-only, without its `hidden` entries, if there is room.
     pub fn add_toolchain(&mut self, directory: &Path, hidden: Vec<PathBuf>) -> bool {
         let fits = self.directories.len() < MAX_SHARES && directory.to_str().is_some();
-        if !fits || belongs_to_guest(directory) {
+        if !fits || self.is_fixed || belongs_to_guest(directory) {
             return false;
         }
         self.directories.insert(directory.into(), Access::Static);
@@ -123,11 +166,26 @@ impl Shares {
         self.protected.extend(stops);
     }
 
+    /// Protects a directory of vmpl's own, even from a guest that is trusted with the rest.
+    pub fn keep_out_of(&mut self, directory: &Path) -> Result<()> {
+        let real = Route::to(directory).map_or(directory.into(), |route| route.end);
+        let is_exposed = |path: &&PathBuf| path.starts_with(&real) && self.is_writable(path);
+        if let Some(path) = self.directories.keys().find(is_exposed) {
+            bail!(
+                "cannot share {}: vmpl keeps its own files there",
+                path.display()
+            );
+        }
+        self.protect(directory);
+        Ok(())
+    }
+
     /// Keeps the guest from what git would run later, but for what `--share` names.
     pub fn protect_repositories(&mut self, working_directory: &Path) -> Result<()> {
         let is_in_git = |path: &Path| path.iter().any(|name| name == GIT);
         self.protect_git = true;
         if is_in_git(working_directory)
+            && self.is_writable(working_directory)
             && !self
                 .asked
                 .iter()
@@ -191,7 +249,7 @@ impl Shares {
         let holds_home = self.holds_home(path);
         let name = path.display();
         match self.nearest(path) {
-            Some((_, Access::ReadWrite)) => {}
+            Some((_, Access::ReadWrite | Access::Scratch)) => {}
             Some((found, _))
                 if self.is_named(found) && (found == path || is_system(path) || holds_home) => {}
             _ if belongs_to_guest(path) => bail!(
@@ -290,7 +348,7 @@ mod tests {
     }
 
     fn plan(directory: impl AsRef<Path>, asked: &[Share]) -> Result<Shares> {
-        Shares::plan_for(directory.as_ref(), asked, Vec::new())
+        Shares::plan_for(directory.as_ref(), asked, None, Vec::new())
     }
 
     fn scratch() -> (tempfile::TempDir, PathBuf, PathBuf) {
@@ -333,7 +391,7 @@ mod tests {
     fn the_home_directory_is_shared_only_by_name() {
         let (_guard, outer, home) = scratch();
         let plan = |directory: &Path, asked: &[Share]| {
-            let shares = Shares::plan_for(directory, asked, vec![home.clone()]);
+            let shares = Shares::plan_for(directory, asked, None, vec![home.clone()]);
             shares.map(|it| it.is_writable(directory)).ok()
         };
         assert_eq!([plan(&home, &[]), plan(&outer, &[])], [None; 2]);
@@ -377,6 +435,17 @@ mod tests {
         let access = |asked| plan(&inner, &[asked]).unwrap().directories[&inner];
         assert_eq!(access(share(&inner, Access::ReadOnly)), Access::ReadOnly);
         assert_eq!(access(share(&outer, Access::ReadOnly)), Access::ReadWrite);
+        let shares = plan(&inner, &[share(&outer, Access::Scratch)]).unwrap();
+        assert_eq!(shares.nearest(&inner), Some((&*outer, Access::Scratch)));
+    }
+
+    #[test]
+    fn vmpls_own_directory_is_not_writable_even_by_name() {
+        let (_guard, outer, inner) = scratch();
+        let mut shares = plan(&outer, &[]).unwrap();
+        shares.keep_out_of(&inner).unwrap();
+        assert!(shares.protected.contains(&inner));
+        assert!(plan(&inner, &[]).unwrap().keep_out_of(&inner).is_err());
     }
 
     #[test]

@@ -17,11 +17,12 @@ use vmpl_files::destinations::Destinations;
 use vmpl_process::exit;
 use vmpl_process::message::say;
 
+use super::Options;
 use super::assets::{Assets, installed};
+use super::boot::claim_machine_outputs;
 use super::machine::{self, with_properties};
 use super::network::{self, Relay};
 use super::payload::{self, INITRD, Payload};
-use super::{Options, claim_machine_outputs};
 use crate::EMULATED;
 
 const TICK: Duration = Duration::from_millis(50);
@@ -105,7 +106,7 @@ pub fn run(options: &Options, assets: &Assets, disks: &[Disk]) -> Result<u8> {
 
     let status = wait(&mut qemu, options.timeout)?;
     errors.map(thread::JoinHandle::join);
-    relay.advice().iter().for_each(say);
+    relay.take_advice().iter().for_each(say);
     let Some(status) = status else {
         say("the time limit was reached");
         return Ok(exit::TIMED_OUT);

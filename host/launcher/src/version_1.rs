@@ -5,8 +5,9 @@
 use std::ffi::OsString;
 use std::time::Duration;
 
+use anyhow::{Result, bail};
 use serde::{Deserialize, Serialize};
-use vmpl_wire::plan::{Confinement, Mode, Mount, Node, Plan, Stdio, User};
+use vmpl_wire::plan::{Confinement, Mode, Node, Plan, Stdio, System, User, Writes};
 use vmpl_wire::{FIRST_OUTPUT, GUEST_VMPL, Message};
 
 const POLICY: &str = "/run/vmpl/files/policy.toml";
@@ -40,32 +41,53 @@ pub struct Launch {
     now: Duration,
 }
 
-pub fn migrate(mut plan: Plan) -> ToGuest {
+#[derive(Serialize, Deserialize)]
+struct Mount {
+    path: OsString,
+    writable: bool,
+}
+
+/// Fails if the run needs what that init cannot do.
+pub fn migrate(mut system: System, plan: Plan, is_published: bool) -> Result<ToGuest> {
+    let has_layers = system.mounts.iter().any(|it| it.writes == Writes::ToLayer);
+    let later = [
+        ("--publish", is_published),
+        ("a scratch share", has_layers),
+        ("--rootfs", system.root.is_some()),
+    ];
+    if let Some((feature, _)) = later.iter().find(|it| it.1) {
+        bail!("the image is from vmpl 0.1, and {feature} needs a newer one; build it again");
+    }
     let confinement = plan.confinement.as_ref();
     if let Some(policy) = confinement.and_then(|it| it.policy.as_ref()) {
-        plan.nodes
-            .push((POLICY.into(), Node::File(policy.text.clone().into())));
+        let text = Node::File(policy.text.clone().into());
+        system.nodes.push((POLICY.into(), text));
     }
     if plan.needs_cgroup {
-        plan.nodes
+        system
+            .nodes
             .push((WANTS_CGROUP.into(), Node::File(Vec::new())));
     }
-    ToGuest::Launch(Box::new(Launch {
+    let mounts = system.mounts.into_iter().map(|it| Mount {
+        path: it.path,
+        writable: it.writes == Writes::ToHost,
+    });
+    Ok(ToGuest::Launch(Box::new(Launch {
         inner_program: confinement.and(plan.command.first().cloned()),
         argv: [confinement.map(vmpl_run).unwrap_or_default(), plan.command].concat(),
         environment: plan.environment,
         directory: plan.directory,
-        user: plan.user,
-        home: plan.home,
+        user: system.user,
+        home: system.home,
         umask: plan.umask,
-        mounts: plan.mounts,
-        nodes: plan.nodes,
+        mounts: mounts.collect(),
+        nodes: system.nodes,
         outputs: confinement.map_or(0, |it| it.outputs.iter().count() as u8),
         stdio: plan.stdio,
-        network: plan.network,
-        kernel_log: plan.kernel_log,
+        network: system.network,
+        kernel_log: system.kernel_log,
         now: plan.now,
-    }))
+    })))
 }
 
 fn vmpl_run(confinement: &Confinement) -> Vec<OsString> {
@@ -129,30 +151,47 @@ mod tests {
             confinement,
             environment: Vec::new(),
             directory: "/work".into(),
-            user: User::default(),
             needs_cgroup: false,
-            home: "/root".into(),
             umask: 0o22,
-            mounts: Vec::new(),
-            toolchains: Vec::new(),
-            nodes: Vec::new(),
             stdio: Stdio {
                 on_terminal: [false; 3],
                 merged: false,
                 terminal: None,
             },
             unreadable_stdin: None,
-            network: false,
-            kernel_log: false,
+            changes: None,
             now: Duration::ZERO,
         }
     }
 
     #[test]
     fn an_unconfined_command_stays_as_it_is() {
-        let ToGuest::Launch(launch) = migrate(plan(None));
+        let ToGuest::Launch(launch) = migrate(System::default(), plan(None), false).unwrap();
         assert_eq!(launch.argv, ["ls", "-l"]);
         assert_eq!((launch.inner_program, launch.outputs), (None, 0));
+    }
+
+    #[test]
+    fn what_came_later_is_refused_by_name() {
+        let refusal = |system, is_published| {
+            migrate(system, plan(None), is_published)
+                .err()
+                .unwrap()
+                .to_string()
+        };
+        assert!(refusal(System::default(), true).contains("--publish"));
+        let (path, writes) = ("/work".into(), Writes::ToLayer);
+        let mounts = vec![vmpl_wire::plan::Mount { path, writes }];
+        assert!(
+            refusal(
+                System {
+                    mounts,
+                    ..System::default()
+                },
+                false
+            )
+            .contains("scratch")
+        );
     }
 
     #[test]
@@ -178,9 +217,11 @@ mod tests {
                 learned: None,
             },
             protected: Vec::new(),
+            own_files: Vec::new(),
             notice: None,
         };
-        let ToGuest::Launch(launch) = migrate(plan(Some(confinement)));
+        let ToGuest::Launch(launch) =
+            migrate(System::default(), plan(Some(confinement)), false).unwrap();
         let expected = "/run/vmpl/bin/vmpl|run|--audit|--trace|--timeout=1m 30s\
             |--policy=/run/vmpl/files/policy.toml|--policy-name=p.toml\
             |--report=/run/vmpl/outputs/0|--probe=app:main|--policy-directory=/work\

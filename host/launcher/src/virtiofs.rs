@@ -1,7 +1,7 @@
 //! Runs one file server for each shared directory. Its source is in `host/file-server/`.
 
 use std::io::{self, PipeReader, Read, Write};
-use std::os::fd::{AsFd, AsRawFd, OwnedFd};
+use std::os::fd::{AsFd, AsRawFd, BorrowedFd, OwnedFd};
 use std::os::unix::net::UnixStream;
 use std::path::Path;
 use std::process::Command;
@@ -27,13 +27,17 @@ pub struct Daemon {
 }
 
 /// Starts the daemons in the order of `shares`, in the best sandbox that this host allows.
-pub fn start_all(program: &Path, shares: &Shares) -> Result<Vec<Daemon>> {
+pub fn start_all(
+    program: &Path,
+    shares: &Shares,
+    losses: Option<BorrowedFd>,
+) -> Result<Vec<Daemon>> {
     let mut sandboxes = sandboxes(&User::caller()?);
-    let mut start_one = |path: &Path| {
+    let mut start_one = |path: &Path, access| {
         let mut reasons = Vec::new();
         // What has failed for one directory is not tried for the next.
         while let [sandbox, rest @ ..] = sandboxes {
-            match start(command(program, shares, path, sandbox))? {
+            match start(command(program, shares, path, access, sandbox), losses)? {
                 Ok(daemon) => return Ok(daemon),
                 Err(reason) => reasons.push(reason),
             }
@@ -42,9 +46,11 @@ pub fn start_all(program: &Path, shares: &Shares) -> Result<Vec<Daemon>> {
         reasons.dedup();
         Err(anyhow!("virtiofsd: {}", reasons.join("; ")))
     };
-    let paths = shares.directories.keys();
-    paths
-        .map(|path| start_one(path).with_context(|| format!("cannot share {}", path.display())))
+    let served = shares.served();
+    served
+        .map(|(path, access)| {
+            start_one(path, access).with_context(|| format!("cannot share {}", path.display()))
+        })
         .collect()
 }
 
@@ -60,13 +66,13 @@ fn sandboxes(caller: &User) -> &'static [&'static str] {
     }
 }
 
-fn command(program: &Path, shares: &Shares, root: &Path, sandbox: &str) -> Command {
+fn command(program: &Path, shares: &Shares, root: &Path, access: Access, sandbox: &str) -> Command {
     let mut command = Command::new(program);
     command.arg("--shared-dir").arg(root);
     command.args(["--sandbox", sandbox]);
-    command.arg(match shares.directories[root] {
+    command.arg(match access {
         Access::Static => "--access=static",
-        Access::ReadOnly => "--access=read-only",
+        Access::ReadOnly | Access::Scratch => "--access=read-only",
         Access::ReadWrite => "--access=read-write",
     });
     // The guest could unmount a read-only share, and write its files through the share around it.
@@ -90,11 +96,12 @@ fn command(program: &Path, shares: &Shares, root: &Path, sandbox: &str) -> Comma
 }
 
 /// The inner error is the last word of a server that has ended.
-fn start(mut command: Command) -> Result<Result<Daemon, String>> {
+fn start(mut command: Command, losses: Option<BorrowedFd>) -> Result<Result<Daemon, String>> {
     let (listener, mut socket) = pending_connection()?;
     command.arg(format!("--fd={}", listener.as_raw_fd()));
-    let (process, stderr) =
-        Helper::start(command, &[listener.as_fd()]).context("cannot start virtiofsd")?;
+    command.args(losses.map(|fd| format!("--losses={}", fd.as_raw_fd())));
+    let inherited = Vec::from_iter(losses.into_iter().chain([listener.as_fd()]));
+    let (process, stderr) = Helper::start(command, &inherited).context("cannot start virtiofsd")?;
     drop(listener);
     match greet(&mut socket) {
         Ok(()) => Ok(Ok(Daemon {
@@ -151,7 +158,9 @@ mod tests {
     fn nothing_is_shared_if_every_sandbox_fails() {
         let mut shares = Shares::default();
         shares.directories.insert("/usr".into(), Access::Static);
-        let error = start_all("/bin/false".as_ref(), &shares).err().unwrap();
+        let error = start_all("/bin/false".as_ref(), &shares, None)
+            .err()
+            .unwrap();
         assert_eq!(error.to_string(), "cannot share /usr");
     }
 

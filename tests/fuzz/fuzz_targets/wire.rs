@@ -4,6 +4,7 @@
 
 use std::sync::mpsc;
 
+use vmpl_wire::channels::Traffic;
 use vmpl_wire::streams::Streams;
 use vmpl_wire::{self as wire, Packet, STDIN, STDOUT, ToHost, VERSION};
 
@@ -26,6 +27,8 @@ fn seeds() -> Vec<Vec<u8>> {
         ToHost::Stream(Packet::Refused(STDIN)),
         ToHost::OutOfMemory(1),
         ToHost::Leftovers(b"archive".into()),
+        ToHost::Changes(b"archive".into()),
+        ToHost::Channel(1, Traffic::Broken),
         ToHost::Interrupted,
         ToHost::Exited(0),
         ToHost::Stream(Packet::End(STDOUT)),

@@ -15,6 +15,7 @@ pub fn trials() -> Vec<Trial> {
         the_sandbox_dies_with_its_supervisor,
         a_failed_preload_never_reaches_main,
         a_linked_program_is_free_until_it_enters,
+        the_manuals_example_builds_and_runs_in_the_guest,
         the_program_gets_no_child,
         entry_beside_another_thread_is_ebusy_and_changes_nothing,
         shared_memory_confines_only_the_caller,
@@ -34,6 +35,17 @@ fn steps(t: &Test, prefix: &str, steps: &[(&str, &str)]) {
         .sh(format!("{prefix} ./confine_self {}", names.join(" ")))
         .expect_success();
     assert_eq!(Vec::from_iter(names.into_iter().zip(output.lines())), steps);
+}
+
+fn the_manuals_example_builds_and_runs_in_the_guest(t: &Test) {
+    let manual = include_str!("../../../docs/running.md");
+    let (_, section) = manual.split_once("## The C interface").unwrap();
+    let block = |kind| section.split("```").find_map(|it| it.strip_prefix(kind));
+    t.write("app.c", block("c\n").unwrap());
+    t.write("my.toml", "version = 1\n");
+    t.sh(format!("set -e; {}./a.out", block("sh\n").unwrap()))
+        .exits(0);
+    t.sh("rm my.toml; ./a.out").exits(125);
 }
 
 fn a_preloaded_mkdir_is_denied(t: &Test) {

@@ -18,6 +18,7 @@ mod execute_only;
 mod from_host;
 mod guards;
 mod harness;
+mod host_shell;
 mod hotcalls;
 mod image;
 mod kprobes;
@@ -30,11 +31,15 @@ mod observation;
 mod oracle;
 mod policy;
 mod processes;
+mod publish;
 mod resources;
 mod revocation;
+mod rootfs;
+mod scratch;
 mod shares;
 mod soak;
 mod speed;
+mod staying;
 mod supervisor;
 
 fn main() -> std::process::ExitCode {
@@ -42,11 +47,15 @@ fn main() -> std::process::ExitCode {
         // Some of these need both cores, and at the start they wait least for them.
         hotcalls::trials(),
         doctor::trials(),
+        staying::trials(),
         boot::trials(),
         defaults::trials(),
         from_host::trials(),
         shares::trials(),
         network::trials(),
+        publish::trials(),
+        scratch::trials(),
+        rootfs::trials(),
         image::trials(),
         attestation::trials(),
         bad_host::trials(),

@@ -44,8 +44,9 @@ const COMMAND_LINE: [&str; 12] = [
 ];
 
 /// What the guest's init may load, apart from ours. The rest is built into the kernel.
-const KERNEL_MODULES: [&str; 4] = [
+const KERNEL_MODULES: [&str; 5] = [
     "drivers/block/virtio_blk",
+    "fs/overlayfs/overlay",
     "net/core/failover",
     "drivers/net/net_failover",
     "drivers/net/virtio_net",
@@ -108,6 +109,10 @@ pub fn build(project: &Project, parts: &[Part]) -> Result<()> {
         ),
         ("vmpl/bin/vmpl", &built(Part::Cli, "vmpl-guest")?),
         ("vmpl/lib/libvmpl.so", &library),
+        (
+            "vmpl/include/vmpl.h",
+            &project.root.join("libvmpl/include/vmpl.h"),
+        ),
     ];
     let initrd = initrd(&image, &kernel, &ours)?;
     let image_of = |name: &str, kernels: &[(&str, &PathBuf)], command_line: &str| {
@@ -200,6 +205,7 @@ fn initrd(image: &Entry, kernel: &Kernel, ours: &[(&str, &PathBuf)]) -> Result<P
     for (name, path) in ours {
         initrd.add(name, files::plain_mode(path)?, files::read(path)?);
     }
+    initrd.add("vmpl/lib/pkgconfig/vmpl.pc", 0o644, PKG_CONFIG.into());
     let for_init = KERNEL_MODULES.map(|module| ("modules", module));
     let for_attest = ATTESTATION_MODULES.map(|module| ("vmpl/modules", module));
     for (directory, module) in for_init.into_iter().chain(for_attest) {

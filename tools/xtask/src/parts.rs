@@ -90,12 +90,16 @@ impl Part {
         };
         match self {
             Self::Cli => {
-                cargo("build", "--package vmpl-cli --package vmpl-guest --bins")?;
+                cargo("build", "--package vmpl-cli --bins")?;
+                // They run unconfined, so they must load nothing from a root file system of the user's.
                 // Only the last crate gets the flag, so no dependency is built a second time.
-                cargo(
-                    "rustc",
-                    "--package vmpl-init -- -C target-feature=+crt-static",
-                )?;
+                for name in ["vmpl-guest", "vmpl-init"] {
+                    let flags = "-C target-feature=+crt-static";
+                    cargo(
+                        "rustc",
+                        &format!("--package {name} --bin {name} -- {flags}"),
+                    )?;
+                }
                 ["vmpl", "vmpl-guest", "vmpl-init"]
                     .iter()
                     .try_for_each(|name| strip(&host(name), "--strip-all", &out))

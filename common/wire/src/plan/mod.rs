@@ -1,10 +1,11 @@
-//! The launch plan: all that the host asks of a guest, in one value.
+//! The launch plan: all that the host asks of a guest, as one [`System`] and a [`Plan`] for each run.
 //!
 //! The command line is parsed once, and from there data flows one way: options, plan, launcher, wire,
 //! init, supervisor, sandbox. Init carries out the [`Plan`], and hands its [`Sandbox`] to the
 //! supervisor. Paths are `OsString`s because serde refuses a `Path` that is not Unicode.
 
 mod sandbox;
+mod system;
 
 use std::ffi::OsString;
 use std::time::Duration;
@@ -12,6 +13,7 @@ use std::time::Duration;
 use serde::{Deserialize, Serialize};
 
 pub use sandbox::{Confinement, Mode, Outputs, PolicyText, Probe, Sandbox};
+pub use system::{Mount, Node, Root, Runs, System, Writes, tag};
 
 #[derive(Debug, Serialize, Deserialize)]
 pub struct Plan {
@@ -21,21 +23,13 @@ pub struct Plan {
     /// Of the process that init starts, which is the supervisor if there is one.
     pub environment: Vec<(OsString, OsString)>,
     pub directory: OsString,
-    pub user: User,
     /// The user gets a cgroup, beneath which supervisors enforce `[limits]`.
     pub needs_cgroup: bool,
-    pub home: OsString,
     pub umask: u32,
-    /// Parents come first. The virtiofs tag of each is [`tag`] of its index.
-    pub mounts: Vec<Mount>,
-    /// The mounts that the user did not name, and no policy can know of.
-    pub toolchains: Vec<OsString>,
-    /// Absolute paths, parents first.
-    pub nodes: Vec<(OsString, Node)>,
     pub stdio: Stdio,
     pub unreadable_stdin: Option<Unreadable>,
-    pub network: bool,
-    pub kernel_log: bool,
+    /// Init sends what the command has changed in its layers, by paths that start at this directory.
+    pub changes: Option<OsString>,
     /// Since the Unix epoch.
     pub now: Duration,
 }
@@ -57,23 +51,6 @@ impl User {
             groups: groups.iter().map(|gid| gid.as_raw()).collect(),
         })
     }
-}
-
-pub fn tag(index: usize) -> String {
-    format!("share{index}")
-}
-
-#[derive(Debug, Serialize, Deserialize)]
-pub struct Mount {
-    pub path: OsString,
-    pub writable: bool,
-}
-
-#[derive(Debug, PartialEq, Serialize, Deserialize)]
-pub enum Node {
-    Directory,
-    File(#[serde(with = "serde_bytes")] Vec<u8>),
-    Link(OsString),
 }
 
 #[derive(Debug, Serialize, Deserialize)]

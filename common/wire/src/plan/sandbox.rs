@@ -20,6 +20,8 @@ pub struct Confinement {
     pub outputs: Outputs<u8>,
     /// What the host's file servers keep from change, besides repositories. It only explains refusals.
     pub protected: Vec<OsString>,
+    /// The run's own files, if those servers started before it. The module keeps these from change.
+    pub own_files: Vec<OsString>,
     /// The supervisor says it once all is set up, so that a failure on the way is the only message.
     pub notice: Option<String>,
 }

@@ -20,7 +20,7 @@ const MAX_ADVICE: usize = 5;
 const MORE: &str = "kept the guest from more addresses and ports than these";
 
 /// Its threads end when QEMU does.
-#[derive(Default)]
+#[derive(Clone, Default)]
 pub struct Relay {
     advice: Arc<Mutex<Vec<String>>>,
 }
@@ -49,9 +49,9 @@ impl Relay {
         Ok((Self { advice }, vec![far_guest, far_outside]))
     }
 
-    /// Lines for the user about what was refused so far.
-    pub fn advice(&self) -> Vec<String> {
-        lock(&self.advice).clone()
+    /// Lines for the user about what was refused since the last call.
+    pub fn take_advice(&self) -> Vec<String> {
+        std::mem::take(&mut lock(&self.advice))
     }
 }
 
@@ -151,7 +151,7 @@ mod tests {
         send(&outside, b"an answer").unwrap();
         assert_eq!(receive(&mut guest).unwrap(), b"an answer");
 
-        let advice = relay.advice();
+        let advice = relay.take_advice();
         assert!(advice[1].ends_with("--net-open 2"), "{advice:?}");
         assert_eq!(advice[MAX_ADVICE..], [MORE]);
 

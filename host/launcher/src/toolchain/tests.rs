@@ -39,7 +39,7 @@ impl Home {
         let variables = variables.iter().chain(&[("HOME", "~")]);
         let caller = variables.map(|&(name, value)| (name.into(), expand(value)));
         let project = self.1.join("project");
-        let mut shares = Shares::plan_for(&project, &[], vec![self.1.clone()]).unwrap();
+        let mut shares = Shares::plan_for(&project, &[], None, vec![self.1.clone()]).unwrap();
         let found = show(&mut shares, &caller.collect(), &project, &expand(command));
         (shares, found)
     }

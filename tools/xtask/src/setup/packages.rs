@@ -41,6 +41,7 @@ pub const TEST: &[&str] = &[
     "groff-base",
     "kmod",
     "mount",
+    "musl-tools",
     "nodejs",
     "openjdk-17-jre-headless",
     "openssl",

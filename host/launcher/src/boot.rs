@@ -1,0 +1,200 @@
+//! Decides all that holds for a whole guest, before anything starts.
+
+use std::collections::BTreeMap;
+use std::ffi::OsString;
+use std::path::{Path, PathBuf};
+
+use anyhow::{Context, Result, ensure};
+use serde::{Deserialize, Serialize};
+use vmpl_files::destinations::{Destinations, Sink};
+use vmpl_policy::{Limits, Policy};
+use vmpl_rootfs::Config;
+use vmpl_wire::plan::{Mount, Node, Root, Runs, System, User, Writes};
+
+use super::assets::Assets;
+use super::etc::{Account, Etc};
+use super::options::Access;
+use super::shares::Shares;
+use super::toolchain::{self, Toolchains};
+use super::{Options, kvm, machine, rootfs, standalone, staying};
+
+/// What each run in a guest starts from. A guest that stays sends it to its clients.
+#[derive(Clone, Serialize, Deserialize)]
+pub struct Setting {
+    pub shares: Shares,
+    pub account: Account,
+    /// With `--rootfs`.
+    pub image: Option<Config>,
+    /// For the program, unless its run sets them.
+    pub variables: Vec<(OsString, OsString)>,
+    /// For the image's policy.
+    pub needs_cgroup: bool,
+    pub memory_mib: u64,
+    pub is_emulated: bool,
+    pub has_enclaves: bool,
+}
+
+pub struct Boot {
+    pub options: Options,
+    pub assets: Assets,
+    pub setting: Setting,
+    pub directory: PathBuf,
+    user: User,
+    etc: Etc,
+}
+
+impl Boot {
+    /// `memory_limit` is that of the run's policy.
+    pub fn plan(options: &Options, user: &User, memory_limit: Option<u64>) -> Result<Self> {
+        let assets = find_assets(options)?;
+        ensure!(
+            !standalone::has_root(&assets.payload),
+            "this image has root= in its command line, so it runs no command for the host; \
+             start it with `vmpl boot --disk FILE`"
+        );
+        let limits = image_limits(&assets)?;
+        let options = options.fitted_to(limits.memory.into_iter().chain(memory_limit).min());
+        let directory = std::env::current_dir().context("cannot find the working directory")?;
+        let open = |source| vmpl_rootfs::open(source, &vmpl_rootfs::cache()?);
+        let opened = options.rootfs.as_deref().map(open).transpose()?;
+        let (root, mut image) = opened.map(|it| (it.directory, it.config)).unzip();
+        rootfs::adjust(image.as_mut(), &options)?;
+
+        let mut shares = Shares::plan(&directory, &options.share, root)?;
+        if let Some(name) = std::env::var_os("PWD") {
+            shares.add_name(name.as_ref());
+        }
+        // What a guest left there would decide what a later command runs.
+        for place in staying::places().chain(vmpl_rootfs::cache()) {
+            shares.keep_out_of(&place)?;
+        }
+        let mut etc = Etc::gather(Path::new("/etc"), options.network.is_on());
+        let setting = Setting {
+            shares,
+            account: etc.account(user),
+            image,
+            variables: Vec::new(),
+            needs_cgroup: limits.need_cgroup(),
+            memory_mib: options.memory_mib(),
+            is_emulated: !options.kvm,
+            has_enclaves: assets.payload.contents.has_enclave_kernel,
+        };
+        if setting.image.is_some() {
+            etc = Etc::for_foreign_root(options.network.is_on());
+        }
+        Ok(Self {
+            options,
+            assets,
+            setting,
+            directory,
+            user: user.clone(),
+            etc,
+        })
+    }
+
+    /// Returns the console's log.
+    pub fn claim_outputs(&self, destinations: &mut Destinations) -> Result<Option<Sink>> {
+        claim_machine_outputs(&self.options, &self.assets, destinations)?;
+        let console = self.options.console.as_deref();
+        let console = console.map(|it| destinations.claim(it)).transpose()?;
+        Ok(console.map(Sink::lines))
+    }
+
+    /// Has the file servers keep sandboxes from `paths`, and from all that a later command would run.
+    pub fn protect(&mut self, paths: &[PathBuf]) -> Result<()> {
+        let shares = &mut self.setting.shares;
+        shares.protect_repositories(&self.directory)?;
+        shares.protect_commands(&self.directory, &toolchain::command_directories());
+        let ours = std::env::current_exe().context("cannot find the vmpl executable")?;
+        let paths = paths.iter().chain([&ours]).chain(&self.options.rootfs);
+        let paths = paths.map(PathBuf::as_path);
+        for path in paths.chain(inputs(&self.assets).map(|it| it.1)) {
+            shares.protect(path);
+        }
+        Ok(())
+    }
+
+    /// Call it once, when the shares are complete.
+    pub fn system(&mut self, tools: &Toolchains, runs: Runs) -> System {
+        let Setting {
+            shares,
+            account,
+            image,
+            ..
+        } = &self.setting;
+        let etc = std::mem::take(&mut self.etc.nodes).into_iter();
+        let mut nodes =
+            BTreeMap::from_iter(etc.map(|(path, it)| (Path::new("/etc").join(path), it)));
+        for (path, target) in &shares.links {
+            nodes.insert(path.clone(), Node::Link(target.into()));
+        }
+        let mounts = shares.directories.iter().map(|(path, access)| Mount {
+            path: path.into(),
+            writes: match access {
+                Access::Static | Access::ReadOnly => Writes::Refused,
+                Access::ReadWrite => Writes::ToHost,
+                Access::Scratch => Writes::ToLayer,
+            },
+        });
+        System {
+            user: self.user.clone(),
+            home: account.home.clone().into(),
+            directory: self.directory.clone().into(),
+            mounts: mounts.collect(),
+            root: image.as_ref().map(|image| Root {
+                account: account.line(&self.user),
+                directory: rootfs::directory(image),
+            }),
+            toolchains: tools.directories.iter().map(Into::into).collect(),
+            nodes: nodes.into_iter().map(|(p, n)| (p.into(), n)).collect(),
+            network: self.options.network.is_on(),
+            kernel_log: self.options.console.is_some(),
+            runs,
+        }
+    }
+}
+
+pub fn find_assets(options: &Options) -> Result<Assets> {
+    let assets = Assets::find(options)?;
+    if options.kvm {
+        kvm::check(&assets.emulator)?;
+    }
+    Ok(assets)
+}
+
+pub fn image_limits(assets: &Assets) -> Result<Limits> {
+    let text = assets.payload.contents.policy.clone();
+    let policy = text.map(|it| Policy::of_image(it.into())).transpose()?;
+    Ok(policy.map(|it| it.limits).unwrap_or_default())
+}
+
+/// What a boot reads, each with its name in a message.
+fn inputs(assets: &Assets) -> impl Iterator<Item = (&'static str, &Path)> {
+    let payload = &assets.payload;
+    let files = [
+        ("the image", Some(&payload.image)),
+        ("the kernel", Some(&payload.kernel)),
+        ("the initrd", payload.initrd.as_ref()),
+        ("the emulator", Some(&assets.emulator)),
+        ("the file server", Some(&assets.virtiofsd)),
+    ];
+    (files.into_iter()).filter_map(|(what, path)| Some((what, path?.as_path())))
+}
+
+/// Keeps every output off the boot's inputs, and checks those that the emulator writes by itself.
+pub fn claim_machine_outputs(
+    options: &Options,
+    assets: &Assets,
+    destinations: &mut Destinations,
+) -> Result<()> {
+    let rootfs = options
+        .rootfs
+        .as_deref()
+        .map(|it| ("the root file system", it));
+    let mut inputs = inputs(assets).chain(rootfs);
+    inputs.try_for_each(|(what, path)| destinations.spare(what, path))?;
+    for path in machine::output_files(&options.machine).chain(options.counters.as_deref()) {
+        destinations.claim_for_child(path)?;
+    }
+    Ok(())
+}

@@ -1,0 +1,127 @@
+//! `--publish`: listens on the host, and carries each connection to a port of the guest's loopback.
+//!
+//! The bytes go over init's port, so the guest needs no network card and gains no way out.
+
+use std::fmt;
+use std::net::{IpAddr, Ipv4Addr, SocketAddr, TcpListener};
+use std::num::NonZeroU16;
+use std::str::FromStr;
+use std::thread;
+use std::time::Duration;
+
+use anyhow::{Context, Result};
+use vmpl_wire::channels::Target;
+
+use super::channels::{Opener, Slots};
+
+/// Of all ports together. Further peers wait.
+const MAX_CONNECTIONS: usize = 256;
+/// Once the server has closed its end, a peer that neither sends nor closes must not keep a slot.
+const SILENCE_LIMIT: Duration = Duration::from_secs(60);
+/// After an error such as a lack of descriptors, which would only come again at once.
+const PAUSE: Duration = Duration::from_millis(50);
+
+#[derive(Clone, Copy, Debug, PartialEq)]
+pub struct Publication {
+    host: SocketAddr,
+    guest: u16,
+}
+
+impl FromStr for Publication {
+    type Err = &'static str;
+
+    fn from_str(text: &str) -> Result<Self, Self::Err> {
+        let port = |text: &str| text.parse().ok().map(NonZeroU16::get);
+        let parse = || {
+            let (host, guest) = text.rsplit_once(':')?;
+            let (address, host) = host.rsplit_once(':').unwrap_or(("localhost", host));
+            let address = match address.strip_prefix('[') {
+                Some(rest) => IpAddr::V6(rest.strip_suffix(']')?.parse().ok()?),
+                None if address == "localhost" => Ipv4Addr::LOCALHOST.into(),
+                None => IpAddr::V4(address.parse().ok()?),
+            };
+            Some(Self {
+                host: SocketAddr::new(address, port(host)?),
+                guest: port(guest)?,
+            })
+        };
+        parse().ok_or("expected two ports, such as 8080:80, 0.0.0.0:8080:80 or [::1]:8080:80")
+    }
+}
+
+/// As the option takes it.
+impl fmt::Display for Publication {
+    fn fmt(&self, f: &mut fmt::Formatter) -> fmt::Result {
+        write!(f, "{}:{}", self.host, self.guest)
+    }
+}
+
+/// Each with its port in the guest.
+#[derive(Default)]
+pub struct Listeners(Vec<(TcpListener, u16)>);
+
+impl Listeners {
+    pub fn bind(wanted: &[Publication]) -> Result<Self> {
+        let bind = |it: &Publication| {
+            let listener = TcpListener::bind(it.host);
+            let listener = listener.with_context(|| format!("cannot publish on {}", it.host))?;
+            Ok((listener, it.guest))
+        };
+        wanted.iter().map(bind).collect::<Result<_>>().map(Self)
+    }
+
+    pub fn is_empty(&self) -> bool {
+        self.0.is_empty()
+    }
+
+    /// Accepts peers for as long as this process lasts.
+    pub fn serve(self, opener: &Opener) {
+        let slots = Slots::new(MAX_CONNECTIONS);
+        for (listener, number) in self.0 {
+            let (opener, slots) = (opener.clone(), slots.clone());
+            thread::spawn(move || {
+                loop {
+                    let Ok((socket, peer)) = listener.accept() else {
+                        thread::sleep(PAUSE);
+                        continue;
+                    };
+                    // The guest's Linux has gathered small writes already.
+                    let _ = socket.set_nodelay(true);
+                    let _ = socket.set_read_timeout(Some(SILENCE_LIMIT));
+                    let peer_is_local = peer.ip().to_canonical().is_loopback();
+                    opener.open(
+                        Target::Port {
+                            number,
+                            peer_is_local,
+                        },
+                        socket,
+                        slots.take(),
+                    );
+                }
+            });
+        }
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn a_port_is_published_on_the_loopback_unless_an_address_is_named() {
+        let parse = |text: &str| text.parse::<Publication>().map(|it| it.to_string());
+        for (text, meaning) in [
+            ("8080:80", "127.0.0.1:8080:80"),
+            ("localhost:1:65535", "127.0.0.1:1:65535"),
+            ("0.0.0.0:8080:80", "0.0.0.0:8080:80"),
+            ("[::1]:8080:80", "[::1]:8080:80"),
+        ] {
+            assert_eq!(parse(text).as_deref(), Ok(meaning));
+        }
+        for bad in
+            "|80|:80|80:|0:80|80:0|:1:2|65536:80|::1:1:2|[::1:1:2|host:1:2|1:2/udp".split('|')
+        {
+            assert!(parse(bad).is_err(), "{bad}");
+        }
+    }
+}
