@@ -88,7 +88,7 @@ pub(crate) struct CommonArgs<P: Place> {
     #[arg(long, value_name = "FILE")]
     log: Option<PathBuf>,
 
-    /// Write how much code was protected, as JSON [default: $VMPL_REPORT]
+    /// Write how the run ended, what it used and what was refused, as JSON [default: $VMPL_REPORT]
     #[arg(long, value_name = "FILE")]
     report: Option<PathBuf>,
 

@@ -96,7 +96,12 @@ impl Channels {
         let mut open = self.0.lock();
         self.0.delivering.fetch_add(1, Ordering::Relaxed);
         let ending = Arc::clone(&socket);
-        streams.add_sink(STREAM, End(Arc::clone(&socket)), move |_| ending.finish());
+        streams.add_sink(STREAM, End(Arc::clone(&socket)), move |result| {
+            // Its reader must not take a part for the whole.
+            let is_stalled = result.is_err_and(|it| it.kind() == io::ErrorKind::WouldBlock);
+            ending.is_broken.fetch_or(is_stalled, Ordering::Relaxed);
+            ending.finish();
+        });
         streams.add_source(STREAM, End(Arc::clone(&socket)));
         open.insert(id, (streams, Arc::downgrade(&socket)));
         drop(open);

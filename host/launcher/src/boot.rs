@@ -14,7 +14,7 @@ use vmpl_wire::plan::{Mount, Node, Root, Runs, System, User, Writes};
 use super::assets::Assets;
 use super::etc::{Account, Etc};
 use super::options::Access;
-use super::shares::Shares;
+use super::shares::{self, Shares};
 use super::toolchain::{self, Toolchains};
 use super::{Options, kvm, machine, rootfs, standalone, staying};
 
@@ -55,7 +55,11 @@ impl Boot {
         let limits = image_limits(&assets)?;
         let options = options.fitted_to(limits.memory.into_iter().chain(memory_limit).min());
         let directory = std::env::current_dir().context("cannot find the working directory")?;
-        let open = |source| vmpl_rootfs::open(source, &vmpl_rootfs::cache()?);
+        let open = |source: &Path| {
+            let context = || format!("cannot use {} as the root", source.display());
+            shares::refuse_planted_link(source, &directory).with_context(context)?;
+            vmpl_rootfs::open(source, &vmpl_rootfs::cache()?)
+        };
         let opened = options.rootfs.as_deref().map(open).transpose()?;
         let (root, mut image) = opened.map(|it| (it.directory, it.config)).unzip();
         rootfs::adjust(image.as_mut(), &options)?;
@@ -116,6 +120,7 @@ impl Boot {
 
     /// Call it once, when the shares are complete.
     pub fn system(&mut self, tools: &Toolchains, runs: Runs) -> System {
+        self.setting.shares.fix();
         let Setting {
             shares,
             account,

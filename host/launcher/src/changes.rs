@@ -13,12 +13,15 @@ use rustix::fs::{self, AtFlags, CWD, Dir, Mode, OFlags, ResolveFlags};
 use rustix::io::Errno;
 use tar::EntryType;
 use vmpl_files::repository::MARKS;
+use vmpl_rootfs::archive;
 
 use super::options::Access;
 use super::shares::Shares;
 
 /// Added to a name that would make a repository, whose settings the user's next git command would obey.
 const SUFFIX: &str = ".vmpl";
+/// What a name takes of a guest's memory, at least.
+const NAME_COST: u64 = 1024;
 const DIRECTORY: OFlags = OFlags::DIRECTORY.union(OFlags::CLOEXEC);
 
 pub struct Changes {
@@ -48,22 +51,24 @@ impl Changes {
         })
     }
 
-    /// Takes no more than `limit` bytes.
-    pub fn unpack(&self, archive: impl Read, limit: u64) -> Result<()> {
-        let mut archive = tar::Archive::new(archive.take(limit));
-        let result = archive.entries()?.try_for_each(|entry| {
-            let mut entry = entry?;
+    /// Takes no more than `limit` bytes, and makes no more names than a guest with that memory could.
+    pub fn unpack(&self, source: impl Read, limit: u64) -> Result<()> {
+        let (mut source, mut names) = (source.take(limit), limit / NAME_COST);
+        let result = archive::for_each(&mut source, |entry| {
             let name = entry.path()?.into_owned();
-            let made = self.make(&name, &mut entry);
+            names = names.checked_sub(1).context("they are too many")?;
+            let made = self.make(&name, entry, &mut names);
             made.with_context(|| super::diagnosis::quote(&name.to_string_lossy()))
         });
-        let has_room = archive.into_inner().limit() > 0;
-        ensure!(has_room, "they are larger than the guest's memory");
+        ensure!(
+            source.limit() > 0,
+            "they are larger than the guest's memory"
+        );
         result
     }
 
-    fn make(&self, name: &Path, entry: &mut tar::Entry<impl Read>) -> Result<()> {
-        let (parent, name) = self.place(name)?;
+    fn make(&self, name: &Path, entry: &mut tar::Entry<impl Read>, room: &mut u64) -> Result<()> {
+        let (parent, name) = self.place(name, room)?;
         // The user must be able to read it and to remove it.
         let mode = Mode::from_raw_mode(entry.header().mode()? & 0o777 | 0o600);
         let target = entry.link_name()?.map(|it| it.into_owned());
@@ -79,7 +84,7 @@ impl Changes {
             }
             (EntryType::Symlink, Some(target)) => fs::symlinkat(target, parent, name)?,
             (EntryType::Link, Some(target)) => {
-                let (its_parent, its_name) = self.place(&target)?;
+                let (its_parent, its_name) = self.place(&target, room)?;
                 fs::linkat(its_parent, its_name, parent, name, AtFlags::empty())?;
             }
             _ => bail!("it is neither a file, a link nor a directory"),
@@ -87,8 +92,8 @@ impl Changes {
         Ok(())
     }
 
-    /// The directory that takes `path`, made if need be, and the name in it.
-    fn place(&self, path: &Path) -> Result<(OwnedFd, OsString)> {
+    /// The directory that takes `path`, made if need be, and the name in it. There is `room` for so many new ones.
+    fn place(&self, path: &Path, room: &mut u64) -> Result<(OwnedFd, OsString)> {
         let names = path.components().map(|component| match component {
             Component::Normal(name) => Some(harmless(name)),
             _ => None,
@@ -97,8 +102,14 @@ impl Changes {
         let last = names.pop().context("it has no name")?;
         let mut parent = self.directory.try_clone()?;
         for name in names {
-            make_directory(&parent, &name, Mode::from_raw_mode(0o777))?;
-            parent = open_directory(&parent, name.as_ref())?;
+            parent = match open_directory(&parent, name.as_ref()) {
+                Err(error) if error.kind() == ErrorKind::NotFound => {
+                    *room = room.checked_sub(1).context("they are too many")?;
+                    make_directory(&parent, &name, Mode::from_raw_mode(0o777))?;
+                    open_directory(&parent, name.as_ref())?
+                }
+                opened => opened?,
+            };
         }
         Ok((parent, last))
     }
@@ -240,7 +251,8 @@ mod tests {
         let (_guard, top) = top();
         fs::write(top.join("secret"), "old").unwrap();
         let (absolute, large) = (top.join("new"), "x".repeat(9999));
-        let archives: [&[_]; 8] = [
+        let archives: [&[_]; 9] = [
+            &[(Regular, "a/b/c/d/e/f/g/h/i/j/k", "")],
             &[(Regular, "../new", "")],
             &[(Regular, absolute.to_str().unwrap(), "")],
             &[(Symlink, "up", ".."), (Regular, "up/new", "")],

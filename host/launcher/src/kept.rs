@@ -6,6 +6,7 @@ use std::thread::{self, JoinHandle};
 use std::time::SystemTime;
 
 use anyhow::{Context, Result, ensure};
+use vmpl_rootfs::archive;
 
 /// Unpacks an archive in the background.
 pub struct Keeper<T>(JoinHandle<Result<T>>);
@@ -53,28 +54,29 @@ fn new_directory(places: &[PathBuf]) -> io::Result<PathBuf> {
 }
 
 fn unpack(archive: impl Read, limit: u64, places: &[PathBuf]) -> Result<Option<String>> {
-    let mut archive = tar::Archive::new(archive.take(limit));
-    let mut entries = archive.entries()?.peekable();
-    if entries.peek().is_none() {
-        return Ok(None);
-    }
-    let directory = new_directory(places)?;
+    let (mut source, mut directory) = (archive.take(limit), None);
     let (mut first, mut others) = (None, 0);
-    let mut attempt = || {
-        for entry in entries.by_ref() {
-            let mut entry = entry?;
-            // The crate follows no link out of the directory, and drops set-id bits.
-            ensure!(entry.unpack_in(&directory)?, "a name leads out of it");
-            match first {
-                None => first = Some(entry.path()?.into_owned()),
-                Some(_) => others += 1,
-            }
+    let result = archive::for_each(&mut source, |entry| {
+        let directory = match &mut directory {
+            Some(directory) => directory,
+            None => directory.insert(new_directory(places)?),
+        };
+        // The crate follows no link out of the directory, and drops set-id bits.
+        ensure!(entry.unpack_in(directory)?, "a name leads out of it");
+        match first {
+            None => first = Some(entry.path()?.into_owned()),
+            Some(_) => others += 1,
         }
         Ok(())
+    });
+    let Some(directory) = directory else {
+        return result.map(|()| None);
     };
-    let result = attempt();
-    let has_room = archive.into_inner().limit() > 0;
-    let result = result.and_then(|()| has_room.then_some(()).context("they are too large"));
+    let result = result.and_then(|()| {
+        (source.limit() > 0)
+            .then_some(())
+            .context("they are too large")
+    });
     result.with_context(|| format!("{} has only some", directory.display()))?;
 
     let first = first.unwrap_or_default();

@@ -16,7 +16,7 @@ use super::channels::{Opener, Slots};
 
 /// Of all ports together. Further peers wait.
 const MAX_CONNECTIONS: usize = 256;
-/// Once the server has closed its end, a peer that neither sends nor closes must not keep a slot.
+/// A peer must not keep a slot by taking nothing, nor by silence once the server has closed its end.
 const SILENCE_LIMIT: Duration = Duration::from_secs(60);
 /// After an error such as a lack of descriptors, which would only come again at once.
 const PAUSE: Duration = Duration::from_millis(50);
@@ -88,6 +88,7 @@ impl Listeners {
                     // The guest's Linux has gathered small writes already.
                     let _ = socket.set_nodelay(true);
                     let _ = socket.set_read_timeout(Some(SILENCE_LIMIT));
+                    let _ = socket.set_write_timeout(Some(SILENCE_LIMIT));
                     let peer_is_local = peer.ip().to_canonical().is_loopback();
                     opener.open(
                         Target::Port {

@@ -61,6 +61,8 @@ pub struct Session<'a> {
     since: Instant,
     pinged: Option<Instant>,
     killed: Option<Instant>,
+    /// The command itself was still running then.
+    was_cut_short: bool,
     /// The guest may stop this process only after the user has pressed the key for it.
     may_suspend: bool,
     /// How to end if the command dies of SIGINT.
@@ -104,6 +106,7 @@ impl<'a> Session<'a> {
             since: Instant::now(),
             pinged: None,
             killed: None,
+            was_cut_short: false,
             may_suspend: false,
             interruption: Exit::Status(exit::signaled(libc::SIGINT)),
             listeners,
@@ -139,10 +142,10 @@ impl<'a> Session<'a> {
                 if self.open_outputs == 0
                     && (self.link.opener.is_drained() || since.elapsed() > DELIVERY_LIMIT) =>
             {
-                let ending = self
-                    .killed
-                    .map_or(Ending::Finished(exit), |_| Ending::TimedOut);
-                return self.end(ending);
+                return self.end(match self.was_cut_short {
+                    true => Ending::TimedOut,
+                    false => Ending::Finished(exit),
+                });
             }
             Phase::Running | Phase::Draining(..) => {}
         }
@@ -174,6 +177,7 @@ impl<'a> Session<'a> {
     fn kill(&mut self) {
         if self.killed.is_none() {
             self.killed = Some(Instant::now());
+            self.was_cut_short = !self.progress.is_keeping && !self.progress.has_exited;
             self.signal(libc::SIGKILL, true);
         }
     }
@@ -199,7 +203,7 @@ impl<'a> Session<'a> {
                 // The command learns of a closed reader by SIGPIPE, as it would here.
                 if let Err(error) = result
                     && error.kind() != io::ErrorKind::BrokenPipe
-                    && self.killed.is_none()
+                    && !self.was_cut_short
                 {
                     let error = anyhow!("cannot write the command's output: {error}");
                     self.failure.get_or_insert(error);

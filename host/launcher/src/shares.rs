@@ -1,6 +1,7 @@
 //! Decides which host directories the guest sees.
 
 use std::collections::{BTreeMap, BTreeSet};
+use std::os::unix::fs::{DirBuilderExt, MetadataExt};
 use std::path::{Path, PathBuf};
 
 use anyhow::{Context, Result, bail, ensure};
@@ -34,16 +35,17 @@ pub struct Shares {
     /// Whether the same holds for every `.git` that the guest has not made itself.
     pub protect_git: bool,
     /// Beneath these real paths, the guest may make no repository either.
-    #[serde(skip)]
+    #[serde(with = "any_paths")]
     pub work_trees: BTreeSet<PathBuf>,
     /// Entries within read-only shares that the guest may not see.
     #[serde(with = "any_paths")]
     pub hidden: BTreeSet<PathBuf>,
     /// The guest is up, so no directory can be added.
-    pub is_fixed: bool,
+    is_fixed: bool,
     /// The real paths of what `--share` names.
-    #[serde(skip)]
     asked: Vec<PathBuf>,
+    /// The device and inode of each directory, once the guest stays. Its server keeps hold of that one.
+    identities: Vec<Option<(u64, u64)>>,
     /// The real paths of the caller's home directories.
     #[serde(with = "any_paths")]
     homes: BTreeSet<PathBuf>,
@@ -99,6 +101,19 @@ impl Shares {
         });
         shares.asked = added.collect::<Result<_>>()?;
         shares.add_working_directory(working_directory)?;
+        let is_in_root = |path: &&PathBuf| root.as_ref().is_some_and(|it| path.starts_with(it));
+        if let Some(path) = shares
+            .directories
+            .keys()
+            .filter(is_in_root)
+            .find(|it| shares.is_writable(it))
+        {
+            bail!(
+                "{0} is part of the root, which must not change under the guest; \
+                 start elsewhere, or pass --share {0}:scratch",
+                path.display()
+            );
+        }
         ensure!(
             shares.served().count() <= MAX_SHARES,
             "the guest has room for only {MAX_SHARES} shared directories; share a parent of some"
@@ -110,6 +125,39 @@ impl Shares {
             shares.add_name(&share.path);
         }
         Ok(shares)
+    }
+
+    fn identities(&self) -> impl Iterator<Item = Option<(u64, u64)>> {
+        let found = self.directories.keys().map(|path| path.metadata().ok());
+        found.map(|it| it.map(|it| (it.dev(), it.ino())))
+    }
+
+    /// For a guest that stays: no directory is added from now on.
+    pub fn fix(&mut self) {
+        (self.is_fixed, self.identities) = (true, self.identities().collect());
+    }
+
+    /// A directory that has been moved or replaced since [`Self::fix`].
+    pub fn replaced(&self) -> Option<&PathBuf> {
+        let mut all = self
+            .directories
+            .keys()
+            .zip(self.identities().zip(&self.identities));
+        all.find(|(_, (now, then))| now != *then).map(|it| it.0)
+    }
+
+    /// What git would run in `directory`, and the file servers may leave open: they spare a repository
+    /// that their guest has made, though for a later run it is the user's.
+    pub fn unprotected_repository(&self, directory: &Path) -> Result<Vec<PathBuf>> {
+        let is_known = self.work_trees.iter().any(|it| directory.starts_with(it));
+        if is_known || !self.is_writable(directory) || directory.iter().any(|name| name == GIT) {
+            return Ok(Vec::new());
+        }
+        let mut repository = Repository::around(directory)?;
+        for named in &self.asked {
+            repository.release(named);
+        }
+        Ok(repository.protected.into_iter().collect())
     }
 
     /// Each directory that has a file server, in the order of their tags.
@@ -176,6 +224,13 @@ impl Shares {
                 path.display()
             );
         }
+        // Otherwise the guest could not make a directory on the way, such as `.cache`, for its own use.
+        if let Some(parent) = real.parent().filter(|it| self.is_writable(it)) {
+            let _ = std::fs::DirBuilder::new()
+                .recursive(true)
+                .mode(0o700)
+                .create(parent);
+        }
         self.protect(directory);
         Ok(())
     }
@@ -233,14 +288,7 @@ impl Shares {
         let path = share.path.canonicalize()?;
         ensure!(path.is_dir(), "it is not a directory");
         ensure!(!belongs_to_guest(&path), "the guest needs its own");
-        let links = Route::to(&share.path).into_iter().flat_map(|it| it.links);
-        let is_ours = |it: &PathBuf| it.starts_with(working_directory);
-        ensure!(
-            is_ours(&path) || !Vec::from_iter(links).iter().any(is_ours),
-            "a link in the working directory leads to {}, and an earlier run could have left it; \
-             if you mean that directory, name it",
-            path.display()
-        );
+        refuse_planted_link(&share.path, working_directory)?;
         self.directories.insert(path.clone(), share.access);
         Ok(path)
     }
@@ -314,6 +362,19 @@ impl Shares {
         let read_only = read_only.filter(|(_, access)| **access != Access::ReadWrite);
         let paths = read_only.map(|(path, _)| path.as_path());
         paths.filter(|path| path.starts_with(parent)).collect()
+    }
+}
+
+/// Fails if `name` leaves the working directory by a link in it.
+pub fn refuse_planted_link(name: &Path, working_directory: &Path) -> Result<()> {
+    let is_ours = |it: &PathBuf| it.starts_with(working_directory);
+    match Route::to(name) {
+        Some(route) if !is_ours(&route.end) && route.links.iter().any(is_ours) => bail!(
+            "a link in the working directory leads to {}, and an earlier run could have left it; \
+             if you mean that directory, name it",
+            route.end.display()
+        ),
+        _ => Ok(()),
     }
 }
 

@@ -20,14 +20,18 @@ const LOOPBACK_UP: &str = r#"import fcntl, socket; fcntl.ioctl(socket.socket(), 
 #[track_caller]
 fn in_example(t: &Test, name: &str, script: &str) -> Output {
     let source = format!("{}/../examples/{name}", env!("CARGO_MANIFEST_DIR"));
-    let script = format!("set -e; python3 -c '{LOOPBACK_UP}'; cp -R '{source}' project; cd project\n{script}");
+    let script = format!(
+        "set -e; python3 -c '{LOOPBACK_UP}'; cp -R '{source}' project; cd project\n{script}"
+    );
     let is_root = t.dir().metadata().unwrap().uid() == 0;
     let mut command = Command::new("unshare");
     // With its own process ids, so that nothing outlives the script.
     command.arg(if is_root { "-npf" } else { "-rnpf" });
     command.args(["--mount-proc", "--kill-child", "sh", "-c", &script]);
     command.env("PATH", format!("{}/bin:/usr/bin:/bin", t.dist().display()));
-    command.env("XDG_RUNTIME_DIR", t.dir()).env_remove("VIRTUAL_ENV");
+    command
+        .env("XDG_RUNTIME_DIR", t.dir())
+        .env_remove("VIRTUAL_ENV");
     t.run(command.current_dir(t.dir()), b"")
 }
 
@@ -52,16 +56,26 @@ def build_wheel(directory, *_, **__):
 "#;
 
 fn an_untrusted_install_changes_nothing_and_gets_no_secret(t: &Test) {
+    fs::create_dir(t.dir().join("nosy-1")).unwrap();
     t.write("nosy-1/back_end.py", BACK_END);
-    t.write("nosy-1/pyproject.toml", "[build-system]\nrequires = []\nbuild-backend = 'back_end'\nbackend-path = ['.']");
+    t.write(
+        "nosy-1/pyproject.toml",
+        "[build-system]\nrequires = []\nbuild-backend = 'back_end'\nbackend-path = ['.']",
+    );
     let script = "echo secret >.env; echo ours >Makefile; pwd >../nosy-1/project
         mkdir -p ../index/simple/nosy; tar -C .. -czf ../index/simple/nosy/nosy-1.tar.gz nosy-1
         python3 -m http.server -b 127.0.0.1 -d ../index 8000 2>/dev/null &
         ./run.sh nosy";
     let summary = in_example(t, "install", script).exits(0).err();
     let read = |name| fs::read_to_string(t.dir().join(name)).unwrap();
-    assert_eq!(read("review/deps/tried.txt"), "Permission denied\nPermission denied\ndone\n");
-    assert_eq!([read("review/Makefile"), read("project/Makefile")], ["planted", "ours\n"]);
+    assert_eq!(
+        read("review/deps/tried.txt"),
+        "Permission denied\nPermission denied\ndone\n"
+    );
+    assert_eq!(
+        [read("review/Makefile"), read("project/Makefile")],
+        ["planted", "ours\n"]
+    );
     assert!(!t.dir().join("project/deps").exists());
     for refused in ["/project/.env once", "connecting to 10.0.2.2:8001"] {
         assert!(summary.contains(refused), "{summary}");
@@ -69,7 +83,8 @@ fn an_untrusted_install_changes_nothing_and_gets_no_secret(t: &Test) {
 }
 
 fn a_grader_tells_its_submissions_apart(t: &Test) {
-    let lines = in_example(t, "grader", "./run.sh; vmpl guest list --json | jq .guests").expect_success();
+    let lines =
+        in_example(t, "grader", "./run.sh; vmpl guest list --json | jq .guests").expect_success();
     let lines = Vec::from_iter(lines.lines().filter_map(|it| it.split(" after ").next()));
     let expected = [
         "submissions/adds.py: right, ended by exit with 0",
@@ -81,12 +96,16 @@ fn a_grader_tells_its_submissions_apart(t: &Test) {
 }
 
 fn a_web_server_answers_on_the_hosts_loopback(t: &Test) {
-    let fetch = r#"import urllib.request as r; print(r.urlopen("http://127.0.0.1:8080").read().decode())"#;
+    let fetch =
+        r#"import urllib.request as r; print(r.urlopen("http://127.0.0.1:8080").read().decode())"#;
     let script = format!(
         "./run.sh >/dev/null & server=$!
         until python3 -c '{fetch}' 2>/dev/null; do kill -0 $server; sleep 1; done
         kill $server; wait $server || echo $?"
     );
     let page = in_example(t, "web", &script).expect_success();
-    assert!(page.ends_with("<p>Served from a sandbox.</p>\n\n143\n"), "{page}");
+    assert!(
+        page.ends_with("<p>Served from a sandbox.</p>\n\n143\n"),
+        "{page}"
+    );
 }

@@ -9,6 +9,7 @@ mod boot;
 mod broken_proxy;
 mod cases;
 mod confinement;
+mod daily_work;
 mod debugging;
 mod defaults;
 mod doctor;
@@ -29,6 +30,7 @@ mod module;
 mod network;
 mod observation;
 mod oracle;
+mod peers;
 mod policy;
 mod processes;
 mod publish;
@@ -53,6 +55,7 @@ fn main() -> std::process::ExitCode {
         from_host::trials(),
         shares::trials(),
         network::trials(),
+        daily_work::trials(),
         publish::trials(),
         scratch::trials(),
         rootfs::trials(),
@@ -78,6 +81,7 @@ fn main() -> std::process::ExitCode {
         speed::trials(),
         resources::trials(),
         limits::trials(),
+        peers::trials(),
         examples::trials(),
         // Short ones last, so that no core waits long for the other at the end.
         policy::trials(),

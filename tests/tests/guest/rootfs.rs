@@ -20,7 +20,7 @@ const DEBIAN: &str = r#"mkdir debian
         grep '^/' | grep -v -e /share/ -e /gconv/ | while read -r path; do
             if [ -f "$path" ]; then echo "${path#/}"; fi
         done | tar -C / -cT - | tar -C debian -x
-    ln -sf dash debian/bin/sh; echo daemon:x:1:1::/:/bin/false >debian/etc/passwd
+    ln -sf dash debian/bin/sh; ln -s / debian/trap; echo daemon:x:1:1::/:/bin/false >debian/etc/passwd
     tar -C debian -cf layer.tar .
     sum() { sha256sum <$1 | cut -c-64; }
     cat >config.json <<END
@@ -44,6 +44,12 @@ fn a_debian_image_runs_as_its_settings_say(t: &Test) {
         assert_eq!(output, "image run\nvmpl\ndaemon\n");
     }
     assert_eq!(run("--entrypoint echo -- one"), "one\n");
+    t.write("out.toml", "version = 1\nfiles.write = ['/trap']");
+    assert_message(
+        sh(t, "vmpl run --guest g -p out.toml"),
+        125,
+        "the image's link",
+    );
     assert_message(
         sh(t, "vmpl run --guest g --entrypoint ''"),
         125,
@@ -97,6 +103,16 @@ fn a_musl_program_runs_in_a_tree_whose_links_redirect_nothing(t: &Test) {
         "need a guest with --rootfs",
     );
     assert_message(sh(t, "vmpl run --rootfs missing true"), 125, "missing");
+    assert_message(
+        sh(t, "ln -s / planted; vmpl run --rootfs planted true"),
+        125,
+        "an earlier run could have left",
+    );
+    assert_message(
+        sh(t, "cd tree/bin; vmpl run --rootfs .. true"),
+        125,
+        "is part of the root",
+    );
 }
 
 fn a_root_shell_starts_in_an_oci_layout(t: &Test) {

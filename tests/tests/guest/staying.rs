@@ -19,6 +19,7 @@ pub fn trials() -> Vec<Trial> {
         enclaves_run_in_a_guest_whose_death_is_reported,
         bad_usage_starts_nothing;
         long:
+        what_an_earlier_run_or_the_host_has_changed_is_noticed,
         only_the_user_who_started_a_guest_reaches_it,
         a_guest_ends_with_its_time_its_socket_or_its_process,
         a_run_that_fills_the_memory_is_the_only_one_to_hear_of_it,
@@ -101,6 +102,22 @@ fn runs_share_a_guest_and_nothing_else(t: &Test) {
         !processes.iter().any(|&it| is_alive(it))
     });
     assert_eq!(listed(t), json!([]));
+}
+
+fn what_an_earlier_run_or_the_host_has_changed_is_noticed(t: &Test) {
+    let _g = Staying::start(t, "mkdir app; cd app; vmpl guest start g");
+    sh(t, "cd app; vmpl run --guest g -- git init -q").exits(0);
+    let output = sh(
+        t,
+        "cd app; vmpl run --guest g -- touch .git/hooks/pre-commit",
+    )
+    .exits(1);
+    assert!(output.err().contains("Read-only"), "{output:?}");
+    assert_message(
+        sh(t, "mv app old; mkdir app; cd app; vmpl run --guest g true"),
+        125,
+        "moved or replaced",
+    );
 }
 
 fn one_run_sees_nothing_of_another(t: &Test, g: &Staying) {

@@ -19,6 +19,9 @@ pub fn run(project: &Project, filter: Option<&str>) -> Result<()> {
     let mut shellcheck = command::new("shellcheck");
     let scripts = [
         ".ci/run",
+        "examples/grader/run.sh",
+        "examples/install/run.sh",
+        "examples/web/run.sh",
         "tools/bench/servers.sh",
         "tools/xtask/src/test_install/dkms.sh",
     ];

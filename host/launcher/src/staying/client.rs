@@ -47,14 +47,20 @@ pub fn run(
         "guest {name} does not share {}; change to a directory that it does, or start it with --share",
         directory.display()
     );
-    setting.shares.is_fixed = true;
+    if let Some(path) = setting.shares.replaced() {
+        bail!(
+            "{} has been moved or replaced since guest {name} started; start that again",
+            path.display()
+        );
+    }
     let mut run = Run::new(options, job, &mut setting, &directory)?;
     if let Some(message) = run.not_shared() {
         say(format_args!("{message} to `vmpl guest start`"));
         return Ok(Exit::Status(exit::NOT_FOUND));
     }
     run.claim(options, &setting, &mut destinations)?;
-    let own_files = run.own_files(&destinations);
+    let mut own_files = run.own_files(&destinations);
+    own_files.extend(setting.shares.unprotected_repository(&directory)?);
     let routes = own_files.iter().filter_map(|path| Route::to(path));
     let stops = routes.flat_map(Route::stops);
     let exposed = Vec::from_iter(stops.filter(|it| setting.shares.is_writable(it)));

@@ -2,8 +2,7 @@
 
 mod learning;
 mod log;
-#[path = "../peers.rs"]
-mod peers;
+
 mod refusals;
 mod release;
 mod report;
@@ -17,7 +16,6 @@ pub fn trials() -> Vec<vmpl_tests::Trial> {
         refusals::trials(),
         release::trials(),
         report::trials(),
-        peers::trials(),
         tracing::trials(),
         learning::trials(),
     ];
