@@ -17,6 +17,7 @@
 #include <uapi/linux/falloc.h>
 
 #include "access/checks.h"
+#include "access/files.h"
 #include "access/udp.h"
 #include "task/mark.h"
 
@@ -42,15 +43,9 @@ static bool has_claimed(const struct vmpl_sandbox *sandbox, const struct inode *
 
 /* Files */
 
-/* overlayfs is passing a change that we have seen on to the layer beneath. */
-static bool is_passed_on(void)
-{
-	return current_cred() != current_real_cred();
-}
-
 static int charge(const struct vmpl_sandbox *sandbox, const struct inode *inode, u64 bytes)
 {
-	return is_passed_on() ? 0 : vmpl_usage_write(sandbox->usage, inode, bytes);
+	return vmpl_is_passed_on() ? 0 : vmpl_usage_write(sandbox->usage, inode, bytes);
 }
 
 /* A hole counts as written, since a mapping could fill it unseen. */
@@ -59,74 +54,64 @@ static u64 growth(const struct inode *inode, loff_t end)
 	return max(end - i_size_read(inode), 0);
 }
 
-static int may_write(const struct vmpl_sandbox *sandbox, struct dentry *dentry)
+static int may(const struct vmpl_sandbox *sandbox, struct dentry *dentry, enum vmpl_file_use use)
 {
-	if (!(READ_ONCE(sandbox->rules.kinds) & VMPL_RULE_READ_ONLY))
-		return 0;
-	return vmpl_rules_covering(&sandbox->rules, dentry) & VMPL_RULE_READ_ONLY ? -EROFS : 0;
-}
-
-static int may_remove(const struct vmpl_sandbox *sandbox, struct dentry *dentry)
-{
-	bool pinned = vmpl_rules_on(&sandbox->rules, d_inode(dentry)) & VMPL_RULE_PINNED;
-
-	return may_write(sandbox, dentry) ?: pinned ? -EBUSY : 0;
-}
-
-static int may_change_attributes(const struct vmpl_sandbox *sandbox, struct dentry *dentry)
-{
-	u32 needed = restricted(sandbox, VMPL_RESTRICT_ATTRIBUTES | VMPL_RESTRICT_IMAGE_ATTRIBUTES);
-	/* A pipe, a socket or a memfd. */
-	bool pathless = dentry->d_sb->s_flags & SB_NOUSER;
-	
-	if (needed && !pathless && !is_passed_on() &&
-	    needed & ~vmpl_rules_covering(&sandbox->rules, dentry))
-		return -EACCES;
-	return may_write(sandbox, dentry);
+	return vmpl_files_judge(&sandbox->rules, dentry, use);
 }
 
 static int on_create(const struct vmpl_sandbox *sandbox, void *const *args)
 {
-	return may_write(sandbox, args[1]) ?: charge(sandbox, args[0], NAME_COST);
+	return may(sandbox, args[1], VMPL_USE_CREATE) ?: charge(sandbox, args[0], NAME_COST);
+}
+
+static int on_mkdir(const struct vmpl_sandbox *sandbox, void *const *args)
+{
+	return may(sandbox, args[1], VMPL_USE_MKDIR) ?: charge(sandbox, args[0], NAME_COST);
 }
 
 /* A second name for a file in a read-only directory would be a writable one. */
 static int on_link(const struct vmpl_sandbox *sandbox, void *const *args)
 {
-	return may_write(sandbox, args[0]) ?: may_write(sandbox, args[2]) ?:
+	return may(sandbox, args[0], VMPL_USE_CREATE) ?: may(sandbox, args[2], VMPL_USE_CREATE) ?:
 	       charge(sandbox, args[1], NAME_COST);
 }
 
 static int on_remove(const struct vmpl_sandbox *sandbox, void *const *args)
 {
-	return may_remove(sandbox, args[1]);
+	return may(sandbox, args[1], VMPL_USE_REMOVE);
+}
+
+static bool is_enclosed(const struct vmpl_rules *rules, struct dentry *dentry)
+{
+	struct vmpl_place at = vmpl_rules_at(rules, dentry);
+
+	return (at.inode | at.above) & VMPL_RULE_ENCLOSED;
 }
 
 /* A directory would take its entries past the rules about names. */
 static int may_cross(const struct vmpl_rules *rules, struct dentry *from, struct dentry *to)
 {
-	u32 differing;
-
 	if (!(READ_ONCE(rules->kinds) & VMPL_RULE_ENCLOSED) || (!d_is_dir(from) && !d_is_dir(to)))
 		return 0;
-	differing = vmpl_rules_covering(rules, from) ^ vmpl_rules_covering(rules, to);
-	return differing & VMPL_RULE_ENCLOSED ? -EXDEV : 0;
+	return is_enclosed(rules, from) != is_enclosed(rules, to) ? -EXDEV : 0;
 }
 
 static int on_rename(const struct vmpl_sandbox *sandbox, void *const *args)
 {
 	struct dentry *from = args[1], *to = args[3];
 
-	return may_remove(sandbox, from) ?: may_remove(sandbox, to) ?:
+	return may(sandbox, from, VMPL_USE_REMOVE) ?: may(sandbox, to, VMPL_USE_REMOVE) ?:
 	       may_cross(&sandbox->rules, from, to);
 }
 
 static int on_open(const struct vmpl_sandbox *sandbox, void *const *args)
 {
 	const struct file *file = args[0];
-	bool writes = file->f_mode & FMODE_WRITE || file->f_flags & O_TRUNC;
+	enum vmpl_file_use use = file->f_flags & __FMODE_EXEC ? VMPL_USE_EXECUTE : VMPL_USE_READ;
 
-	return writes ? may_write(sandbox, file->f_path.dentry) : 0;
+	if (file->f_mode & FMODE_WRITE || file->f_flags & O_TRUNC)
+		use = VMPL_USE_WRITE;
+	return may(sandbox, file->f_path.dentry, use);
 }
 
 static int on_setattr(const struct vmpl_sandbox *sandbox, void *const *args)
@@ -134,16 +119,19 @@ static int on_setattr(const struct vmpl_sandbox *sandbox, void *const *args)
 	const struct inode *inode = d_inode(args[1]);
 	const struct iattr *change = args[2];
 	u64 added = change->ia_valid & ATTR_SIZE ? growth(inode, change->ia_size) : 0;
+	enum vmpl_file_use use = VMPL_USE_ATTRIBUTES;
 
-	/* Landlock has judged a truncation, and the write for which Linux clears a set-id bit. */
-	if (change->ia_valid & (ATTR_SIZE | ATTR_FORCE))
-		return may_write(sandbox, args[1]) ?: charge(sandbox, inode, added);
-	return may_change_attributes(sandbox, args[1]);
+	if (change->ia_valid & ATTR_SIZE)
+		use = change->ia_valid & ATTR_FILE ? VMPL_USE_DESCRIPTOR : VMPL_USE_WRITE;
+	/* Linux clears a set-id bit for a write. */
+	else if (change->ia_valid & ATTR_FORCE)
+		use = VMPL_USE_DESCRIPTOR;
+	return may(sandbox, args[1], use) ?: added ? charge(sandbox, inode, added) : 0;
 }
 
 static int on_xattr(const struct vmpl_sandbox *sandbox, void *const *args)
 {
-	return may_change_attributes(sandbox, args[1]);
+	return may(sandbox, args[1], VMPL_USE_ATTRIBUTES);
 }
 
 static int on_set_xattr(const struct vmpl_sandbox *sandbox, void *const *args)
@@ -180,7 +168,7 @@ static int on_change_by_descriptor(const struct vmpl_sandbox *sandbox, void *con
 {
 	const struct file *file = args[0];
 
-	return may_change_attributes(sandbox, file->f_path.dentry);
+	return may(sandbox, file->f_path.dentry, VMPL_USE_ATTRIBUTES);
 }
 
 /* Terminals */
@@ -311,10 +299,14 @@ static int on_netlink_send(const struct vmpl_sandbox *sandbox, void *const *args
 static int may_reach(const struct vmpl_sandbox *sandbox, const struct sock *from,
 		     const struct sock *to)
 {
-	if (!restricted(sandbox, VMPL_RESTRICT_NAMED_SOCKETS) || !unix_sk(to)->path.dentry ||
-	    unix_peer(from) == to)
+	struct dentry *name = unix_sk(to)->path.dentry;
+
+	if (!name || unix_peer(from) == to)
 		return 0;
-	return has_claimed(sandbox, SOCK_INODE(to->sk_socket)) ? 0 : -EACCES;
+	if (restricted(sandbox, VMPL_RESTRICT_NAMED_SOCKETS) &&
+	    !has_claimed(sandbox, SOCK_INODE(to->sk_socket)))
+		return -EACCES;
+	return may(sandbox, name, VMPL_USE_CONNECT);
 }
 
 static int on_unix_connect(const struct vmpl_sandbox *sandbox, void *const *args)
@@ -334,7 +326,7 @@ const struct vmpl_hook vmpl_access_hooks[] = {
 	{ "generic_write_checks", on_write },
 	{ "security_file_open", on_open },
 	{ "security_inode_create", on_create },
-	{ "security_inode_mkdir", on_create },
+	{ "security_inode_mkdir", on_mkdir },
 	{ "security_inode_mknod", on_create },
 	{ "security_inode_symlink", on_create },
 	{ "security_inode_link", on_link },

@@ -1,7 +1,7 @@
 // SPDX-License-Identifier: GPL-2.0
 /*
  * A sandbox's rules about files. Like Landlock's, they hang on inodes, so it does not matter by
- * which path, link, mount or descriptor a task gets there. checks.c applies them.
+ * which path, link, mount or descriptor a task gets there. files.c applies them.
  */
 
 #include <linux/file.h>
@@ -13,18 +13,19 @@
 
 #define ALL_KINDS \
 	(VMPL_RULE_WRITABLE | VMPL_RULE_IMAGE_WRITABLE | VMPL_RULE_READ_ONLY | VMPL_RULE_PINNED | \
-	 VMPL_RULE_ANY_DEPTH | VMPL_RULE_ENCLOSED)
+	 VMPL_RULE_ANY_DEPTH | VMPL_RULE_ENCLOSED | VMPL_RULE_READABLE | VMPL_RULE_IMAGE_READABLE | \
+	 VMPL_RULE_EXECUTABLE | VMPL_RULE_IMAGE_EXECUTABLE | VMPL_RULE_DENIED)
 #define ALL_RESTRICTIONS \
 	(VMPL_RESTRICT_ATTRIBUTES | VMPL_RESTRICT_IMAGE_ATTRIBUTES | VMPL_RESTRICT_UDP | \
 	 VMPL_RESTRICT_ROUTING | VMPL_RESTRICT_UNBOUND_LISTEN | VMPL_RESTRICT_NAMED_SOCKETS | \
-	 VMPL_RESTRICT_ANY_PEERS)
+	 VMPL_RESTRICT_ANY_PEERS | VMPL_RESTRICT_FILES | VMPL_RESTRICT_IMAGE_FILES)
 
 struct rule {
 	struct hlist_node node;
 	/* Held, with its file system. Holding the mount instead would make umount fail. */
 	struct inode *inode;
 	u32 kinds;
-	/* Empty for the inode itself, and otherwise an entry of that directory. */
+	/* Empty for the inode itself, and otherwise a path beneath that directory. */
 	char name[];
 };
 
@@ -65,20 +66,29 @@ static int add(struct vmpl_rules *rules, struct inode *inode, const char *name, 
 static int add_rule(struct vmpl_rules *rules, const struct vmpl_rule *request)
 {
 	struct file *file __free(fput) = fget_raw(request->fd);
-	char name[NAME_MAX + 1] = "";
-	long length = 0;
+	char *name __free(kfree) = NULL;
+	struct dentry *dentry;
 
 	if (!file)
 		return -EBADF;
 	if (request->kinds & ~ALL_KINDS)
 		return -EINVAL;
-	if (request->name)
-		length = strncpy_from_user(name, u64_to_user_ptr(request->name), sizeof(name));
-	if (length < 0)
-		return length;
-	if (length == sizeof(name))
-		return -ENAMETOOLONG;
-	return add(rules, d_inode(file->f_path.dentry), name, request->kinds);
+	dentry = file->f_path.dentry;
+	if (request->name) {
+		name = strndup_user(u64_to_user_ptr(request->name), PATH_MAX);
+		return PTR_ERR_OR_ZERO(name) ?: add(rules, d_inode(dentry), name, request->kinds);
+	}
+	/*
+	 * overlayfs gives each hard link of a lower file its own inode. To read or to copy any of them,
+	 * it opens the real one.
+	 */
+	if (request->kinds & VMPL_RULE_DENIED) {
+		int err = add(rules, d_real_inode(dentry), "", VMPL_RULE_DENIED);
+
+		if (err)
+			return err;
+	}
+	return add(rules, d_inode(dentry), "", request->kinds);
 }
 
 static int restrict_sandbox(struct vmpl_rules *rules, const struct vmpl_restrict *request)
@@ -144,7 +154,7 @@ void vmpl_rules_free(struct vmpl_rules *rules)
 	}
 }
 
-u32 vmpl_rules_on(const struct vmpl_rules *rules, const struct inode *inode)
+static u32 on_inode(const struct vmpl_rules *rules, const struct inode *inode)
 {
 	const struct rule *rule;
 
@@ -169,28 +179,61 @@ static bool is_on_the_way(const char *name, struct dentry *lowest, const struct 
 	}
 }
 
-/* @entry is in @directory, and on the way from there to @target. */
-static u32 on_names(const struct vmpl_rules *rules, const struct inode *directory,
-		    struct dentry *entry, struct dentry *target)
+/*
+ * Compares @path with the way that leads to @target in @depth steps, as far as the shorter goes.
+ * Returns what is left of @path then, or NULL if they part.
+ */
+static const char *follow(const char *path, struct dentry *target, unsigned int depth)
+{
+	const char *rest = strchrnul(path, '/'), *end;
+	unsigned int count = 1;
+
+	for (; count < depth && *rest; count++)
+		rest = strchrnul(rest + 1, '/');
+	for (; depth > count; depth--)
+		target = READ_ONCE(target->d_parent);
+	for (end = rest;; target = READ_ONCE(target->d_parent)) {
+		const char *start = end;
+
+		while (start > path && start[-1] != '/')
+			start--;
+		guard(spinlock)(&target->d_lock);
+		if (target->d_name.len != end - start || memcmp(start, target->d_name.name, end - start))
+			return NULL;
+		if (start == path)
+			return rest;
+		end = start - 1;
+	}
+}
+
+/* @entry is in @directory, and on the way from there to @target, which has @depth steps. */
+static void on_names(const struct vmpl_rules *rules, const struct inode *directory,
+		     struct dentry *entry, struct dentry *target, unsigned int depth,
+		     struct vmpl_place *place)
 {
 	const struct rule *rule;
-	u32 found = 0;
 
 	for_each_rule_of(rules, rule, directory) {
 		u32 kinds = READ_ONCE(rule->kinds);
+		const char *rest;
 
-		if (rule->name[0] &&
-		    is_on_the_way(rule->name, kinds & VMPL_RULE_ANY_DEPTH ? target : entry, entry))
-			found |= kinds;
+		if (!rule->name[0])
+			continue;
+		rest = follow(rule->name, target, depth);
+		if (rest && *rest)
+			place->beneath |= kinds;
+		else if (rest)
+			place->above |= kinds;
+		/* The name may also have a rule of `create` or `deny`, which is for one depth. */
+		else if (kinds & VMPL_RULE_ANY_DEPTH && is_on_the_way(rule->name, target, entry))
+			place->above |= kinds & VMPL_RULE_READ_ONLY;
 	}
-	return found;
 }
 
-/* Those on @dentry, which may be negative, and on the directories above it in its file system. */
-u32 vmpl_rules_covering(const struct vmpl_rules *rules, struct dentry *dentry)
+struct vmpl_place vmpl_rules_at(const struct vmpl_rules *rules, struct dentry *dentry)
 {
+	struct vmpl_place place;
 	int sequence = 0;
-	u32 kinds;
 
 	lockdep_assert_in_rcu_read_lock();
 	/*
@@ -199,18 +242,19 @@ u32 vmpl_rules_covering(const struct vmpl_rules *rules, struct dentry *dentry)
 	 */
 	for (;; sequence = 1) {
 		struct dentry *at = dentry, *parent;
+		unsigned int depth = 0;
 
 		read_seqbegin_or_lock(&rename_lock, &sequence);
-		kinds = vmpl_rules_on(rules, d_inode_rcu(at));
+		place = (struct vmpl_place){ .inode = on_inode(rules, d_inode_rcu(at)) };
 		for (; (parent = READ_ONCE(at->d_parent)) != at; at = parent) {
 			const struct inode *directory = d_inode_rcu(parent);
 
-			kinds |= vmpl_rules_on(rules, directory);
-			kinds |= on_names(rules, directory, at, dentry);
+			place.above |= on_inode(rules, directory);
+			on_names(rules, directory, at, dentry, ++depth, &place);
 		}
 		if (!need_seqretry(&rename_lock, sequence))
 			break;
 	}
 	done_seqretry(&rename_lock, sequence);
-	return kinds;
+	return place;
 }

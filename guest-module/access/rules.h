@@ -23,8 +23,17 @@ struct vmpl_rules {
 long vmpl_rules_ioctl(unsigned int command, const void __user *argument);
 void vmpl_rules_free(struct vmpl_rules *rules);
 
-/* These return VMPL_RULE_* bits, and need rcu_read_lock(). */
-u32 vmpl_rules_on(const struct vmpl_rules *rules, const struct inode *inode);
-u32 vmpl_rules_covering(const struct vmpl_rules *rules, struct dentry *dentry);
+/* The VMPL_RULE_* bits of the rules around a dentry, within its file system. */
+struct vmpl_place {
+	/* On its inode. */
+	u32 inode;
+	/* On its name, and on the directories above it or their names. */
+	u32 above;
+	/* On a name to which it is on the way. */
+	u32 beneath;
+};
+
+/* It needs rcu_read_lock(), and @dentry may be negative. */
+struct vmpl_place vmpl_rules_at(const struct vmpl_rules *rules, struct dentry *dentry);
 
 #endif

@@ -56,11 +56,13 @@ pub fn supervisor(request: Supervise) -> Result<Answer, Error> {
         .map_err(|_| Error::new(libc::EIO, "the supervisor ended without an answer"))
 }
 
-/// Runs `argv` in a new session, with no environment and no signal blocked. Each of `descriptors`
-/// gives one of ours, and its number there.
+/// Runs `argv` in a new session, with no signal blocked and no variable but HOME, which `~` in a policy
+/// stands for. Each of `descriptors` gives one of ours, and its number there.
 fn spawn_detached(argv: &[OsString], descriptors: [(RawFd, RawFd); 3]) -> io::Result<()> {
     let argv = argv.iter().map(|arg| CString::new(arg.as_bytes()));
     let argv = argv.collect::<Result<Vec<_>, _>>()?;
+    let home = crate::variable("HOME").map(|it| CString::new([b"HOME=", it.as_bytes()].concat()));
+    let environment = Vec::from_iter(home.transpose()?);
     let mut attributes = PosixSpawnAttr::init()?;
     let new_session = PosixSpawnFlags::from_bits_retain(libc::POSIX_SPAWN_SETSID.into());
     attributes.set_flags(new_session | PosixSpawnFlags::POSIX_SPAWN_SETSIGMASK)?;
@@ -71,7 +73,7 @@ fn spawn_detached(argv: &[OsString], descriptors: [(RawFd, RawFd); 3]) -> io::Re
 
     let mut spawned = Err(Errno::EINTR);
     let intermediate = Box::new(|| {
-        spawned = posix_spawn(&*argv[0], &actions, &attributes, &argv, &argv[..0]);
+        spawned = posix_spawn(&*argv[0], &actions, &attributes, &argv, &environment);
         0
     });
     let mut stack = vec![0; INTERMEDIATE_STACK];

@@ -11,7 +11,8 @@ shared! {
     /// ENOSPC after `MAX_PEER_RULES`.
     pub const IOC_ADD_PEER_RULE: u32 = ioctl::<PeerRule>(IN, 18);
 
-    /// Attributes may change here and beneath, as far as `RESTRICT_ATTRIBUTES` is concerned.
+    /// Attributes may change here and beneath, as far as `RESTRICT_ATTRIBUTES` is concerned, and
+    /// anything else as far as `RESTRICT_FILES` is.
     pub const RULE_WRITABLE: u32 = 1 << 0;
     /// The same for `RESTRICT_IMAGE_ATTRIBUTES`.
     pub const RULE_IMAGE_WRITABLE: u32 = 1 << 1;
@@ -19,10 +20,18 @@ shared! {
     pub const RULE_READ_ONLY: u32 = 1 << 2;
     /// It may not be moved, removed or replaced: EBUSY, as for a mount point.
     pub const RULE_PINNED: u32 = 1 << 3;
-    /// With a name: the rule is for that name at any depth beneath the directory.
+    /// With a name: `RULE_READ_ONLY` is for that name at any depth beneath the directory.
     pub const RULE_ANY_DEPTH: u32 = 1 << 4;
     /// No directory moves into or out of this one: EXDEV, on which `mv` copies.
     pub const RULE_ENCLOSED: u32 = 1 << 5;
+    /// Files may be opened here and beneath, as far as `RESTRICT_FILES` is concerned.
+    pub const RULE_READABLE: u32 = 1 << 6;
+    pub const RULE_IMAGE_READABLE: u32 = 1 << 7;
+    /// The same for executing them.
+    pub const RULE_EXECUTABLE: u32 = 1 << 8;
+    pub const RULE_IMAGE_EXECUTABLE: u32 = 1 << 9;
+    /// Nothing may be opened, changed or connected to, here or beneath: EACCES.
+    pub const RULE_DENIED: u32 = 1 << 10;
 
     /// A file's mode, owner, times, extended attributes and flags change only under
     /// `RULE_WRITABLE`: EACCES.
@@ -41,6 +50,10 @@ shared! {
     pub const RESTRICT_PEERS: u32 = 1 << 6;
     /// The same for the image's policy, since both policies must allow.
     pub const RESTRICT_IMAGE_PEERS: u32 = 1 << 7;
+    /// Each use of a file takes `RULE_READABLE`, `RULE_WRITABLE` or `RULE_EXECUTABLE`: EACCES.
+    pub const RESTRICT_FILES: u32 = 1 << 8;
+    /// The same with the image's kinds of rule.
+    pub const RESTRICT_IMAGE_FILES: u32 = 1 << 9;
 
     /// Connecting to these ports of this network.
     pub const PEER_TCP: u8 = 0;
@@ -60,7 +73,7 @@ shared! {
     pub struct Rule as "vmpl_rule" {
         pub ticket: Ticket,
         /// Zero, or the address of a C string. With that, the rule is for whatever has that name in
-        /// the directory `fd`, now or later.
+        /// the directory `fd`, now or later. It may be several names, with one slash between each two.
         pub name: u64,
         /// It may have `O_PATH`.
         pub fd: u32,

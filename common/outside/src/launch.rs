@@ -71,6 +71,8 @@ pub struct Policy {
 #[derive(Clone, Debug, Default, Serialize, Deserialize)]
 pub struct Rules {
     pub files: Option<Vec<Grant>>,
+    /// Closed, with all beneath them, whatever `files` says. They are free of links.
+    pub denied: Vec<Vec<u8>>,
     pub connect: Option<Vec<RangeInclusive<u16>>>,
     pub bind: Option<Vec<RangeInclusive<u16>>>,
     pub refuse_udp: bool,
@@ -81,6 +83,9 @@ pub struct Rules {
 pub struct Grant {
     /// Free of links.
     pub path: Vec<u8>,
+    /// For `create`: the path itself may be made and removed, and the directories on the way to it that
+    /// are longer than this may be made.
+    pub made_from: Option<usize>,
     pub write: bool,
     pub execute: bool,
 }

@@ -2,7 +2,7 @@
 
 use vmpl_filter::{Action, Verdict};
 
-use crate::{Code, Error, ExecuteOnly, Policy, Readable, Source};
+use crate::{Code, Error, ExecuteOnly, Files, Policy, Readable, Source};
 
 /// Marks the `rule` of a verdict as one of the image's. The evaluator's own have the bit above too.
 const IMAGE_RULE: u32 = 1 << 30;
@@ -18,15 +18,13 @@ impl Source {
     /// Checks a policy for an image, where no directory gives a relative path its meaning.
     pub fn parse_for_image(&self) -> Result<Policy, Error> {
         let policy = Policy::parse(&self.text, &self.name)?;
-        let lists = policy
-            .files
-            .iter()
-            .flat_map(|f| [&f.read, &f.write, &f.exec]);
-        if let Some(entry) = lists.flatten().find(|entry| entry.path.is_relative()) {
+        let mut entries = policy.files.iter().flat_map(Files::entries);
+        if let Some(entry) = entries.find(|entry| entry.path.is_relative()) {
             let line = entry.line;
             let message = format!("{entry} on line {line} must be absolute in an image's policy");
             return Err(Error::invalid(&self.name, None, message));
         }
+        drop(entries);
         Ok(policy)
     }
 }

@@ -64,6 +64,11 @@ impl Policy {
             write!(f, "\n[files]\n{}", List::new("read", &files.read))?;
             write!(f, "{}", List::new("write", &files.write))?;
             write!(f, "{}", List::new("exec", &files.exec))?;
+            for (key, list) in [("create", &files.create), ("deny", &files.deny)] {
+                if !list.is_empty() {
+                    write!(f, "{}", List::new(key, list))?;
+                }
+            }
         }
         if let Some(net) = &self.net {
             write!(

@@ -7,17 +7,22 @@ use crate::Escaped;
 use crate::error::Lines;
 use crate::value::{Result, Value};
 
-/// The lists as they were written: `read` does not repeat what the other two imply.
+/// The lists as they were written: `read` does not repeat what the others imply.
 #[derive(Clone, Debug, Default, PartialEq, Eq)]
 pub struct Files {
     pub read: Vec<PathEntry>,
     pub write: Vec<PathEntry>,
     pub exec: Vec<PathEntry>,
+    /// Like `write`, but for a name: what has it may be missing, and may be made and removed.
+    pub create: Vec<PathEntry>,
+    /// It wins over the other lists.
+    pub deny: Vec<PathEntry>,
 }
 
 /// Displays as it is written in a policy.
 #[derive(Clone, Debug, PartialEq, Eq)]
 pub struct PathEntry {
+    /// It keeps a leading `~`, since only the guest knows the home directory.
     pub path: PathBuf,
     /// It began with `?`, and so may be missing.
     pub optional: bool,
@@ -31,11 +36,37 @@ impl Display for PathEntry {
     }
 }
 
+impl PathEntry {
+    /// The rest of the path, if it starts at the home directory.
+    pub fn in_home(&self) -> Option<&Path> {
+        self.path.strip_prefix("~").ok()
+    }
+}
+
 impl Files {
+    /// Of all lists.
+    pub fn entries(&self) -> impl Iterator<Item = &PathEntry> {
+        let lists = [
+            &self.read,
+            &self.write,
+            &self.create,
+            &self.exec,
+            &self.deny,
+        ];
+        lists.into_iter().flatten()
+    }
+
     /// Makes relative paths start at `directory`.
     pub(crate) fn anchor(&mut self, directory: &Path) {
-        for list in [&mut self.read, &mut self.write, &mut self.exec] {
-            for entry in list {
+        let Self {
+            read,
+            write,
+            exec,
+            create,
+            deny,
+        } = self;
+        for entry in [read, write, exec, create, deny].into_iter().flatten() {
+            if entry.in_home().is_none() {
                 entry.path = directory.join(&entry.path).components().collect();
             }
         }
@@ -43,17 +74,34 @@ impl Files {
 }
 
 pub(crate) fn section(section: Value, lines: &Lines) -> Result<Files> {
-    let keys = ["read", "write", "exec"];
+    let keys = ["read", "write", "exec", "create", "deny"];
     let lists = section.table()?.fields("in [files]", keys)?;
-    let [read, write, exec] = lists.map(|list| list.map_or(Ok(Vec::new()), |l| paths(l, lines)));
+    if let [None, None, None, None, Some(deny)] = lists {
+        return Err(deny.mistake(
+            "[files] allows only what it lists, so `deny` alone leaves nothing; to allow the \
+             rest, add write = [\"/\"] and exec = [\"/\"]",
+        ));
+    }
+    let list =
+        |list: Option<Value>, stars| list.map_or(Ok(Vec::new()), |it| paths(it, stars, lines));
+    let [read, write, exec, create, deny] = lists;
     Ok(Files {
-        read: read?,
-        write: write?,
-        exec: exec?,
+        read: list(read, Stars::Literal)?,
+        write: list(write, Stars::Literal)?,
+        exec: list(exec, Stars::Literal)?,
+        create: list(create, Stars::Refused)?,
+        deny: list(deny, Stars::Refused)?,
     })
 }
 
-fn paths(list: Value, lines: &Lines) -> Result<Vec<PathEntry>> {
+/// Where a path may be missing, one that was meant as a pattern would match nothing without a word.
+#[derive(Clone, Copy, PartialEq)]
+enum Stars {
+    Literal,
+    Refused,
+}
+
+fn paths(list: Value, stars: Stars, lines: &Lines) -> Result<Vec<PathEntry>> {
     const WANTED: &str = "a list of paths, like [\"/usr\", \"out\", \"?/opt\"]";
     let entry = |item: Value| {
         let written = item.string().ok_or_else(|| item.expected(WANTED))?;
@@ -61,8 +109,8 @@ fn paths(list: Value, lines: &Lines) -> Result<Vec<PathEntry>> {
         if path.is_empty() || path.contains('\0') {
             return Err(item.expected(WANTED));
         }
-        if path == "~" || path.starts_with("~/") {
-            return Err(item.mistake("a policy does not expand `~`; write the path in full"));
+        if stars == Stars::Refused && path.contains('*') {
+            return Err(item.mistake("[files] has no patterns; name each file, or their directory"));
         }
         Ok(PathEntry {
             path: path.into(),

@@ -200,8 +200,8 @@ fn both_take_and_refuse_the_same_values() {
         ),
         (
             "files._",
-            "read = ['/a', '?b']; write = []; exec = []",
-            "read = ['?']; read = '/'; run = []",
+            "read = ['/a', '?b']; write = []; exec = []; create = ['~/a']",
+            "create = ['*.o']; deny = ['.env']; read = ['?']; read = '/'; run = []",
         ),
         (
             "net.connect = [_]",

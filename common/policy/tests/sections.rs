@@ -81,7 +81,12 @@ fn what_cannot_be_enforced_as_written_is_refused() {
     for (body, expected) in [
         ("files.read = '/usr'", "a list of paths"),
         ("files.read = ['?']", "a list of paths"),
-        ("files.read = ['~/x']", "does not expand `~`"),
+        ("files = { read = ['.'], deny = ['*.key'] }", "no patterns"),
+        ("files.create = ['*.o']", "no patterns"),
+        (
+            "files.deny = ['.env']",
+            "to allow the rest, add write = [\"/\"]",
+        ),
         ("files.execute = []", "`exec`"),
         ("net.connect = ['10.0.0.1:80']", "needs a protocol"),
         ("net.connect = ['https://example.org']", "needs a protocol"),
@@ -204,4 +209,18 @@ fn too_many_hosts_are_refused_though_ports_have_no_limit() {
             .unwrap_err()
             .contains("256 names")
     );
+}
+
+#[test]
+fn create_and_deny_are_anchored_and_expanded_like_the_other_lists() {
+    let text = "version = 1\nfiles = { create = ['out', '~/.cache/a', './~'], deny = ['.env'] }";
+    let mut source = Source::decode(text.into(), "p".into()).unwrap();
+    source.directory = "/app".into();
+    let expanded = source.parse().unwrap().to_string();
+    let lists = "create = [\"/app/out\", \"~/.cache/a\", \"/app/~\"]\ndeny = [\"/app/.env\"]\n";
+    assert!(expanded.contains(lists), "{expanded}");
+    for list in ["create = ['out']", "deny = ['~/.ssh']"] {
+        source.text = format!("version = 1\nfiles = {{ read = ['/'], {list} }}");
+        assert!(source.parse().is_ok() && source.parse_for_image().is_err());
+    }
 }

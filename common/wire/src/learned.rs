@@ -1,6 +1,7 @@
-//! What an audit finds that a policy lacks. For `vmpl policy learn`, each is a line of JSON.
+//! What an audit finds that a policy lacks. For `vmpl policy learn`, each [`Finding`] is a line of JSON.
 
 use std::fmt::{self, Display, Formatter};
+use std::path::PathBuf;
 
 use serde::{Deserialize, Serialize};
 use vmpl_policy::Escaped;
@@ -14,27 +15,32 @@ pub enum Key {
     Allow,
     Read,
     Write,
+    Create,
     Exec,
+    Deny,
     Connect,
     Listen,
 }
 
 impl Key {
-    pub const ALL: [Self; 6] = {
+    pub const ALL: [Self; 8] = {
         use Key::*;
-        [Allow, Read, Write, Exec, Connect, Listen]
+        [Allow, Read, Write, Create, Exec, Deny, Connect, Listen]
     };
 
     pub fn section(self) -> &'static str {
         match self {
             Self::Allow => "syscalls",
-            Self::Read | Self::Write | Self::Exec => "files",
+            Self::Read | Self::Write | Self::Create | Self::Exec | Self::Deny => "files",
             Self::Connect | Self::Listen => "net",
         }
     }
 
     pub fn name(self) -> &'static str {
-        ["allow", "read", "write", "exec", "connect", "listen"][self as usize]
+        let names = [
+            "allow", "read", "write", "create", "exec", "deny", "connect", "listen",
+        ];
+        names[self as usize]
     }
 }
 
@@ -48,6 +54,14 @@ pub enum Widened {
     NotUnicode,
     Timing,
     Fallback,
+    Leftovers,
+    Toolchain,
+    Installed,
+    Several,
+    Outputs,
+    Cache,
+    /// For `deny`, which takes back what another entry allows.
+    Secret,
 }
 
 /// What a policy lacks.
@@ -66,6 +80,44 @@ impl Entry {
             widened: None,
         }
     }
+}
+
+#[derive(Clone, Debug, PartialEq, Eq, PartialOrd, Ord, Serialize, Deserialize)]
+pub enum Finding {
+    /// It comes first.
+    Guest(Guest),
+    Lacks(Entry),
+    /// The policy lacks an entry for it. Which one is best shows only when the run is over.
+    File(FileUse),
+}
+
+/// What only the guest knows about its paths. Links are resolved.
+#[derive(Clone, Debug, Default, PartialEq, Eq, PartialOrd, Ord, Serialize, Deserialize)]
+pub struct Guest {
+    pub home: Option<PathBuf>,
+    pub toolchains: Vec<PathBuf>,
+}
+
+#[derive(Clone, Debug, PartialEq, Eq, PartialOrd, Ord, Serialize, Deserialize)]
+pub struct FileUse {
+    pub op: Op,
+    /// Absolute, and free of links.
+    pub path: PathBuf,
+    /// The outermost of `path` and its directories that the run has made earlier.
+    pub made: Option<PathBuf>,
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Serialize, Deserialize)]
+pub enum Op {
+    Read,
+    List,
+    Execute,
+    Write,
+    Attributes,
+    Create,
+    /// Creates it as `mkstemp` and `mkdtemp` do: only if it is new, and for its owner alone.
+    CreatePrivate,
+    Remove,
 }
 
 /// As a remedy.

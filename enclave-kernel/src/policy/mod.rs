@@ -22,6 +22,27 @@ pub fn is_unjudged(number: u32) -> bool {
         .any(|&it| it as u32 == number)
 }
 
+fn is_within(path: &[u8], top: &[u8]) -> bool {
+    let rest = path.strip_prefix(top.strip_suffix(b"/").unwrap_or(top));
+    rest.is_some_and(|it| matches!(it, [] | [b'/', ..]))
+}
+
+fn allows(grant: &Grant, op: FileOp, path: &[u8]) -> bool {
+    let is_covered = is_within(path, &grant.path);
+    let leads_there =
+        grant.made_from.is_some_and(|it| path.len() > it) && is_within(&grant.path, path);
+    // Otherwise the right to a name comes with its directory.
+    let has_name = is_covered && (grant.made_from.is_some() || path != grant.path);
+    match op {
+        FileOp::Read => is_covered,
+        FileOp::List => is_covered || leads_there,
+        FileOp::Execute => is_covered && grant.execute,
+        FileOp::Create => (has_name || leads_there) && grant.write,
+        FileOp::Remove | FileOp::Link => has_name && grant.write,
+        _ => is_covered && grant.write,
+    }
+}
+
 impl Task<'_> {
     /// Whether the call may go ahead.
     pub fn judge(&self, number: u32, args: &[u64; 6]) -> Result {
@@ -47,31 +68,20 @@ impl Task<'_> {
 
     /// Whether `[files]` allows `op` at `at`.
     pub fn is_permitted(&self, op: FileOp, at: &Location) -> bool {
-        let mut lists = self
-            .kernel
-            .policy
-            .rules
-            .iter()
-            .filter_map(|it| it.files.as_ref())
-            .peekable();
+        let layers = &self.kernel.policy.rules;
         // A pipe or a memfd is nowhere, and so under no rule.
-        if lists.peek().is_none() || at.directory.is_none() {
+        if layers.iter().all(|it| it.files.is_none()) || at.directory.is_none() {
             return true;
         }
-        let path = match (op, &at.directory) {
-            (FileOp::Create | FileOp::Remove | FileOp::Link, Some(directory)) => directory.path(),
-            _ => at.path(),
+        let Ok(path) = at.path() else {
+            return false;
         };
-        let allows = |grant: &Grant, path: &[u8]| {
-            let rest = path.strip_prefix(grant.path.strip_suffix(b"/").unwrap_or(&grant.path));
-            rest.is_some_and(|it| matches!(it, [] | [b'/', ..]))
-                && match op {
-                    FileOp::Read | FileOp::List => true,
-                    FileOp::Execute => grant.execute,
-                    _ => grant.write,
-                }
+        let permits = |rules: &Rules| {
+            let grants = rules.files.as_ref();
+            !rules.denied.iter().any(|it| is_within(&path, it))
+                && grants.is_none_or(|it| it.iter().any(|grant| allows(grant, op, &path)))
         };
-        path.is_ok_and(|path| lists.all(|list| list.iter().any(|grant| allows(grant, &path))))
+        layers.iter().all(permits)
     }
 
     /// Runs `act` if `[files]` allows `op`, and reports a refusal, be it ours or the outside's.
@@ -84,7 +94,9 @@ impl Task<'_> {
         let is_permitted = self.is_permitted(op, at);
         let result = require(is_permitted, EACCES).and_then(|()| act());
         match result {
-            Err(errno) if !is_permitted || matches!(errno, EROFS | EBUSY) && at.is_outside() => {
+            Err(errno)
+                if !is_permitted || matches!(errno, EACCES | EROFS | EBUSY) && at.is_outside() =>
+            {
                 self.report_refusal(Used::File(op, &at.public_path()), errno);
             }
             _ => {}

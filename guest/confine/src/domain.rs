@@ -9,13 +9,12 @@ use landlock::{
     AccessNet, BitFlags, CompatLevel, Compatible, NetPort, Ruleset, RulesetAttr, RulesetCreated,
     RulesetCreatedAttr, Scope,
 };
-use vmpl_abi::rules::{RULE_IMAGE_WRITABLE, RULE_WRITABLE};
 use vmpl_error::Error;
 use vmpl_files::mount_table;
 
 use crate::Restrictions;
 use crate::files::{self, Rules};
-use crate::rules::ModuleRules;
+use crate::rules::{ModuleGrants, ModuleRules};
 
 /// No domain may trace a process outside it or read its memory, and this one may not signal it
 /// either. The other direction stays open, for the supervisor and for debuggers.
@@ -38,11 +37,9 @@ pub(super) fn enter(
     }
     let restrict = || {
         // All are made first: making one reads directories that another may hide.
-        let layers = restrictions
-            .layers()
-            .zip(files)
-            .zip([RULE_WRITABLE, RULE_IMAGE_WRITABLE]);
-        let rulesets = layers.map(|((layer, files), kind)| ruleset(layer, files, module, kind));
+        let layers = restrictions.layers().zip(files).zip([false, true]);
+        let rulesets =
+            layers.map(|((layer, files), is_image)| ruleset(layer, files, module, is_image));
         for ruleset in rulesets.collect::<Result<Vec<_>, _>>()? {
             ruleset.restrict_self()?;
         }
@@ -54,12 +51,11 @@ pub(super) fn enter(
     })
 }
 
-/// `writable` is the kind of rule by which the module knows this layer's `write` entries.
 fn ruleset(
     restrictions: &Restrictions,
     files: Option<Rules>,
     module: ModuleRules,
-    writable: u32,
+    is_image: bool,
 ) -> Result<RulesetCreated, Box<dyn error::Error>> {
     let ports = [
         (AccessNet::ConnectTcp, &restrictions.connect),
@@ -91,12 +87,12 @@ fn ruleset(
         let mounts = mounts
             .map(|it| it.ok_or("cannot list the mounts"))
             .transpose()?;
-        if mounts.is_some() {
-            // The flag for a layer has the same bit as its rules.
-            module.device.restrict(module.ticket, writable)?;
-        }
-        files.add_to(&mut ruleset, |object| match &mounts {
-            Some(mounts) => module.add_across_mounts(object, mounts, None, writable),
+        let grants = restrictions.files.as_ref().zip(mounts);
+        let begin =
+            |(grants, mounts): (&Vec<_>, _)| ModuleGrants::begin(module, grants, mounts, is_image);
+        let grants = grants.map(begin).transpose()?;
+        files.add_to(&mut ruleset, |object, grant| match &grants {
+            Some(grants) => grants.add(object, grant),
             None => Ok(()),
         })?;
     }

@@ -7,7 +7,7 @@
 use std::collections::BTreeSet;
 use std::error;
 use std::os::fd::{AsFd, OwnedFd};
-use std::path::PathBuf;
+use std::path::Path;
 
 use landlock::{ABI, Access, AccessFs, BitFlags, PathBeneath, RulesetCreated, RulesetCreatedAttr};
 use rustix::fs::{self, Dir, FileType, FsWord, Mode, OFlags};
@@ -15,7 +15,7 @@ use rustix::io::{self, Errno};
 use vmpl_error::Error;
 use vmpl_files::mount_table;
 
-use crate::{FileAccess, Restrictions};
+use crate::{FileAccess, Grant, Restrictions};
 use crate::{HANDLE, cannot};
 
 type Rights = BitFlags<AccessFs>;
@@ -39,8 +39,7 @@ fn rights(access: FileAccess) -> Rights {
 }
 
 pub(super) struct Rules {
-    /// With whether each may be missing.
-    wanted: Vec<(PathBuf, Rights, bool)>,
+    wanted: Vec<(Grant, Rights)>,
     seals: Seals,
 }
 
@@ -61,13 +60,7 @@ pub(super) fn rules(restrictions: &Restrictions, root: bool) -> Result<Option<Ru
     let wanted = match &restrictions.files {
         Some(grants) => grants
             .iter()
-            .map(|grant| {
-                (
-                    grant.path.clone().into(),
-                    rights(grant.access),
-                    grant.optional,
-                )
-            })
+            .map(|grant| (grant.clone(), rights(grant.access)))
             .collect(),
         None if root || !seals.kinds.is_empty() => Rules::everything().wanted,
         None => return Ok(None),
@@ -78,38 +71,37 @@ pub(super) fn rules(restrictions: &Restrictions, root: bool) -> Result<Option<Ru
 impl Rules {
     pub(super) fn everything() -> Self {
         // `mq_open` uses a detached mount of the kernel's own, whose root is `/dev/mqueue`.
-        let wanted = vec![
-            ("/".into(), all_rights(), false),
-            ("/dev/mqueue".into(), all_rights(), true),
-        ];
+        let wanted = [("/", false), ("/dev/mqueue", true)].map(|(path, optional)| Grant {
+            path: path.into(),
+            name: None,
+            access: FileAccess::Write,
+            optional,
+        });
+        let wanted = wanted.map(|grant| (grant, all_rights())).into();
         let seals = Seals::default();
         Self { wanted, seals }
     }
 
     /// Opens one path at a time, since a policy may have more than the task may hold.
-    /// `on_writable` gets the very objects that Landlock lets the sandbox write.
+    /// `on_granted` gets the very objects on which Landlock's rules hang.
     pub(super) fn add_to(
         &self,
         ruleset: &mut RulesetCreated,
-        on_writable: impl Fn(&OwnedFd) -> std::io::Result<()>,
+        on_granted: impl Fn(&OwnedFd, &Grant) -> std::io::Result<()>,
     ) -> Added {
         let mut add = |object: &OwnedFd, rights| {
             (&mut *ruleset).add_rule(PathBeneath::new(object, rights))?;
             Ok(())
         };
-        for (path, rights, optional) in &self.wanted {
+        for (grant, rights) in &self.wanted {
+            let path = Path::new(&grant.path);
             let allowed = match fs::open(path, HANDLE, Mode::empty()) {
-                Err(Errno::NOENT | Errno::NOTDIR) if *optional => continue,
+                Err(Errno::NOENT | Errno::NOTDIR) if grant.optional => continue,
                 Err(errno) => Err(errno.into()),
                 Ok(object) => self
                     .seals
                     .spread(&object, *rights, &mut add)
-                    .and_then(|()| {
-                        if rights.contains(AccessFs::WriteFile) {
-                            on_writable(&object)?;
-                        }
-                        Ok(())
-                    }),
+                    .and_then(|()| Ok(on_granted(&object, grant)?)),
             };
             allowed.map_err(|error| format!("{}: {error}", path.display()))?;
         }
@@ -196,7 +188,7 @@ fn for_each_entry(directory: impl AsFd, mut visit: impl FnMut(OwnedFd) -> Added)
 #[cfg(test)]
 mod tests {
     use std::os::fd::AsRawFd;
-    use std::path::Path;
+    use std::path::PathBuf;
 
     use super::*;
 

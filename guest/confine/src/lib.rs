@@ -5,6 +5,7 @@
 //! useless any that it creates in a user namespace. The module refuses what none of them can.
 
 mod capabilities;
+mod denied;
 mod directories;
 mod domain;
 mod files;
@@ -12,6 +13,7 @@ mod mounts;
 mod protected;
 mod restrictions;
 mod rules;
+mod way;
 
 use std::os::fd::{AsRawFd, OwnedFd};
 use std::path::{Path, PathBuf};
@@ -26,6 +28,7 @@ use vmpl_abi::rules::{
 use vmpl_device::Device;
 use vmpl_error::Error;
 
+pub use denied::{deny, for_each_way_in};
 pub use protected::{protect, protect_names};
 pub use restrictions::{FileAccess, Grant, Ports, Restrictions};
 use rules::ModuleRules;

@@ -1,36 +1,32 @@
 //! Keeps a sandbox from changing what a path leads to: neither the file, nor the way there.
 
-use std::ffi::{CStr, CString, OsStr};
+use std::ffi::CString;
 use std::io;
-use std::os::fd::OwnedFd;
-use std::os::unix::ffi::OsStrExt;
 use std::path::Path;
 
 use rustix::fs::{self, FileType, Mode, OFlags};
 use rustix::io::Errno;
-use vmpl_abi::rules::{RULE_ANY_DEPTH, RULE_ENCLOSED, RULE_PINNED, RULE_READ_ONLY};
+use vmpl_abi::rules::{RULE_ANY_DEPTH, RULE_ENCLOSED, RULE_READ_ONLY};
 use vmpl_device::Sandbox;
 use vmpl_files::mount_table;
 
 use crate::HANDLE;
 use crate::rules::ModuleRules;
-
-/// Linux follows no more for one path.
-const MAX_LINKS: u32 = 40;
+use crate::way::{Add, End, kind_of, pin_upwards, pin_way};
 
 /// Makes the file or tree at `path` read-only to the sandbox, which then cannot create it either,
 /// nor move a directory or link on the way. A pipe or a device stays writable, and so does
 /// whatever a descriptor's link in `/proc` leads to.
 pub fn protect(sandbox: &Sandbox, path: &Path) -> io::Result<()> {
-    let rules = rules(sandbox);
-    walk(path, &mut |object, name, kinds| {
+    let rules = ModuleRules::of(sandbox);
+    add_rules(path, &mut |object, name, kinds| {
         rules.add(object, name, kinds)
     })
 }
 
 /// Does the same for whatever has one of `names`, at any depth beneath `directory`.
 pub fn protect_names(sandbox: &Sandbox, directory: &Path, names: &[&str]) -> io::Result<()> {
-    let (rules, table) = (rules(sandbox), mount_table::read()?);
+    let (rules, table) = (ModuleRules::of(sandbox), mount_table::read()?);
     let mounts = mount_table::parse(&table).ok_or(io::ErrorKind::InvalidData)?;
     let top = fs::open(directory, HANDLE | OFlags::DIRECTORY, Mode::empty())?;
     pin_upwards(&top, &mut |object, name, kinds| {
@@ -43,78 +39,31 @@ pub fn protect_names(sandbox: &Sandbox, directory: &Path, names: &[&str]) -> io:
     rules.add_across_mounts(&top, &mounts, None, RULE_ENCLOSED)
 }
 
-fn rules(sandbox: &Sandbox) -> ModuleRules<'_> {
-    let (device, ticket) = (&sandbox.device, sandbox.ticket);
-    ModuleRules { device, ticket }
-}
-
-type Add<'a> = dyn FnMut(&OwnedFd, Option<&CStr>, u32) -> io::Result<()> + 'a;
-
-/// Resolves `path` as Linux does, and calls `add` with each rule.
-fn walk(path: &Path, add: &mut Add) -> io::Result<()> {
-    let mut directory = fs::open(".", HANDLE, Mode::empty());
-    if let Ok(start) = &directory
-        && path.is_relative()
-    {
-        pin_upwards(start, add)?;
-    }
-    let (mut rest, mut links) = (path.to_owned(), 0);
-    loop {
-        let mut components = rest.components();
-        let component = components.next().ok_or(Errno::NOENT)?;
-        let name = CString::new(component.as_os_str().as_bytes())?;
-        let mut after = components.as_path().to_owned();
-        if name.as_c_str() == c"/" {
-            directory = fs::open("/", HANDLE, Mode::empty());
-        }
-        let parent = directory?;
-        let object = match fs::openat(&parent, &name, HANDLE | OFlags::NOFOLLOW, Mode::empty()) {
-            Err(Errno::NOENT) => return add(&parent, Some(&name), RULE_READ_ONLY),
-            // The file that is in the way has been pinned.
-            Err(Errno::NOTDIR) => return Ok(()),
-            object => object?,
-        };
-        if fs::fstatfs(&object)?.f_type == fs::PROC_SUPER_MAGIC {
-            return Ok(());
-        }
-        add(&object, None, RULE_PINNED)?;
-        directory = match FileType::from_raw_mode(fs::fstat(&object)?.st_mode) {
-            FileType::Symlink if links == MAX_LINKS => return Err(Errno::LOOP.into()),
-            FileType::Symlink => {
-                links += 1;
-                let target = fs::readlinkat(&object, c"", [])?;
-                after = Path::new(OsStr::from_bytes(target.as_bytes())).join(after);
-                Ok(parent)
-            }
-            _ if !after.as_os_str().is_empty() => Ok(object),
+fn add_rules(path: &Path, add: &mut Add) -> io::Result<()> {
+    match pin_way(path, add)? {
+        End::Found {
+            parent,
+            name,
+            object,
+        } => match kind_of(&object)? {
             FileType::RegularFile | FileType::Directory => {
                 // By name too, for the file that an editor puts in its place.
                 add(&parent, Some(&name), RULE_READ_ONLY)?;
-                return add(&object, None, RULE_READ_ONLY);
+                add(&object, None, RULE_READ_ONLY)
             }
-            _ => return Ok(()),
-        };
-        rest = after;
-    }
-}
-
-/// Stops at the root, or at a directory that this user may not search.
-fn pin_upwards(start: &OwnedFd, add: &mut Add) -> io::Result<()> {
-    let identity = |object: &OwnedFd| fs::fstat(object).map(|stat| (stat.st_dev, stat.st_ino));
-    let mut directory = start.try_clone()?;
-    loop {
-        add(&directory, None, RULE_PINNED)?;
-        directory = match fs::openat(&directory, c"..", HANDLE, Mode::empty()) {
-            Err(Errno::ACCESS) => return Ok(()),
-            Ok(parent) if identity(&parent)? == identity(&directory)? => return Ok(()),
-            parent => parent?,
-        };
+            _ => Ok(()),
+        },
+        End::Missing { parent, name, .. } => add(&parent, Some(&name), RULE_READ_ONLY),
+        End::Closed { .. } => Err(Errno::ACCESS.into()),
+        End::Blocked | End::Proc => Ok(()),
     }
 }
 
 #[cfg(test)]
 mod tests {
     use std::os::unix::fs::symlink;
+
+    use vmpl_abi::rules::RULE_PINNED;
 
     use super::*;
 
@@ -129,7 +78,7 @@ mod tests {
         }
         let rules = |path: &str| {
             let mut found = Vec::new();
-            walk(&top.join(path), &mut |object, name, kinds| {
+            add_rules(&top.join(path), &mut |object, name, kinds| {
                 let path = crate::path_of(object)?;
                 let name = name.map_or(String::new(), |it| format!("+{}", it.to_str().unwrap()));
                 let mark = if kinds == RULE_READ_ONLY { "!" } else { "" };

@@ -2,6 +2,7 @@
 
 use std::ffi::OsString;
 use std::ops::RangeInclusive;
+use std::path::PathBuf;
 
 use serde::{Deserialize, Serialize};
 
@@ -46,9 +47,21 @@ pub type Ports = Vec<RangeInclusive<u16>>;
 pub struct Grant {
     /// Absolute. The task that enters resolves it, so `/proc/self` means that task.
     pub path: OsString,
+    /// With it, the grant is for whatever has this relative path in the directory `path`, now or
+    /// later. No link in it is followed.
+    pub name: Option<OsString>,
     pub access: FileAccess,
     /// It may be missing.
     pub optional: bool,
+}
+
+impl Grant {
+    /// What it is for, with links followed now. `None` if `path` is missing.
+    pub fn resolved(&self) -> Option<PathBuf> {
+        let mut path = std::fs::canonicalize(&self.path).ok()?;
+        path.extend(&self.name);
+        Some(path)
+    }
 }
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]

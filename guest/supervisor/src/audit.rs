@@ -14,7 +14,7 @@ use vmpl_wire::learned::{Entry, Key, Widened};
 
 use super::net::verdicts::History;
 use super::refusal::{Cause, Refusal};
-use super::resources::Coverage;
+use super::resources::{Coverage, DenyList};
 use super::task::Task;
 use super::trace::is_restart;
 use super::uses::{FileOp, Use};
@@ -25,6 +25,7 @@ const MAX_CREATED: usize = 1 << 14;
 /// The image's policy, or the sandbox's own.
 struct Layer {
     coverage: Coverage,
+    deny: DenyList,
     net: Option<Net>,
     has_files: bool,
     jit: bool,
@@ -38,12 +39,41 @@ impl Layer {
         let (has_files, jit) = (policy.files.is_some(), policy.code.jit);
         (has_files || policy.net.is_some() || !jit && is_enforced).then_some(Self {
             coverage,
+            deny: DenyList::new(policy),
             net: policy.net.clone(),
             has_files,
             jit,
             is_image,
             is_enforced,
         })
+    }
+
+    /// What `deny` has to do with a use that ended with `result`.
+    fn denial(&self, used: &Use, result: Result<u64, u16>) -> Option<Cause> {
+        let (op, path) = match used {
+            Use::File(op, path) => (Some(*op), path),
+            Use::Unix(path) => (None, path),
+            _ => return None,
+        };
+        let errno = result.err().map(i32::from);
+        let counts = match self.is_enforced {
+            true => matches!(errno, Some(libc::EACCES | libc::EXDEV)),
+            false => passed_check(result),
+        };
+        if let Some(entry) = counts.then(|| self.deny.closing(path)).flatten() {
+            return Some(Cause::Denied(entry.into()));
+        }
+        let entry = self.deny.pinning(path)?;
+        let is_the_cause = match (op?, errno) {
+            (FileOp::Remove, _) if !self.is_enforced => counts,
+            _ if !self.is_enforced => false,
+            (FileOp::Create | FileOp::Remove, Some(libc::EBUSY)) => true,
+            (FileOp::Create, Some(libc::EACCES)) => {
+                self.coverage.file(path.parent()?, FileAccess::Write)
+            }
+            _ => false,
+        };
+        is_the_cause.then(|| Cause::OnTheWay(entry.into()))
     }
 }
 
@@ -106,7 +136,10 @@ impl Auditor {
                 libc::EROFS,
                 !self.protected.is_empty() || self.tree.is_some(),
             ),
-            (libc::EBUSY, !self.protected.is_empty()),
+            (
+                libc::EBUSY,
+                !self.protected.is_empty() || enforced().any(|it| !it.deny.is_empty()),
+            ),
         ];
         Vec::from_iter(errnos.iter().filter(|it| it.1).map(|it| it.0))
     }
@@ -130,9 +163,9 @@ impl Auditor {
                     false if is_abstract(used) => false,
                     false => !matches!(used, Use::File(..) | Use::Unix(_)) || passed_check(result),
                 };
-                counts.then_some(())?;
+                let lacks = || counts.then(|| self.cause(layer, used, uses))?;
                 Some(Refusal {
-                    cause: self.cause(layer, used, uses)?,
+                    cause: layer.denial(used, result).or_else(lacks)?,
                     used: match layer.net.as_ref().is_some_and(Net::has_hosts) {
                         true => used.clone(),
                         false => used.without_address(),
@@ -208,7 +241,7 @@ impl Auditor {
     /// Landlock lets no file move to where it could be executed, unless it already can.
     fn gained_right(&self, layer: &Layer, used: &Use, all: &[Use]) -> Option<Entry> {
         let (old, new) = moved(all).filter(|_| *used == all[0])?;
-        let can_run = |path| layer.coverage.file(path, FileAccess::Exec);
+        let can_run = |path| layer.coverage.landlock_runs(path);
         (can_run(new.parent()?) && !can_run(old)).then_some(())?;
         self.file(layer, FileOp::Execute, old.parent()?)
     }
@@ -219,6 +252,15 @@ impl Auditor {
             FileOp::Execute => (Key::Exec, FileAccess::Exec),
             _ => (Key::Write, FileAccess::Write),
         };
+        let is_named = match op {
+            FileOp::Create => layer.coverage.name(path) || layer.coverage.way_to_name(path),
+            FileOp::Remove | FileOp::Link => layer.coverage.name(path),
+            FileOp::List => layer.coverage.way_to_name(path),
+            _ => false,
+        };
+        if is_named {
+            return None;
+        }
         let (mut path, mut widened) = match op {
             FileOp::Create | FileOp::Remove | FileOp::Link => {
                 (path.parent()?, Some(Widened::EntriesChanged))

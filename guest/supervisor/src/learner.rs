@@ -1,21 +1,28 @@
-//! For `vmpl policy learn`: writes each entry that the policy lacks, as a line of JSON.
+//! For `vmpl policy learn`: writes all that the policy lacks, as a line of JSON.
 //!
 //! They go out at once, so that a run which is killed still leaves what it found.
 
 use std::collections::BTreeSet;
 use std::io::{self, Write};
+use std::path::{Path, PathBuf};
 
+use vmpl_abi::device::Event;
 use vmpl_files::destinations::Sink;
 use vmpl_policy::{Call, Origin, Policy};
-use vmpl_wire::learned::{Entry, Key, MAX_SIZE};
+use vmpl_wire::learned::{Entry, FileUse, Finding, Guest, Key, MAX_SIZE, Op, Widened};
 
 use super::incident::Verdict;
 use super::json::push_line;
 use super::task::Task;
+use super::uses::FileOp;
+
+/// How far beneath what the run has made a path still matters, as in `.local/share/NAME/FILE`. An
+/// installer makes more files than there is room for.
+const DEPTH_IN_MADE: usize = 3;
 
 pub struct Learner {
     file: Sink,
-    known: BTreeSet<Entry>,
+    known: BTreeSet<Finding>,
     text: Vec<u8>,
     flushed: usize,
     /// Entries for which there was no room.
@@ -24,23 +31,40 @@ pub struct Learner {
 
 impl Learner {
     pub fn new(file: Sink) -> Self {
-        Self {
+        let mut learner = Self {
             file,
             known: BTreeSet::new(),
             text: Vec::new(),
             flushed: 0,
             dropped: 0,
-        }
+        };
+        let real = |path: PathBuf| path.canonicalize().ok().filter(|it| it.to_str().is_some());
+        let toolchains = vmpl_handoff::toolchains::read().into_iter();
+        learner.note(Finding::Guest(Guest {
+            home: super::resources::home().and_then(real),
+            toolchains: toolchains.filter_map(|it| real(it.into())).collect(),
+        }));
+        learner
     }
 
     pub fn add(&mut self, entry: Entry) {
-        if self.known.contains(&entry) {
+        self.note(Finding::Lacks(entry));
+    }
+
+    /// `remedy` would allow it on this machine. The call of `event` has made the use.
+    pub fn add_file(&mut self, op: FileOp, path: &Path, remedy: &Entry, event: &Event) {
+        let used = file_use(op, path, remedy, event);
+        self.note(used.map_or_else(|| Finding::Lacks(remedy.clone()), Finding::File));
+    }
+
+    fn note(&mut self, finding: Finding) {
+        if self.known.contains(&finding) {
             return;
         }
         let size = self.text.len();
-        push_line(&mut self.text, &entry);
+        push_line(&mut self.text, &finding);
         if self.text.len() <= MAX_SIZE {
-            self.known.insert(entry);
+            self.known.insert(finding);
         } else {
             self.text.truncate(size);
             self.dropped += 1;
@@ -88,4 +112,48 @@ impl Learner {
         let flushed = std::mem::replace(&mut self.flushed, self.text.len());
         self.file.write_all(&self.text[flushed..])
     }
+}
+
+/// `None` where nothing but `remedy` will do.
+fn file_use(op: FileOp, path: &Path, remedy: &Entry, event: &Event) -> Option<FileUse> {
+    let depth = Path::new(&remedy.text).iter().count();
+    let cut = |depth| PathBuf::from_iter(path.iter().take(depth));
+    let (path, made) = match remedy.widened {
+        Some(Widened::MadeByTheRun) if is_gone(path) && cut(depth + 1) == path => return None,
+        Some(Widened::MadeByTheRun) => (cut(depth + 1 + DEPTH_IN_MADE), Some(cut(depth + 1))),
+        None | Some(Widened::Listed | Widened::EntriesChanged) => (path.into(), None),
+        Some(_) => return None,
+    };
+    let (op, key) = match op {
+        FileOp::Read => (Op::Read, Key::Read),
+        FileOp::List => (Op::List, Key::Read),
+        FileOp::Execute => (Op::Execute, Key::Exec),
+        FileOp::Attributes => (Op::Attributes, Key::Write),
+        FileOp::Create if is_private(event) => (Op::CreatePrivate, Key::Write),
+        // A link takes the same right to its source as to its name.
+        FileOp::Create | FileOp::Link => (Op::Create, Key::Write),
+        FileOp::Remove => (Op::Remove, Key::Write),
+        FileOp::Scratch if made.is_none() => return None,
+        FileOp::Write | FileOp::Scratch => (Op::Write, Key::Write),
+    };
+    (key == remedy.key && path.to_str().is_some()).then_some(FileUse { op, path, made })
+}
+
+/// Linux shows a file so once it has no name.
+fn is_gone(path: &Path) -> bool {
+    path.as_os_str().as_encoded_bytes().ends_with(b" (deleted)")
+}
+
+/// Whether the call makes its file as `mkstemp` or `mkdtemp` would.
+fn is_private(event: &Event) -> bool {
+    let [_, second, third, fourth, ..] = event.args;
+    let is_new = |flags: u64| flags & libc::O_EXCL as u64 != 0;
+    let mode = match i64::from(event.number) {
+        libc::SYS_open if is_new(second) => third,
+        libc::SYS_openat if is_new(third) => fourth,
+        libc::SYS_mkdir => second,
+        libc::SYS_mkdirat => third,
+        _ => return false,
+    };
+    mode & 0o077 == 0
 }

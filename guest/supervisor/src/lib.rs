@@ -133,6 +133,10 @@ impl Supervisor {
             disk: policy.limits.disk,
         };
         let sandbox = device.create(&filter, settings)?;
+        let own = Some(&policy).filter(|_| options.mode == Mode::Enforce);
+        for enforced in own.into_iter().chain(policy.image()) {
+            resources::enforce_deny_list(&sandbox, enforced)?;
+        }
         if let Some(failures) = observer.failures_to_watch() {
             sandbox.watch(failures)?;
         }

@@ -182,7 +182,7 @@ impl Observer {
     }
 
     fn record(&mut self, event: &Event, it: &Incident, call: Option<&Decoded>, context: Context) {
-        let is_new = !self.learn(it, context.policy) && self.summary.record(it, event);
+        let is_new = !self.learn(it, event, context.policy) && self.summary.record(it, event);
         if let Some(denials) = &mut self.denials {
             denials.record(it, event.count, context);
         }
@@ -192,7 +192,7 @@ impl Observer {
     }
 
     /// Returns whether that settles the incident, so that the summary need not have it.
-    fn learn(&mut self, incident: &Incident, policy: &Policy) -> bool {
+    fn learn(&mut self, incident: &Incident, event: &Event, policy: &Policy) -> bool {
         match (&mut self.learner, incident) {
             (Some(learner), Incident::Verdict(verdict)) => learner.add_verdict(*verdict, policy),
             (Some(learner), Incident::Refusal(it)) if !it.is_enforced => {
@@ -200,8 +200,10 @@ impl Observer {
                     return false;
                 };
                 // A file more does little harm, unlike all of UDP.
-                if !it.is_harmless || matches!(it.used, Use::File(..)) {
-                    learner.add(entry.clone());
+                match &it.used {
+                    Use::File(op, path) => learner.add_file(*op, path, entry, event),
+                    _ if it.is_harmless => {}
+                    _ => learner.add(entry.clone()),
                 }
                 true
             }
@@ -319,7 +321,8 @@ impl Observer {
             return;
         };
         for mut refusal in self.auditor.judge(&uses, result) {
-            refusal.is_harmless = is_harmless(task, event, &refusal.used);
+            let is_meant = matches!(refusal.cause, Cause::Denied(_));
+            refusal.is_harmless = !is_meant && is_harmless(task, event, &refusal.used);
             self.record(event, &Incident::Refusal(refusal), None, context);
         }
     }

@@ -13,6 +13,10 @@ use super::uses::{FileOp, Peer, Use};
 #[derive(Clone, Debug, PartialEq, Eq, PartialOrd, Ord)]
 pub enum Cause {
     Lacks(Entry),
+    /// This entry of `deny`.
+    Denied(PathBuf),
+    /// The path is on the way to this entry of `deny`, and so stays as it is.
+    OnTheWay(PathBuf),
     /// `jit = false` keeps `/proc` and the entries of `/` from being written.
     Jit,
     /// No policy opens this path, which is the run's own or a repository's.
@@ -40,12 +44,24 @@ impl Refusal {
             Cause::Lacks(entry) => Some(entry.to_string()),
             Cause::Jit => Some("set `jit = true` in [code]".to_owned()),
             Cause::Protected(_) | Cause::NewRepository => None,
+            // The user has asked for just this.
+            Cause::Denied(_) | Cause::OnTheWay(_) => None,
         }
     }
 
     /// Where there is no remedy to show it.
     pub fn reason(&self) -> Option<String> {
+        let section = if self.by_image {
+            "the image's policy"
+        } else {
+            "[files]"
+        };
         match &self.cause {
+            Cause::Denied(path) => Some(format!("`deny` in {section} has {}", show_path(path))),
+            Cause::OnTheWay(path) => Some(format!(
+                "it leads to {}, which `deny` in {section} has",
+                show_path(path)
+            )),
             Cause::Protected(path) if path.ends_with(".git") => Some(format!(
                 "{} is read-only unless --share names it",
                 show_path(path)
@@ -62,6 +78,7 @@ impl Refusal {
         match &self.cause {
             _ if self.by_image => "image",
             Cause::Lacks(entry) => entry.key.section(),
+            Cause::Denied(_) | Cause::OnTheWay(_) => "deny",
             Cause::Jit => "jit",
             Cause::Protected(_) | Cause::NewRepository => "guard",
         }

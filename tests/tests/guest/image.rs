@@ -141,6 +141,8 @@ fn the_images_policy_binds_every_entry(t: &Test) {
         read = ['/etc']
         exec = ['/usr', '{here}']
         write = ['{here}/open']
+        create = ['{here}/closed/log']
+        deny = ['{here}/open/key']
         [net]
         connect = ['tcp:80']
         #{}",
@@ -188,6 +190,11 @@ fn the_images_policy_binds_every_entry(t: &Test) {
         let warned = output.err().contains("policy is enforced all the same");
         assert_eq!(warned, entry.contains("--audit"), "{entry}: {output:?}");
     }
+    let names = "sh -c 'echo made >closed/log; cat closed/log; echo >open/key'";
+    let output = guest.sh(format!("vmpl run --audit -p own.toml -- {names}"));
+    assert_eq!(output.out(), "made\n", "{output:?}");
+    let named = format!("once (`deny` in the image's policy has {here}/open/key)\n");
+    assert!(output.exits(2).err().contains(&named));
     for (port, error) in [(80, "Connection refused"), (81, "Permission denied")] {
         let connect = format!("bash -c ': </dev/tcp/127.0.0.1/{port}'");
         let output = guest.sh(format!("LC_ALL=C vmpl run -- {connect}"));

@@ -1,11 +1,7 @@
 //! Adds what a run has taught to a policy's text, and leaves the rest as it was written.
 
-use std::collections::BTreeMap;
-use std::path::Path;
-
 use anyhow::{Context, Result};
-use toml_edit::{Array, DocumentMut, Item, Table, Value};
-use vmpl_policy::{Call, Endpoints, Origin, Policy};
+use toml_edit::{Array, ArrayOfTables, DocumentMut, Item, Table, Value};
 use vmpl_wire::learned::{Entry, Key, Widened};
 
 use super::list;
@@ -18,46 +14,26 @@ version = 1
 default = "deny"
 "#;
 
-/// Whether a run makes these depends on contention, on the heap, and on the machine's clock source.
-#[rustfmt::skip]
-const BY_CHANCE: [&str; 10] = [
-    "futex", "sched_yield", "brk", "madvise", "mmap", "mremap", "munmap", "clock_gettime",
-    "gettimeofday", "time",
-];
-/// Runtimes make these to back off, to grow a thread's heap, and to interrupt another thread.
-#[rustfmt::skip]
-const BY_CHANCE_WITH_THREADS: [&str; 7] = [
-    "clock_nanosleep", "nanosleep", "mprotect", "getpid", "gettid", "rt_sigprocmask", "tgkill",
-];
-
-/// A program falls back from the first of a pair to the second, which can do no more. `mv` does
-/// when the target exists, as it will on the second run.
-const OLDER_FORMS: [(&str, &str); 5] = [
-    ("clone3", "clone"),
-    ("faccessat2", "faccessat"),
-    ("openat2", "openat"),
-    ("renameat2", "renameat"),
-    ("statx", "newfstatat"),
-];
-
 /// Adds the three sections where they are missing, since an absent one would allow too much.
 pub fn complete(text: &str) -> Result<String> {
     let is_new = text.trim().is_empty();
     edit(if is_new { NEW_POLICY } else { text }, |document| {
-        for key in Key::ALL {
-            if is_new || !document.contains_key(key.section()) {
-                let keys = Key::ALL.into_iter();
-                for key in keys.filter(|it| it.section() == key.section()) {
-                    list_of(document, key)?;
-                }
-            }
+        let files = document.get("files").and_then(Item::as_table_like);
+        let only_denies = files.is_some_and(|it| it.len() == 1 && it.contains_key("deny"));
+        let keys = Key::ALL.into_iter().filter(|key| {
+            let is_missing = is_new || !document.contains_key(key.section());
+            let is_usual = ![Key::Create, Key::Deny].contains(key);
+            is_usual && (is_missing || only_denies && key.section() == "files")
+        });
+        for key in Vec::from_iter(keys) {
+            list_of(document, key)?;
         }
         Ok(())
     })
 }
 
-/// `entries` are what [`select`] has left.
-pub fn add(text: &str, entries: &[Entry]) -> Result<String> {
+/// `rules` go after the policy's own.
+pub fn add(text: &str, entries: &[Entry], rules: &[Table]) -> Result<String> {
     edit(text, |document| {
         for key in Key::ALL {
             let entries = entries.iter().filter(|entry| entry.key == key);
@@ -66,19 +42,44 @@ pub fn add(text: &str, entries: &[Entry]) -> Result<String> {
                 list::extend(list_of(document, key)?, &new);
             }
         }
-        Ok(())
+        let mut rules = rules.iter().cloned();
+        rules.try_for_each(|rule| add_rule(document, rule).context("`syscalls.rule` is not a list"))
     })
+}
+
+fn add_rule(document: &mut DocumentMut, mut rule: Table) -> Option<()> {
+    let section = document.get_mut("syscalls")?;
+    let empty = match section.is_inline_table() {
+        true => Item::Value(Array::new().into()),
+        false => ArrayOfTables::new().into(),
+    };
+    match section.as_table_like_mut()?.entry("rule").or_insert(empty) {
+        Item::ArrayOfTables(rules) => {
+            rule.decor_mut()
+                .set_prefix("\n# As in the built-in policy.\n");
+            rules.push(rule);
+        }
+        inline => inline.as_array_mut()?.push(rule.into_inline_table()),
+    }
+    Some(())
 }
 
 fn comment(reason: Widened) -> &'static str {
     match reason {
         Widened::Listed => "it was listed; this allows all beneath it",
-        Widened::EntriesChanged => "files were made or removed in it; this allows all beneath it",
+        Widened::EntriesChanged => "the names of new files in it vary; this allows all beneath it",
         Widened::MadeByTheRun => "for files that the run made; this allows all beneath it",
         Widened::NameVaries => "the number differs from run to run",
         Widened::NotUnicode => "for a name that is not UTF-8; this allows all beneath it",
         Widened::Fallback => "not seen, but it is the older form of a call that was",
         Widened::Timing => "not seen, but that depends on timing",
+        Widened::Leftovers => "not seen, but that depends on what an earlier run has left",
+        Widened::Toolchain => "all of it, and with it the toolchains on PATH",
+        Widened::Installed => "all of it, since its files differ between machines",
+        Widened::Several => "several files in it were used; this allows all beneath it",
+        Widened::Outputs => "the run wrote all that it holds",
+        Widened::Cache => "a cache; this allows all beneath it",
+        Widened::Secret => "it looks like a secret, and the run did not use it",
     }
 }
 
@@ -104,104 +105,55 @@ fn list_of(document: &mut DocumentMut, key: Key) -> Result<&mut Array> {
     list.with_context(|| format!("`{}.{}` is not a list", key.section(), key.name()))
 }
 
-/// The fewest entries that give `policy` all the `learned`, and what timing may ask for next time.
-pub fn select(policy: &Policy, mut learned: Vec<Entry>) -> Vec<Entry> {
-    learned.extend(foreseen(&learned));
-    // The first reason for each, and a directory just before what is in it.
-    let mut sorted = BTreeMap::new();
-    for entry in learned.iter().filter(|entry| lacks(policy, entry)) {
-        let place = (entry.key, Path::new(&entry.text));
-        sorted.entry(place).or_insert(entry);
-    }
-    let has = |key, path| sorted.contains_key(&(key, path));
-    let old_writes = policy.files.iter().flat_map(|files| &files.write);
-    let needed = sorted.iter().filter_map(|(&(key, path), &entry)| {
-        let mut above = path.ancestors().skip(1);
-        let is_implied = |path| key == Key::Read && (has(Key::Write, path) || has(Key::Exec, path));
-        let is_file = key.section() == "files";
-        if is_file && (is_implied(path) || above.clone().any(|it| has(key, it) || is_implied(it))) {
-            return None;
-        }
-        let mut entry = entry.clone();
-        let is_writable = |it| has(Key::Write, it) || old_writes.clone().any(|old| old.path == it);
-        // The program may have removed it.
-        if key == Key::Exec && above.any(is_writable) {
-            entry.text.insert(0, '?');
-        }
-        Some(entry)
-    });
-    needed.collect()
-}
-
-/// The calls that the same run may make next time, beyond those in `learned`.
-fn foreseen(learned: &[Entry]) -> Vec<Entry> {
-    let calls = || learned.iter().filter(|entry| entry.key == Key::Allow);
-    let seen = |name| calls().any(|entry| entry.text == name);
-    let by_chance = [
-        (calls().next().is_some(), &BY_CHANCE[..]),
-        (seen("clone") || seen("clone3"), &BY_CHANCE_WITH_THREADS),
-    ];
-    let by_chance = by_chance.into_iter().filter(|it| it.0).flat_map(|it| it.1);
-    let older = OLDER_FORMS.iter().filter(|(newer, _)| seen(newer));
-    let names = by_chance.map(|name| (name, Widened::Timing));
-    let names = names.chain(older.map(|(_, name)| (name, Widened::Fallback)));
-    let entries = names.map(|(&name, reason)| Entry {
-        widened: Some(reason),
-        ..Entry::exact(Key::Allow, name)
-    });
-    entries.collect()
-}
-
-/// The supervisor has held paths against the policy, since only the guest knows where they lead.
-fn lacks(policy: &Policy, entry: &Entry) -> bool {
-    let text = entry.text.as_str();
-    let has = |endpoints: &Endpoints| endpoints.any || endpoints.entries().any(|it| it == text);
-    let (files, net) = (policy.files.as_ref(), policy.net.as_ref());
-    let paths = match entry.key {
-        Key::Allow => {
-            let call = Call::from_name(text).filter(|&call| !policy.has_rule_for(call));
-            let origin = call.and_then(|call| policy.origin(policy.verdict(call, &[0; 6]).rule));
-            let passes = call.is_some_and(|call| policy.always_allows(call));
-            return origin == Some(Origin::Default) && !passes;
-        }
-        Key::Connect => return net.is_some_and(|net| !has(&net.connect)),
-        Key::Listen => return net.is_some_and(|net| !has(&net.listen)),
-        Key::Read => files.map(|files| &files.read),
-        Key::Write => files.map(|files| &files.write),
-        Key::Exec => files.map(|files| &files.exec),
-    };
-    paths.is_some_and(|paths| paths.iter().all(|old| old.path != Path::new(text)))
-}
-
 #[cfg(test)]
 mod tests {
+    use std::path::Path;
+
+    use vmpl_policy::{Call, Errno, Policy};
+    use vmpl_wire::learned::Finding;
+
+    use super::super::select::select;
     use super::*;
 
     fn learn(text: &str, learned: &[(Key, &str)]) -> String {
         let text = complete(text).unwrap();
         let learned = learned.iter().map(|&(key, text)| Entry::exact(key, text));
-        let entries = select(&Policy::parse(&text, "p").unwrap(), learned.collect());
-        let text = add(&text, &entries).unwrap();
+        let (policy, top) = (Policy::parse(&text, "p").unwrap(), Path::new("/no/project"));
+        let new = select(&policy, learned.map(Finding::Lacks).collect(), top, top);
+        let text = add(&text, &new.entries, &new.rules).unwrap();
         Policy::parse(&text, "p").unwrap();
         text
     }
 
     #[test]
-    fn an_entry_that_another_implies_is_left_out() {
-        let learned = [
-            (Key::Read, "/a/b"),
-            (Key::Read, "/a"),
-            (Key::Read, "/ab"),
-            (Key::Read, "/bin/x"),
-            (Key::Exec, "/bin/x"),
-            (Key::Read, "/w/in"),
-            (Key::Write, "/w/out"),
-            (Key::Exec, "/w/x"),
-            (Key::Write, "/w"),
-        ];
-        let text = learn("", &learned).replace(char::is_whitespace, "");
-        let files = r#"[files]read=["/a","/ab",]write=["/w",]exec=["/bin/x","?/w/x",][net]"#;
-        assert!(text.contains(files), "{text}");
+    fn the_built_in_policys_denials_stay() {
+        let calls = ["ioctl", "mount", "keyctl", "chroot", "uselib"].map(|it| (Key::Allow, it));
+        for old in [
+            "",
+            "version = 1\nsyscalls = { allow = ['read'] }",
+            "version = 1\nsyscalls.allow = ['read']",
+            "version = 1\n[syscalls]\nrule = [{ names = ['read'], action = 'log' }]",
+            "version = 1\n[[syscalls.rule]]\nnames = ['read']\naction = 'log'\n[net]",
+        ] {
+            let text = learn(old, &calls);
+            let policy = Policy::parse(&text, "p").unwrap();
+            for (call, command, errno) in [
+                ("ioctl", 0x5401, None),
+                ("ioctl", 0x5412, Some(Errno::EPERM)),
+                ("ioctl", 0x541c, Some(Errno::EPERM)),
+                ("mount", 0, Some(Errno::EPERM)),
+                ("keyctl", 0, Some(Errno::EPERM)),
+                ("chroot", 0, None),
+                ("uselib", 0, Some(Errno::ENOSYS)),
+            ] {
+                let verdict = policy.verdict(Call::from_name(call).unwrap(), &[command; 6]);
+                let expected = errno.map_or(vmpl_filter::Action::Allow, |it| {
+                    vmpl_filter::Action::Deny(it.0)
+                });
+                assert_eq!(verdict.action, expected, "{call} in {text}");
+            }
+            assert_eq!(learn(&text, &calls), text);
+        }
     }
 
     #[test]
@@ -216,6 +168,7 @@ mod tests {
             "\u{feff}# top\r\nversion = 1\r\n[limits]\r\ntasks = 3 # few\r\n",
             "version = 1\nfiles = { write = ['/c'] } # inline\nsyscalls.default = 'kill'\n",
             "version = 1\n[[syscalls.rule]]\nnames = ['mkdir'] # no\naction = 'kill'\n",
+            "version = 1\n[files]\ndeny = ['.env'] # alone\n",
         ] {
             let new = learn(old, &learned);
             let mut rest = new.chars();

@@ -1,7 +1,10 @@
 //! `vmpl policy learn`: audits a run under a policy, and adds to it what the run lacked.
 
+mod calls;
 mod list;
 mod merge;
+mod paths;
+mod select;
 mod target;
 
 use std::fs::File;
@@ -13,14 +16,11 @@ use rustix::fs::MemfdFlags;
 use vmpl_policy::{Escaped, Source};
 use vmpl_process::exit;
 use vmpl_process::message::say;
-use vmpl_wire::learned::{self, Entry, Key};
+use vmpl_wire::learned::{self, Entry, Finding, Key};
 use vmpl_wire::plan::Mode;
 
 use crate::run::{CommonArgs, Place, PolicyFile};
 use target::Target;
-
-const OTHER_SOCKETS: &str = "the program also asked for a socket that is not TCP, UDP or Unix. \
-    Only \"any\" in `connect` allows that, and it was not added";
 
 #[derive(clap::Args)]
 pub struct Args<P: Place> {
@@ -39,6 +39,7 @@ pub fn main<P: Place>(args: Args<P>) -> Result<u8> {
     let target = Target::open(&args.output).with_context(context)?;
     let before = target.read().with_context(context)?;
     let source = completed(before.clone(), &name, &target)?;
+    let directory = std::env::current_dir().context("cannot find the working directory")?;
 
     let learned = rustix::fs::memfd_create(c"learned", MemfdFlags::CLOEXEC);
     let mut learned = File::from(learned.context("cannot make a temporary file")?);
@@ -49,7 +50,8 @@ pub fn main<P: Place>(args: Args<P>) -> Result<u8> {
     let exit = place.start(run)?;
     let learned = read(&mut learned)?;
     // Where the program never ran, the reason is the only message.
-    if learned.is_empty() && (exit::FAILURE..=exit::NOT_FOUND).contains(&exit.status()) {
+    let has_run = learned.iter().any(|it| !matches!(it, Finding::Guest(_)));
+    if !has_run && (exit::FAILURE..=exit::NOT_FOUND).contains(&exit.status()) {
         return Ok(exit.status());
     }
 
@@ -61,33 +63,35 @@ pub fn main<P: Place>(args: Args<P>) -> Result<u8> {
         ));
     }
     let mut source = completed(now.clone(), &name, &target)?;
-    let mut entries = merge::select(&source.parse()?, learned);
-    if entries.extract_if(.., |entry| entry.text == "any").count() > 0 {
-        say(OTHER_SOCKETS);
-    }
-    source.text = merge::add(&source.text, &entries)?;
+    let new = select::select(&source.parse()?, learned, &source.directory, &directory);
+    new.notes.iter().for_each(say);
+    source.text = merge::add(&source.text, &new.entries, &new.rules)?;
     source
         .parse()
         .context("what was learned makes no valid policy")?;
     if source.text.as_bytes() != now {
         target.replace(&source.text).with_context(context)?;
     }
-    say(format_args!("added {} to {name}", tally(&entries)));
+    say(format_args!("added {} to {name}", tally(&new.entries)));
     Ok(exit.conclude())
 }
 
 fn completed(bytes: Vec<u8>, name: &str, target: &Target) -> Result<Source> {
     let mut source = Source::decode(bytes, name.to_owned())?;
     source.directory.clone_from(&target.directory_path);
-    if !source.text.trim().is_empty() {
+    let completed = merge::complete(&source.text).map(|text| Source {
+        text,
+        ..source.clone()
+    });
+    // A mistake is shown at its place in the file. Completing mends one: a `deny` that stands alone.
+    if !completed.as_ref().is_ok_and(|it| it.parse().is_ok()) {
         source.parse()?;
     }
-    source.text = merge::complete(&source.text)?;
-    Ok(source)
+    completed
 }
 
 /// The last line may be cut short, if the guest was stopped.
-fn read(file: &mut File) -> Result<Vec<Entry>> {
+fn read(file: &mut File) -> Result<Vec<Finding>> {
     let mut text = Vec::new();
     file.rewind()?;
     file.take(learned::MAX_SIZE as u64).read_to_end(&mut text)?;

@@ -115,8 +115,12 @@ fn explain(policy: &Policy, call: Call, given: &Given) -> String {
             .map(|remedy| format!("to allow it, {remedy}")),
     );
     if action.passes() {
+        let has_denials = policy.files.as_ref().is_some_and(|it| !it.deny.is_empty());
         if policy.files.is_some() && params.iter().any(|param| param.kind == Kind::Path) {
-            lines.push("[files] then judges the file".to_owned());
+            let first = if has_denials { ", by `deny` first" } else { "" };
+            lines.push(format!("[files] then judges the file{first}"));
+        } else if has_denials && call.name() == "connect" {
+            lines.push("`deny` in [files] then judges a Unix socket's path".to_owned());
         }
         if policy.net.is_some() && ["bind", "connect"].contains(&call.name()) {
             lines.push(

@@ -88,6 +88,11 @@ impl Policy {
         }
     }
 
+    /// Whether a rule stops another call that can do the same as `call`.
+    pub fn stops_relative_of(&self, call: Call) -> bool {
+        relatives(call).any(|it| !self.rules_that_stop(it).is_empty())
+    }
+
     fn gaps_among(&self, calls: impl Iterator<Item = Call>) -> Vec<String> {
         let Some(syscalls) = &self.own_syscalls else {
             return Vec::new();

@@ -27,17 +27,17 @@ use crate::resources;
 pub struct Enclave {
     /// But for its rules, which are resolved in the child, as a sandbox's are.
     policy: Policy,
+    /// The paths of `deny`, for each layer.
+    denied: Vec<Vec<Vec<u8>>>,
     memory_limit: Option<u64>,
     reporter: Reporter,
 }
 
 fn rules(layer: &Restrictions) -> Rules {
     let grant = |it: &vmpl_confine::Grant| {
-        let path = std::fs::canonicalize(&it.path)
-            .ok()?
-            .into_os_string()
-            .into_vec();
+        let path = it.resolved()?.into_os_string().into_vec();
         Some(Grant {
+            made_from: it.name.as_ref().map(|name| path.len() - name.len()),
             path,
             write: it.access == FileAccess::Write,
             execute: it.access == FileAccess::Exec,
@@ -51,6 +51,7 @@ fn rules(layer: &Restrictions) -> Rules {
         connect: layer.connect.clone(),
         bind: layer.bind.clone(),
         refuse_udp: layer.refuse_udp,
+        denied: Vec::new(),
     }
 }
 
@@ -77,7 +78,16 @@ impl Enclave {
         disclosure: Disclosure,
         reporter: Reporter,
     ) -> Self {
+        let denied = |layer| {
+            let ends = resources::DenyList::new(layer).into_ends();
+            ends.map(|it| it.into_os_string().into_vec()).collect()
+        };
         Self {
+            denied: [policy]
+                .into_iter()
+                .chain(policy.image())
+                .map(denied)
+                .collect(),
             policy: Policy {
                 filter,
                 tasks: policy.limits.tasks,
@@ -117,6 +127,10 @@ impl Enclave {
         let cannot = |error| Error::os("start the enclave", error);
         resources::prepare_launch(&mut restrictions, &path)?;
         self.policy.rules = restrictions.layers().map(rules).collect();
+        for (rules, denied) in self.policy.rules.iter_mut().zip(self.denied) {
+            // An audit has no lists, and denies nothing.
+            rules.denied = rules.files.as_ref().map_or(Vec::new(), |_| denied);
+        }
         self.policy.refuse_jit = restrictions.refuse_jit;
         let device = Device::open()?;
         let enclave = device.open_enclave()?;

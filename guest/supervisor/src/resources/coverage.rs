@@ -9,10 +9,17 @@ use super::{launch, restrictions};
 
 const SELF: &str = "/proc/self";
 
+/// A grant, with links followed.
+struct Resolved {
+    path: PathBuf,
+    /// For a grant with a name, the directory above it that Landlock is given.
+    directory: Option<PathBuf>,
+    access: FileAccess,
+}
+
 /// What a policy allows of files and Unix sockets.
 pub struct Coverage {
-    files: Option<Vec<(PathBuf, FileAccess)>>,
-
+    files: Option<Vec<Resolved>>,
     outside_sockets: bool,
 }
 
@@ -23,7 +30,6 @@ impl Coverage {
         let files = restrictions.files;
         Self {
             files: files.map(|grants| grants.into_iter().filter_map(resolve).collect()),
-
             outside_sockets: !restrictions.scope_unix_sockets,
         }
     }
@@ -45,8 +51,39 @@ impl Coverage {
         };
         self.files.as_ref().is_none_or(|files| {
             let mut files = files.iter();
-            files.any(|(path, given)| given.implies(access) && is_beneath(path))
+            files.any(|it| it.access.implies(access) && is_beneath(&it.path))
         })
+    }
+
+    /// Whether `create` lets `resolved` be made and removed, whatever holds for its directory.
+    pub fn name(&self, resolved: &Path) -> bool {
+        self.names().any(|(_, path)| path == resolved)
+    }
+
+    /// Whether it is a directory that may be made and listed, since it leads to such a name.
+    pub fn way_to_name(&self, resolved: &Path) -> bool {
+        self.names()
+            .any(|(directory, path)| path.starts_with(resolved) && !directory.starts_with(resolved))
+    }
+
+    fn names(&self) -> impl Iterator<Item = (&Path, &Path)> {
+        let writable = self
+            .files
+            .iter()
+            .flatten()
+            .filter(|it| it.access == FileAccess::Write);
+        writable.filter_map(|it| Some((it.directory.as_deref()?, it.path.as_path())))
+    }
+
+    /// Whether Landlock by itself would let `resolved` be executed.
+    pub fn landlock_runs(&self, resolved: &Path) -> bool {
+        let runs = |it: &Resolved| {
+            it.access == FileAccess::Exec
+                && resolved.starts_with(it.directory.as_ref().unwrap_or(&it.path))
+        };
+        self.files
+            .as_ref()
+            .is_none_or(|files| files.iter().any(runs))
     }
 
     /// Whether Unix sockets that were made outside the sandbox are in reach.
@@ -55,14 +92,21 @@ impl Coverage {
     }
 }
 
-fn resolve(grant: Grant) -> Option<(PathBuf, FileAccess)> {
-    let real = Path::new(&grant.path).canonicalize().ok()?;
+fn resolve(grant: Grant) -> Option<Resolved> {
+    let real = grant.resolved()?;
+    let directory = grant
+        .name
+        .and_then(|_| std::fs::canonicalize(grant.path).ok());
     let own = Path::new("/proc").join(std::process::id().to_string());
     let real = match real.strip_prefix(own) {
         Ok(rest) => Path::new(SELF).join(rest),
         Err(_) => real,
     };
-    Some((real, grant.access))
+    Some(Resolved {
+        path: real,
+        directory,
+        access: grant.access,
+    })
 }
 
 fn as_self(path: &Path) -> Option<PathBuf> {

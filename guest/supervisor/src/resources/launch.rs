@@ -16,6 +16,7 @@ const SHELL: &str = "/bin/sh";
 pub(super) fn grant(path: PathBuf) -> Grant {
     Grant {
         path: std::path::absolute(&path).unwrap_or(path).into(),
+        name: None,
         access: FileAccess::Exec,
         optional: true,
     }

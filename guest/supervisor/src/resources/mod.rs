@@ -2,6 +2,7 @@
 
 mod cgroup;
 mod coverage;
+mod denied;
 mod launch;
 mod paths;
 
@@ -16,8 +17,9 @@ use vmpl_wire::plan::{Mode, Sandbox};
 use super::outcome::Cause;
 pub use cgroup::Cgroup;
 pub use coverage::Coverage;
+pub use denied::{DenyList, enforce_deny_list};
 pub use launch::prepare_launch;
-pub use paths::check_paths;
+pub use paths::{check_paths, home};
 
 pub struct Resources {
     restrictions: Restrictions,

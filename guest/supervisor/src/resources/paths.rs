@@ -18,35 +18,88 @@ const LOADER: &str = "/lib64/ld-linux-x86-64.so.2";
 /// Linux follows no more for one path.
 const MAX_LINKS: u32 = 40;
 
-fn entries(files: &Files) -> impl Iterator<Item = (&PathEntry, FileAccess)> {
+/// Landlock would have to open these to a name in them, with their devices and sealed file systems.
+const NO_PLACE_FOR_NAMES: [&str; 2] = ["/", "/dev"];
+
+/// The directory that `~` stands for.
+pub fn home() -> Option<PathBuf> {
+    std::env::var_os("HOME")
+        .map(PathBuf::from)
+        .filter(|it| it.is_absolute())
+}
+
+/// The path in this guest.
+pub(super) fn locate(entry: &PathEntry) -> PathBuf {
+    match home().zip(entry.in_home()) {
+        Some((home, rest)) => reachable(&home.join(rest)),
+        None => reachable(&entry.path),
+    }
+}
+
+/// What each entry allows, but for those of `deny`.
+fn entries(files: &Files) -> impl Iterator<Item = (&PathEntry, Grant)> {
+    let names = Vec::from_iter(files.create.iter().map(locate));
     let lists = [
         (&files.read, FileAccess::Read),
         (&files.write, FileAccess::Write),
+        (&files.create, FileAccess::Write),
         (&files.exec, FileAccess::Exec),
     ];
-    let lists = lists.into_iter();
-    lists.flat_map(|(list, access)| list.iter().map(move |entry| (entry, access)))
+    let entries = lists
+        .into_iter()
+        .flat_map(|(list, access)| list.iter().map(move |it| (it, access)));
+    entries.map(move |(entry, access)| {
+        let path = locate(entry);
+        // What lies in an entry of `create` may be missing too, or be replaced.
+        let outermost = path
+            .ancestors()
+            .filter(|it| names.iter().any(|name| name == it))
+            .last();
+        let directory = outermost.and_then(|it| it.ancestors().skip(1).find(|it| it.is_dir()));
+        let name = directory.and_then(|it| path.strip_prefix(it).ok());
+        let name = name.filter(|it| it.iter().all(|name| name != ".."));
+        let grant = Grant {
+            path: name.and(directory).unwrap_or(&path).into(),
+            name: name.map(Into::into),
+            access,
+            optional: entry.optional,
+        };
+        (entry, grant)
+    })
 }
 
 pub(super) fn grants(files: &Files) -> Vec<Grant> {
-    let listed = entries(files).map(|(entry, access)| Grant {
-        path: reachable(&entry.path).into(),
-        access,
-        optional: entry.optional,
-    });
+    let listed = entries(files).map(|(_, grant)| grant);
     listed.chain([launch::grant(LOADER.into())]).collect()
 }
 
 /// Refuses a policy with a path that leads nowhere, or wherever an earlier run has chosen. `advice`
 /// follows the message about a missing one.
 pub fn check_paths(policy: &Policy, advice: &str) -> Result<(), Error> {
-    let writable = policy.files.iter().flat_map(|files| &files.write);
-    let writable = Vec::from_iter(writable.flat_map(|it| reachable(&it.path).canonicalize()));
+    let Some(files) = &policy.files else {
+        return Ok(());
+    };
+    if let Some(entry) = files
+        .entries()
+        .find(|it| it.in_home().is_some() && home().is_none())
+    {
+        return Err(unfit(policy, entry, "needs an absolute path in HOME"));
+    }
+    let writable = entries(files).filter(|(_, it)| it.access == FileAccess::Write);
+    let writable = Vec::from_iter(writable.filter_map(|(_, grant)| grant.resolved()));
     let is_missing =
         |error: &io::Error| matches!(error.kind(), ErrorKind::NotFound | ErrorKind::NotADirectory);
-    for (entry, _) in policy.files.iter().flat_map(entries) {
-        let path = reachable(&entry.path);
-        let reason = match fs::metadata(&path).map(|_| link_out_of(&writable, &path, MAX_LINKS)) {
+    for (entry, grant) in entries(files) {
+        let path = Path::new(&grant.path);
+        let has_no_place = grant.name.is_some()
+            && path
+                .canonicalize()
+                .is_ok_and(|real| NO_PLACE_FOR_NAMES.map(Path::new).contains(&&*real));
+        let reason = match fs::metadata(path).map(|_| link_out_of(&writable, path, MAX_LINKS)) {
+            _ if has_no_place => format!(
+                "would be made in {}, where `create` cannot; make it first, and use `write`{advice}",
+                path.display()
+            ),
             Ok(None) => continue,
             Ok(Some(link)) => format!(
                 "follows the link \"{}\" out of a directory in `write`, where the program can \
@@ -59,11 +112,18 @@ pub fn check_paths(policy: &Policy, advice: &str) -> Result<(), Error> {
             ),
             Err(error) => format!("cannot be reached: {error}"),
         };
-        let (name, line, path) = (policy.name(), entry.line, path.to_string_lossy());
-        let message = format!("{name}:{line}: \"{}\" in [files] {reason}", Escaped(&path));
-        return Err(Error::new(libc::EINVAL, message));
+        return Err(unfit(policy, entry, &reason));
     }
     Ok(())
+}
+
+pub(super) fn unfit(policy: &Policy, entry: &PathEntry, reason: &str) -> Error {
+    let (name, line, path) = (policy.name(), entry.line, locate(entry));
+    let path = Escaped(&path.to_string_lossy()).to_string();
+    Error::new(
+        libc::EINVAL,
+        format!("{name}:{line}: \"{path}\" in [files] {reason}"),
+    )
 }
 
 /// A link on the way to `path` that lies in one of the `writable` directories, and leaves it.
@@ -77,10 +137,10 @@ fn link_out_of(writable: &[PathBuf], path: &Path, links_left: u32) -> Option<Pat
             .parent()?
             .canonicalize()
             .ok()?;
-        let target = link.canonicalize().ok()?;
+        let (place, target) = (home.join(link.file_name()?), link.canonicalize().ok()?);
         if writable
             .iter()
-            .any(|it| home.starts_with(it) && !target.starts_with(it))
+            .any(|it| place.starts_with(it) && !target.starts_with(it))
         {
             return Some(link);
         }
@@ -158,6 +218,41 @@ mod tests {
         }
         for entry in ["w/inside", "users"] {
             check(entry).unwrap();
+        }
+    }
+
+    #[test]
+    fn an_entry_of_create_is_a_name_and_so_is_what_lies_in_it() {
+        let directory = tempfile::tempdir().unwrap();
+        let top = directory.path();
+        fs::create_dir_all(top.join("used/build/bin")).unwrap();
+        std::os::unix::fs::symlink("/usr", top.join("planted")).unwrap();
+        std::os::unix::fs::symlink("planted", top.join("users")).unwrap();
+        let policy = |lists: &str| {
+            let lists = lists.replace('@', top.to_str().unwrap());
+            Policy::parse(&format!("version = 1\nfiles = {{ {lists} }}"), "p").unwrap()
+        };
+        let lists = "create = ['@/clean/build', '@/used/build'], exec = ['@/used/build/bin']";
+        let found = grants(&policy(lists).files.unwrap()).into_iter();
+        let found = Vec::from_iter(found.filter_map(|it| Some((PathBuf::from(it.path), it.name?))));
+        let expected = [
+            ("", "clean/build"),
+            ("used", "build"),
+            ("used", "build/bin"),
+        ];
+        assert_eq!(
+            found,
+            expected.map(|(path, name)| (top.join(path), name.into()))
+        );
+        for (lists, reason) in [
+            ("create = ['/no/such']", "would be made in /,"),
+            (
+                "create = ['@/planted'], read = ['@/users']",
+                "/planted\" out of",
+            ),
+        ] {
+            let message = check_paths(&policy(lists), "").unwrap_err().to_string();
+            assert!(message.contains(reason), "{message}");
         }
     }
 

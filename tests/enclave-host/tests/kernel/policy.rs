@@ -8,6 +8,7 @@ use crate::prelude::*;
 
 fn files(grants: &[(&str, char)]) -> Rules {
     let grant = |&(path, right): &(&str, char)| Grant {
+        made_from: None,
         path: path.into(),
         write: right == 'w',
         execute: right == 'x',
@@ -146,5 +147,25 @@ fn only_listed_ports_are_asked_of_the_server() {
     for (call, port) in [(connect, 443), (bind, 8001)] {
         let (fd, address) = enclave.socket(1, port);
         assert_eq!(enclave.call(call, &[fd, address, 16]), Ok(0));
+    }
+}
+
+#[test]
+fn deny_and_create_hold_in_private_directories_too() {
+    let mut rules = files(&[("/program", 'x'), ("/dev/shm", 'w'), ("/tmp/log", 'w')]);
+    rules.files.as_mut().unwrap()[2].made_from = Some("/tmp/".len());
+    rules.denied = vec![b"/dev/shm/key".into()];
+    let mut enclave = start(vec![rules]);
+    for (path, is_allowed) in [
+        ("/dev/shm/key", false),
+        ("/dev/shm/keys", true),
+        ("/tmp/log", true),
+        ("/tmp/logs", false),
+    ] {
+        assert_eq!(
+            enclave.open(path, O_CREAT | O_RDWR).is_ok(),
+            is_allowed,
+            "{path}"
+        );
     }
 }

@@ -11,6 +11,7 @@ pub fn trials() -> Vec<Trial> {
     trials![
         a_learned_policy_allows_the_same_run_and_no_other_call_file_or_port,
         what_differs_from_run_to_run_is_allowed_next_time,
+        a_learned_policy_passes_in_a_clean_and_a_used_copy,
         learning_adds_to_a_policy_and_leaves_its_rules,
         a_run_that_never_starts_changes_nothing,
         the_host_learns_a_policy_that_the_guest_cannot_see,
@@ -43,7 +44,8 @@ fn a_learned_policy_allows_the_same_run_and_no_other_call_file_or_port(t: &Test)
     let out = learn_and_repeat(t, "sh -c 'cat used; ./observed talk 4003'");
     assert_eq!(out, "one\nok\nok\n");
 
-    let script = "cat unused; ./observed talk 4004; ./observed mkdir new; /bin/echo ran";
+    let script = "cat unused; ./observed talk 4004; ./observed mkdir new; ./script";
+    t.write_script("script", "#!/bin/sh\necho ran\n");
     let output = t.sh(format!("vmpl run -p p.toml -- sh -c '{script}'"));
     assert_eq!(output.out(), "EACCES\nEACCES\n");
     assert!(output.err().contains("denied mkdir once"), "{output:?}");
@@ -77,27 +79,75 @@ fn what_differs_from_run_to_run_is_allowed_next_time(t: &Test) {
     assert!(!policy(t).contains("/dev/shm/tmp."), "{}", policy(t));
 }
 
+fn a_learned_policy_passes_in_a_clean_and_a_used_copy(t: &Test) {
+    t.write_script(
+        "build.sh",
+        r#"#!/bin/sh -e
+        echo * >listing
+        mkdir -p build/bin ~/.cache/tool
+        cat src/a src/b src/c >build/bin/new
+        chmod +x build/bin/new
+        mv build/bin/new build/bin/app
+        echo >~/.cache/tool/seen
+        sed -i s/a/b/ doc/page
+        exec build/bin/app"#,
+    );
+    let start = format!(
+        r#"set -e; top=$(mktemp -d); trap 'rm -rf $top' EXIT; source=$PWD; cd $top
+        mkdir -p one/src one/doc one/ci one/.git me other; cp $source/build.sh one; cd one
+        echo '#!/bin/sh' >src/a; echo echo built >src/b; touch src/c doc/page .env
+        touch ci/p.toml; ln -s ci/p.toml link.toml; cp -a . ../two
+        HOME=$top/me {QUIET} vmpl policy learn -o link.toml -- ./build.sh 2>/dev/null
+        cp ci/p.toml ../two/ci; cp ci/p.toml $source; cd ../two; rm -r ../one ../me
+        run() {{ HOME=$top/other {QUIET} vmpl run -p link.toml --log /dev/null -- "$@"; }}"#
+    );
+    let reach = "for it in .env ~/.cache/token; do cat $it; done; \
+        for it in src/a new ~/new ~/.cache/new; do true >$it; done";
+    let output = t.sh(format!(
+        "{start}; run ./build.sh; run ./build.sh; echo clean >&2
+        touch ../other/.cache/token; run sh -c '{reach}' 2>&1 | grep -c 'Permission denied'"
+    ));
+    let text = policy(t);
+    assert_eq!(output.err(), "clean\n", "{text}");
+    assert_eq!(
+        output.expect_success(),
+        "built\nbuilt\nbuilt\n6\n",
+        "{text}"
+    );
+    assert!(
+        !text.contains("/tmp") && text.matches('/').count() < 30,
+        "{text}"
+    );
+}
+
 fn learning_adds_to_a_policy_and_leaves_its_rules(t: &Test) {
     let rule = "[[syscalls.rule]] # never\nnames = ['mkdir']\naction = 'kill'\n";
-    t.write("p.toml", format!("# Mine.\nversion = 1\n{rule}"));
+    let deny = "[files]\ndeny = ['secret']\n";
+    t.write("p.toml", format!("# Mine.\nversion = 1\n{deny}{rule}"));
+    t.write("secret", "\n");
     t.compile("observed", Link::Static);
     let learn = "vmpl policy learn -o p.toml --";
     let errors = t.sh(format!("{learn} ./observed mkdir new")).exits(0).err();
     assert!(errors.contains("would have killed the sandbox for mkdir"));
     learn_and_repeat(t, "./observed talk 4005");
     // A run that dies teaches too.
-    t.sh(format!("{learn} sh -c 'read a </etc/passwd; kill -INT $$'"))
-        .exits(130);
+    let script = "read a </etc/passwd; read a <secret; kill -INT $$";
+    let errors = t.sh(format!("{learn} sh -c '{script}'")).exits(130).err();
+    assert!(errors.contains("/secret once (`deny` in"), "{errors}");
     let text = policy(t);
     assert!(
         text.starts_with("# Mine.\n") && text.contains(rule),
         "{text}"
     );
     assert!(
-        text.contains("\"/etc/passwd\"") && text.contains("tcp:4005"),
+        text.contains("\"?/etc/passwd\"") && text.contains("tcp:4005"),
         "{text}"
     );
     assert!(!text.contains("\"mkdir\""), "{text}");
+    assert!(
+        text.contains(deny) && text.matches("secret").count() == 1,
+        "{text}"
+    );
 
     let errors = t.sh(format!("{learn} ./observed talk 4005")).err();
     assert!(errors.ends_with("added nothing to p.toml\n"), "{errors}");

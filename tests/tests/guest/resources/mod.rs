@@ -1,5 +1,7 @@
 //! `[files]`, `[net]` and `jit = false`: see `programs/attempt.c`.
 
+mod names;
+
 use std::fs;
 use std::path::PathBuf;
 use std::process::Command;
@@ -10,7 +12,7 @@ use vmpl_tests::{Link, Test, Trial, is_long, trials, variants};
 use crate::policy::{assert_never_ran, code_section};
 
 pub fn trials() -> Vec<Trial> {
-    trials![
+    let mut trials = trials![
         files_are_judged_for_every_entry_and_user,
         attributes_change_only_beneath_write,
         a_path_swapped_by_a_thread_or_a_link_gains_nothing,
@@ -25,7 +27,9 @@ pub fn trials() -> Vec<Trial> {
         an_executable_stack_stops_the_launch;
         long:
         node_and_java_list_interfaces_under_any_net,
-    ]
+    ];
+    trials.extend(names::trials());
+    trials
 }
 
 /// Each is followed by the steps.
