@@ -14,7 +14,7 @@
 #define ALL_KINDS \
 	(VMPL_RULE_WRITABLE | VMPL_RULE_IMAGE_WRITABLE | VMPL_RULE_READ_ONLY | VMPL_RULE_PINNED | \
 	 VMPL_RULE_ANY_DEPTH | VMPL_RULE_ENCLOSED | VMPL_RULE_READABLE | VMPL_RULE_IMAGE_READABLE | \
-	 VMPL_RULE_EXECUTABLE | VMPL_RULE_IMAGE_EXECUTABLE | VMPL_RULE_DENIED)
+	 VMPL_RULE_EXECUTABLE | VMPL_RULE_IMAGE_EXECUTABLE | VMPL_RULE_DENIED | VMPL_RULE_ANY_ENDING)
 #define ALL_RESTRICTIONS \
 	(VMPL_RESTRICT_ATTRIBUTES | VMPL_RESTRICT_IMAGE_ATTRIBUTES | VMPL_RESTRICT_UDP | \
 	 VMPL_RESTRICT_ROUTING | VMPL_RESTRICT_UNBOUND_LISTEN | VMPL_RESTRICT_NAMED_SOCKETS | \
@@ -183,7 +183,8 @@ static bool is_on_the_way(const char *name, struct dentry *lowest, const struct 
  * Compares @path with the way that leads to @target in @depth steps, as far as the shorter goes.
  * Returns what is left of @path then, or NULL if they part.
  */
-static const char *follow(const char *path, struct dentry *target, unsigned int depth)
+static const char *follow(const char *path, bool any_ending, struct dentry *target,
+			  unsigned int depth)
 {
 	const char *rest = strchrnul(path, '/'), *end;
 	unsigned int count = 1;
@@ -194,11 +195,16 @@ static const char *follow(const char *path, struct dentry *target, unsigned int 
 		target = READ_ONCE(target->d_parent);
 	for (end = rest;; target = READ_ONCE(target->d_parent)) {
 		const char *start = end;
+		bool is_open;
+		size_t size;
 
 		while (start > path && start[-1] != '/')
 			start--;
+		is_open = any_ending && !*end && end > start;
+		size = end - start - is_open;
 		guard(spinlock)(&target->d_lock);
-		if (target->d_name.len != end - start || memcmp(start, target->d_name.name, end - start))
+		if (target->d_name.len < size || (target->d_name.len > size && !is_open) ||
+		    memcmp(start, target->d_name.name, size))
 			return NULL;
 		if (start == path)
 			return rest;
@@ -219,7 +225,7 @@ static void on_names(const struct vmpl_rules *rules, const struct inode *directo
 
 		if (!rule->name[0])
 			continue;
-		rest = follow(rule->name, target, depth);
+		rest = follow(rule->name, kinds & VMPL_RULE_ANY_ENDING, target, depth);
 		if (rest && *rest)
 			place->beneath |= kinds;
 		else if (rest)

@@ -32,6 +32,8 @@ shared! {
     pub const RULE_IMAGE_EXECUTABLE: u32 = 1 << 9;
     /// Nothing may be opened, changed or connected to, here or beneath: EACCES.
     pub const RULE_DENIED: u32 = 1 << 10;
+    /// With a name: its last byte stands for any ending.
+    pub const RULE_ANY_ENDING: u32 = 1 << 11;
 
     /// A file's mode, owner, times, extended attributes and flags change only under
     /// `RULE_WRITABLE`: EACCES.

@@ -84,7 +84,7 @@ pub struct Grant {
     /// Free of links.
     pub path: Vec<u8>,
     /// For `create`: the path itself may be made and removed, and the directories on the way to it that
-    /// are longer than this may be made.
+    /// are longer than this may be made. A final `*` is then any ending.
     pub made_from: Option<usize>,
     pub write: bool,
     pub execute: bool,

@@ -13,7 +13,8 @@ pub struct Files {
     pub read: Vec<PathEntry>,
     pub write: Vec<PathEntry>,
     pub exec: Vec<PathEntry>,
-    /// Like `write`, but for a name: what has it may be missing, and may be made and removed.
+    /// Like `write`, but for a name: what has it may be missing, and may be made and removed. A
+    /// final `*` stands for any ending.
     pub create: Vec<PathEntry>,
     /// It wins over the other lists.
     pub deny: Vec<PathEntry>,
@@ -89,7 +90,7 @@ pub(crate) fn section(section: Value, lines: &Lines) -> Result<Files> {
         read: list(read, Stars::Literal)?,
         write: list(write, Stars::Literal)?,
         exec: list(exec, Stars::Literal)?,
-        create: list(create, Stars::Refused)?,
+        create: list(create, Stars::AtTheEnd)?,
         deny: list(deny, Stars::Refused)?,
     })
 }
@@ -98,6 +99,8 @@ pub(crate) fn section(section: Value, lines: &Lines) -> Result<Files> {
 #[derive(Clone, Copy, PartialEq)]
 enum Stars {
     Literal,
+    /// One may stand for the rest of the last name.
+    AtTheEnd,
     Refused,
 }
 
@@ -110,7 +113,13 @@ fn paths(list: Value, stars: Stars, lines: &Lines) -> Result<Vec<PathEntry>> {
             return Err(item.expected(WANTED));
         }
         if stars == Stars::Refused && path.contains('*') {
-            return Err(item.mistake("[files] has no patterns; name each file, or their directory"));
+            return Err(item.mistake("`deny` has no patterns; name each file, or their directory"));
+        }
+        let start = path
+            .strip_suffix('*')
+            .filter(|it| !it.is_empty() && !it.ends_with('/'));
+        if stars == Stars::AtTheEnd && start.unwrap_or(path).contains('*') {
+            return Err(item.mistake("`*` can only end a name that has begun, as in \"out/tmp.*\""));
         }
         Ok(PathEntry {
             path: path.into(),

@@ -69,9 +69,10 @@ fn valid(root: &Value, schema: &Value, value: &Value) -> bool {
                 .flatten()
                 .all(|item| valid(root, wanted, item)),
             "required" => each().all(has),
-            "dependencies" => {
-                fields().all(|(key, _)| wanted[key].as_array().into_iter().flatten().all(has))
-            }
+            "dependencies" => fields().all(|(key, _)| match &wanted[key] {
+                Value::Array(keys) => keys.iter().all(has),
+                schema => schema.is_null() || valid(root, schema, value),
+            }),
             "properties" => {
                 fields().all(|(key, v)| wanted.get(key).is_none_or(|s| valid(root, s, v)))
             }
@@ -200,8 +201,13 @@ fn both_take_and_refuse_the_same_values() {
         ),
         (
             "files._",
-            "read = ['/a', '?b']; write = []; exec = []; create = ['~/a']",
+            "read = ['/a', '?b']; write = []; exec = []; create = ['~/a', 'b*']",
             "create = ['*.o']; deny = ['.env']; read = ['?']; read = '/'; run = []",
+        ),
+        (
+            "files = { read = [], deny = [_] }",
+            "'a'; '?~/b'",
+            "'?'; 'a*'",
         ),
         (
             "net.connect = [_]",

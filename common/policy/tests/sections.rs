@@ -82,7 +82,8 @@ fn what_cannot_be_enforced_as_written_is_refused() {
         ("files.read = '/usr'", "a list of paths"),
         ("files.read = ['?']", "a list of paths"),
         ("files = { read = ['.'], deny = ['*.key'] }", "no patterns"),
-        ("files.create = ['*.o']", "no patterns"),
+        ("files.create = ['*.o']", "can only end a name"),
+        ("files.create = ['out/*']", "can only end a name"),
         (
             "files.deny = ['.env']",
             "to allow the rest, add write = [\"/\"]",

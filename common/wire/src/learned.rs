@@ -60,6 +60,7 @@ pub enum Widened {
     Several,
     Outputs,
     Cache,
+    EndingVaries,
     /// For `deny`, which takes back what another entry allows.
     Secret,
 }

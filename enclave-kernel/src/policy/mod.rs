@@ -28,7 +28,8 @@ fn is_within(path: &[u8], top: &[u8]) -> bool {
 }
 
 fn allows(grant: &Grant, op: FileOp, path: &[u8]) -> bool {
-    let is_covered = is_within(path, &grant.path);
+    let start = grant.made_from.and(grant.path.strip_suffix(b"*"));
+    let is_covered = start.map_or(is_within(path, &grant.path), |it| path.starts_with(it));
     let leads_there =
         grant.made_from.is_some_and(|it| path.len() > it) && is_within(&grant.path, path);
     // Otherwise the right to a name comes with its directory.

@@ -48,7 +48,7 @@ pub struct Grant {
     /// Absolute. The task that enters resolves it, so `/proc/self` means that task.
     pub path: OsString,
     /// With it, the grant is for whatever has this relative path in the directory `path`, now or
-    /// later. No link in it is followed.
+    /// later. No link in it is followed, and a final `*` stands for any ending.
     pub name: Option<OsString>,
     pub access: FileAccess,
     /// It may be missing.
@@ -56,6 +56,12 @@ pub struct Grant {
 }
 
 impl Grant {
+    pub fn has_any_ending(&self) -> bool {
+        self.name
+            .as_ref()
+            .is_some_and(|it| it.as_encoded_bytes().ends_with(b"*"))
+    }
+
     /// What it is for, with links followed now. `None` if `path` is missing.
     pub fn resolved(&self) -> Option<PathBuf> {
         let mut path = std::fs::canonicalize(&self.path).ok()?;

@@ -9,7 +9,8 @@ use std::path::Path;
 use rustix::fs::{self, CWD, Mode, ResolveFlags, StatVfsMountFlags};
 use vmpl_abi::device::Ticket;
 use vmpl_abi::rules::{
-    RESTRICT_ATTRIBUTES, RESTRICT_FILES, RULE_EXECUTABLE, RULE_READABLE, RULE_WRITABLE,
+    RESTRICT_ATTRIBUTES, RESTRICT_FILES, RULE_ANY_ENDING, RULE_EXECUTABLE, RULE_READABLE,
+    RULE_WRITABLE,
 };
 use vmpl_device::{Device, Sandbox};
 use vmpl_files::mount_table::Mount;
@@ -96,7 +97,13 @@ impl<'a> ModuleGrants<'a> {
         }
         let name = grant.name.as_ref().map(|it| CString::new(it.as_bytes()));
         let all = (writable | readable) << self.shift;
-        self.module.add(object, name.transpose()?.as_deref(), all)?;
+        let ending = if grant.has_any_ending() {
+            RULE_ANY_ENDING
+        } else {
+            0
+        };
+        self.module
+            .add(object, name.transpose()?.as_deref(), all | ending)?;
         let mut path = path_of(object)?;
         path.extend(&grant.name);
         mounted_beneath(&path, &self.mounts).try_for_each(|top| match is_writable(&top) {

@@ -78,6 +78,7 @@ fn comment(reason: Widened) -> &'static str {
         Widened::Installed => "all of it, since its files differ between machines",
         Widened::Several => "several files in it were used; this allows all beneath it",
         Widened::Outputs => "the run wrote all that it holds",
+        Widened::EndingVaries => "the rest of the name differs from run to run",
         Widened::Cache => "a cache; this allows all beneath it",
         Widened::Secret => "it looks like a secret, and the run did not use it",
     }

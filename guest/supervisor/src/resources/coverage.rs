@@ -14,7 +14,16 @@ struct Resolved {
     path: PathBuf,
     /// For a grant with a name, the directory above it that Landlock is given.
     directory: Option<PathBuf>,
+    has_any_ending: bool,
     access: FileAccess,
+}
+
+impl Resolved {
+    fn covers(&self, path: &Path) -> bool {
+        let [own, other] = [&self.path, path].map(|it| it.as_os_str().as_encoded_bytes());
+        path.starts_with(&self.path)
+            || self.has_any_ending && other.starts_with(&own[..own.len() - 1])
+    }
 }
 
 /// What a policy allows of files and Unix sockets.
@@ -46,33 +55,34 @@ impl Coverage {
     /// [`FileAccess::Write`] on its directory. Any process counts as `/proc/self`.
     pub fn file(&self, resolved: &Path, access: FileAccess) -> bool {
         let as_self = as_self(resolved);
-        let is_beneath = |path: &Path| {
-            resolved.starts_with(path) || as_self.as_ref().is_some_and(|own| own.starts_with(path))
+        let is_beneath = |it: &Resolved| {
+            it.covers(resolved) || as_self.as_ref().is_some_and(|own| it.covers(own))
         };
         self.files.as_ref().is_none_or(|files| {
             let mut files = files.iter();
-            files.any(|it| it.access.implies(access) && is_beneath(&it.path))
+            files.any(|it| it.access.implies(access) && is_beneath(it))
         })
     }
 
     /// Whether `create` lets `resolved` be made and removed, whatever holds for its directory.
     pub fn name(&self, resolved: &Path) -> bool {
-        self.names().any(|(_, path)| path == resolved)
+        self.names().any(|(_, it)| it.covers(resolved))
     }
 
     /// Whether it is a directory that may be made and listed, since it leads to such a name.
     pub fn way_to_name(&self, resolved: &Path) -> bool {
-        self.names()
-            .any(|(directory, path)| path.starts_with(resolved) && !directory.starts_with(resolved))
+        self.names().any(|(directory, it)| {
+            it.path.starts_with(resolved) && !directory.starts_with(resolved)
+        })
     }
 
-    fn names(&self) -> impl Iterator<Item = (&Path, &Path)> {
+    fn names(&self) -> impl Iterator<Item = (&Path, &Resolved)> {
         let writable = self
             .files
             .iter()
             .flatten()
             .filter(|it| it.access == FileAccess::Write);
-        writable.filter_map(|it| Some((it.directory.as_deref()?, it.path.as_path())))
+        writable.filter_map(|it| Some((it.directory.as_deref()?, it)))
     }
 
     /// Whether Landlock by itself would let `resolved` be executed.
@@ -93,7 +103,7 @@ impl Coverage {
 }
 
 fn resolve(grant: Grant) -> Option<Resolved> {
-    let real = grant.resolved()?;
+    let (real, has_any_ending) = (grant.resolved()?, grant.has_any_ending());
     let directory = grant
         .name
         .and_then(|_| std::fs::canonicalize(grant.path).ok());
@@ -105,6 +115,7 @@ fn resolve(grant: Grant) -> Option<Resolved> {
     Some(Resolved {
         path: real,
         directory,
+        has_any_ending,
         access: grant.access,
     })
 }

@@ -89,7 +89,8 @@ fn a_learned_policy_passes_in_a_clean_and_a_used_copy(t: &Test) {
         chmod +x build/bin/new
         mv build/bin/new build/bin/app
         echo >~/.cache/tool/seen
-        sed -i s/a/b/ doc/page
+        cp doc/page doc/page.$$
+        mv doc/page.$$ doc/page
         exec build/bin/app"#,
     );
     let start = format!(
@@ -102,7 +103,7 @@ fn a_learned_policy_passes_in_a_clean_and_a_used_copy(t: &Test) {
         run() {{ HOME=$top/other {QUIET} vmpl run -p link.toml --log /dev/null -- "$@"; }}"#
     );
     let reach = "for it in .env ~/.cache/token; do cat $it; done; \
-        for it in src/a new ~/new ~/.cache/new; do true >$it; done";
+        for it in src/a doc/new new ~/new ~/.cache/new; do true >$it; done";
     let output = t.sh(format!(
         "{start}; run ./build.sh; run ./build.sh; echo clean >&2
         touch ../other/.cache/token; run sh -c '{reach}' 2>&1 | grep -c 'Permission denied'"
@@ -111,7 +112,7 @@ fn a_learned_policy_passes_in_a_clean_and_a_used_copy(t: &Test) {
     assert_eq!(output.err(), "clean\n", "{text}");
     assert_eq!(
         output.expect_success(),
-        "built\nbuilt\nbuilt\n6\n",
+        "built\nbuilt\nbuilt\n7\n",
         "{text}"
     );
     assert!(

@@ -149,14 +149,14 @@ fn the_summary_names_deny_and_gives_no_advice(t: &Test) {
 fn creating() -> String {
     format!(
         "[files]\nread = [{LIBRARIES}, 'source']\nwrite = ['single']\nexec = ['build/app', 'tool']\n\
-         create = ['build', 'log', 'link', '~/.cache/tool']"
+         create = ['build', 'log', 'link', '~/.cache/tool', 'other/tmp.*']"
     )
 }
 
 const SOURCES: &str = "mkdir me other; export HOME=$PWD/me; touch source secret single other/a
     ln -s other link; cp /bin/true tool; cp /bin/true unlisted; chown -R 12:12 .;";
 
-const CREATED: [(&str, &str); 35] = [
+const CREATED: [(&str, &str); 39] = [
     ("mkdir=build", "ok"),
     ("mkdir=build/d", "ok"),
     ("write=build/d/a", "ok"),
@@ -168,6 +168,10 @@ const CREATED: [(&str, &str); 35] = [
     ("rmdir=build/d", "ok"),
     ("rmdir=build", "ok"),
     ("mkdir=build", "ok"),
+    ("mkdir=other/tmp.Ab12", "ok"),
+    ("write=other/tmp.Ab12/a", "ok"),
+    ("write=other/tmp", "EACCES"),
+    ("write=tmp.Ab12", "EACCES"),
     ("read=source", "ok"),
     ("write=single", "ok"),
     ("exec=./tool", "ok"),

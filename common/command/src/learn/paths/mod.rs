@@ -164,9 +164,15 @@ fn opened_secrets(
     // `deny` also keeps the directories above it in place.
     let moved = uses.iter().filter(|it| it.op == Op::Remove);
     let moved = BTreeSet::from_iter(moved.map(|it| it.path.as_path()));
-    let found = new
-        .iter()
-        .flat_map(|(_, path, _)| secrets::beneath(path, &made, places));
+    let found = new.iter().flat_map(|(key, path, _)| {
+        let start = path
+            .to_str()
+            .and_then(|it| it.strip_suffix('*'))
+            .filter(|_| key == Key::Create);
+        let mut found = secrets::beneath(start.and(path.parent()).unwrap_or(path), &made, places);
+        found.retain(|it| start.is_none_or(|start| it.to_string_lossy().starts_with(start)));
+        found
+    });
     let unused = found.filter(|secret| {
         // The supervisor does not tell of a use that the old policy allows.
         let is_decided = old

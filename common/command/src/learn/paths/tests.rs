@@ -132,6 +132,11 @@ fn a_folded_directory_keeps_its_unread_secrets() {
         project.learn(&all),
         "read: .; deny: .env secrets src/app/tls.key"
     );
+    let expected = "create: src/app/tls.*; deny: src/app/tls.key";
+    assert_eq!(
+        project.learn(&[(CreatePrivate, "src/app/tls.Ab12Cd")]),
+        expected
+    );
     project.old = "read = ['src']\ndeny = ['.env']";
     assert_eq!(project.learn(&all), "read: .; deny: secrets");
     let expected = "read: ?~/.cargo; deny: ~/.cargo/credentials.toml";
@@ -144,7 +149,7 @@ fn a_home_directory_is_never_opened() {
     for (op, path) in [
         (List, "/home/me"),
         (List, "/"),
-        (Create, "/home/me/log.1798846705"),
+        (Create, "/home/me/.1798846705"),
     ] {
         let found = project.learn(&[(op, path), (Read, "/home/me/a")]);
         assert!(
@@ -174,10 +179,10 @@ fn a_write_gets_its_name_unless_that_varies() {
         (Remove, "stale"),
     ];
     let expected = "write: /dev/null /tmp ?stamp; \
-        create: ~/.cache/pip build doc log src/a.o stale; exec: build";
+        create: ~/.cache/pip build doc/sed* log src/a.o stale; exec: build";
     assert_eq!(project.learn(&run), expected);
     let beside = [
-        (CreatePrivate, "stAb12Cd"),
+        (CreatePrivate, "XkAb12"),
         (Create, "app"),
         (Create, "a.o"),
         (Execute, "app"),

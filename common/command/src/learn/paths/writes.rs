@@ -74,13 +74,18 @@ fn add_name(path: &Path, history: History, places: &Places, chosen: &mut Chosen)
     let (Some(directory), Some(name)) = (path.parent(), path.file_name()) else {
         return;
     };
-    let is_fixed = !is_temporary(directory) && !names::varies(&name.to_string_lossy(), history);
-    let can_be_listed = directory.parent().is_some()
+    let can_be_named = directory.parent().is_some()
+        && !is_temporary(directory)
         && !is_the_kernels(path)
         && !path.to_string_lossy().contains('*');
-    match is_fixed && can_be_listed {
-        true => chosen.add(Key::Create, path, None),
-        false => add_directory(directory, Some(Widened::EntriesChanged), places, chosen),
+    match names::fixed_start(&name.to_string_lossy(), history) {
+        None if can_be_named => chosen.add(Key::Create, path, None),
+        // With less, as in `.*`, the entry would only look narrow.
+        Some(start) if can_be_named && start.matches(char::is_alphanumeric).count() >= 2 => {
+            let names = directory.join(format!("{start}*"));
+            chosen.add(Key::Create, &names, Some(Widened::EndingVaries));
+        }
+        _ => add_directory(directory, Some(Widened::EntriesChanged), places, chosen),
     }
 }
 
