@@ -13,6 +13,7 @@ pub fn trials() -> Vec<Trial> {
         deny_holds_across_mounts_and_for_what_appears_later,
         the_summary_names_deny_and_gives_no_advice,
         create_opens_a_name_and_nothing_beside_it,
+        deny_and_create_hold_in_a_scratch_share,
         deny_and_create_hold_in_an_enclave;
         long:
         deny_and_create_hold_in_a_share_that_the_host_changes,
@@ -260,4 +261,16 @@ fn deny_and_create_hold_in_a_share_that_the_host_changes(t: &Test) {
     });
     assert_eq!(output.expect_success(), "done\n");
     assert!(!directory.join("other").exists());
+}
+
+/// overlayfs gives each hard link of the host's an inode of its own.
+fn deny_and_create_hold_in_a_scratch_share(t: &Test) {
+    let lists = "exec = ['/usr'], write = ['alias'], create = ['build'], deny = ['.env']";
+    t.write("p.toml", format!("version = 1\nfiles = {{ {lists} }}"));
+    fs::hard_link(t.write(".env", "secret\n"), t.dir().join("alias")).unwrap();
+    let script = "cat .env alias; echo >>alias && echo changed; cat p.toml
+        mkdir build; echo made >build/a; cat build/a";
+    let run = ["run", "--timeout=2m", "--share=.:scratch", "-p", "p.toml"];
+    let output = t.vmpl([&run[..], &["--", "sh", "-c", script]].concat());
+    assert_eq!(output.expect_success(), "made\n");
 }
