@@ -99,9 +99,11 @@ static int may_cross(const struct vmpl_rules *rules, struct dentry *from, struct
 static int on_rename(const struct vmpl_sandbox *sandbox, void *const *args)
 {
 	struct dentry *from = args[1], *to = args[3];
+	bool leaves_name = (unsigned long)args[4] & RENAME_WHITEOUT;
 
 	return may(sandbox, from, VMPL_USE_REMOVE) ?: may(sandbox, to, VMPL_USE_REMOVE) ?:
-	       may_cross(&sandbox->rules, from, to);
+	       may_cross(&sandbox->rules, from, to) ?:
+	       charge(sandbox, args[0], leaves_name ? NAME_COST : 0);
 }
 
 static int on_open(const struct vmpl_sandbox *sandbox, void *const *args)
@@ -256,7 +258,10 @@ static int on_connect(const struct vmpl_sandbox *sandbox, void *const *args)
 	return vmpl_peers_reach(&sandbox->rules, socket->sk, args[1], size);
 }
 
-/* A source route sends packets to another address first. IPV6_ADDRFORM would undo udp.c. */
+/*
+ * A source route sends packets to another address first. IPV6_ADDRFORM would undo udp.c, and with a
+ * free bind a server could write to itself in the name of a peer that it may then answer.
+ */
 static int on_set_option(const struct vmpl_sandbox *sandbox, void *const *args)
 {
 	int level = (unsigned long)args[1], name = (unsigned long)args[2];
@@ -264,9 +269,10 @@ static int on_set_option(const struct vmpl_sandbox *sandbox, void *const *args)
 	if (!restricted(sandbox, VMPL_RESTRICT_ANY_PEERS))
 		return 0;
 	if (level == SOL_IPV6 && (name == IPV6_RTHDR || name == IPV6_2292PKTOPTIONS ||
-				  name == IPV6_FLOWLABEL_MGR || name == IPV6_ADDRFORM))
+				  name == IPV6_FLOWLABEL_MGR || name == IPV6_ADDRFORM ||
+				  name == IPV6_FREEBIND))
 		return -EPERM;
-	return level == SOL_IP && name == IP_OPTIONS ? -EPERM : 0;
+	return level == SOL_IP && (name == IP_OPTIONS || name == IP_FREEBIND) ? -EPERM : 0;
 }
 
 /* Landlock judges the port in bind, which a program can leave out. The socket is locked. */

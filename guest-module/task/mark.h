@@ -9,8 +9,6 @@
 
 #include <linux/sched.h>
 
-/* The task is exiting, and its sandbox has been charged for its time. */
-#define VMPL_MARK_COUNTED 27
 /* The access checks apply even before the task is confined. */
 #define VMPL_MARK_CHECKED 28
 /* The task has an event that the supervisor has not released. */
@@ -20,7 +18,7 @@
 /* The task is confined once it has exec'd. */
 #define VMPL_MARK_ON_EXEC 31
 #define VMPL_MARK_SANDBOX_SHIFT 32
-#define VMPL_MARK_MASK GENMASK(63, VMPL_MARK_COUNTED)
+#define VMPL_MARK_MASK GENMASK(63, VMPL_MARK_CHECKED)
 
 static inline unsigned long *vmpl_mark(struct task_struct *task)
 {

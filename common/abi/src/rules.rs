@@ -61,7 +61,7 @@ shared! {
     pub const PEER_TCP: u8 = 0;
     /// Sending to them.
     pub const PEER_UDP: u8 = 1;
-    /// Binding these ports, and answering the senders of the last `MAX_SENDERS` datagrams from them.
+    /// Binding these ports, and answering from them the last `MAX_SENDERS` who have sent there.
     pub const PEER_UDP_BIND: u8 = 2;
     /// For every layer: UDP for port 53 of this address goes to `first_port` on loopback instead.
     pub const PEER_NAME_SERVER: u8 = 3;

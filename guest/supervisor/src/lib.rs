@@ -168,7 +168,7 @@ impl Supervisor {
             (_, true) => Disclosure::Verdicts,
             _ => Disclosure::Numbers,
         };
-        Ok(Self {
+        let mut supervisor = Self {
             enclave: reporter.map(|reporter| Enclave::new(&policy, filter, disclosure, reporter)),
             reports,
             sandbox: Arc::new(sandbox),
@@ -181,7 +181,11 @@ impl Supervisor {
             observer,
             outputs,
             resources,
-        })
+        };
+        if supervisor.resolver.is_some() {
+            supervisor.protect(&resolver::SETTINGS.map(PathBuf::from))?;
+        }
+        Ok(supervisor)
     }
 
     /// Keeps the sandbox from changing, creating, moving or redirecting `paths`, whatever its policy.

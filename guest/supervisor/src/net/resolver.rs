@@ -24,6 +24,8 @@ use super::dns::{self, Query, Settings};
 use super::{Layer, verdicts};
 use crate::helper::{Helper, Outbox};
 
+/// Whoever could change these would choose a name's addresses, and what our queries spell out.
+pub const SETTINGS: [&str; 2] = ["/etc/hosts", "/etc/resolv.conf"];
 /// How long the launch waits for the first lookups. A program that asks for a name waits for that.
 const PATIENCE: Duration = Duration::from_secs(2);
 const AFTER_SUCCESS: Duration = Duration::from_secs(dns::SECONDS_TO_LIVE as u64);

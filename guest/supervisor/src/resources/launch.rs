@@ -45,11 +45,14 @@ pub fn prepare_launch(restrictions: &mut Restrictions, program: &Path) -> Result
     Ok(())
 }
 
+pub(super) fn is_program(path: &Path) -> bool {
+    can_run(path) && Executable::open(path).is_some()
+}
+
 /// `program`, its interpreter, and so on.
 fn chain(program: &Path) -> impl Iterator<Item = PathBuf> {
     // The program chooses its interpreter, and must not get to read a secret by naming it.
-    let is_program = |path: &PathBuf| can_run(path) && Executable::open(path).is_some();
-    let next = move |path: &PathBuf| interpreter(path).filter(is_program);
+    let next = |path: &PathBuf| interpreter(path).filter(|it| is_program(it));
     let chain = std::iter::successors(Some(program.to_owned()), next);
     chain.take(MAX_CHAIN)
 }

@@ -9,6 +9,8 @@ use rustix::fs::{Mode, OFlags};
 use rustix::process::Pid;
 use vmpl_confine::{FileAccess, Grant};
 use vmpl_error::Error;
+use vmpl_files::mount_table;
+use vmpl_files::route::Route;
 use vmpl_policy::{Escaped, Files, PathEntry, Policy};
 
 use super::launch;
@@ -70,7 +72,9 @@ fn entries(files: &Files) -> impl Iterator<Item = (&PathEntry, Grant)> {
 
 pub(super) fn grants(files: &Files) -> Vec<Grant> {
     let listed = entries(files).map(|(_, grant)| grant);
-    listed.chain([launch::grant(LOADER.into())]).collect()
+    // In a foreign root, that name may lead to a directory or to a secret.
+    let loader = Some(PathBuf::from(LOADER)).filter(|it| launch::is_program(it));
+    listed.chain(loader.map(launch::grant)).collect()
 }
 
 /// Refuses a policy with a path that leads nowhere, or wherever an earlier run has chosen. `advice`
@@ -87,6 +91,7 @@ pub fn check_paths(policy: &Policy, advice: &str) -> Result<(), Error> {
     }
     let writable = entries(files).filter(|(_, it)| it.access == FileAccess::Write);
     let writable = Vec::from_iter(writable.filter_map(|(_, grant)| grant.resolved()));
+    let shares = shares_beside_image();
     let is_missing =
         |error: &io::Error| matches!(error.kind(), ErrorKind::NotFound | ErrorKind::NotADirectory);
     for (entry, grant) in entries(files) {
@@ -95,6 +100,12 @@ pub fn check_paths(policy: &Policy, advice: &str) -> Result<(), Error> {
             && path
                 .canonicalize()
                 .is_ok_and(|real| NO_PLACE_FOR_NAMES.map(Path::new).contains(&&*real));
+        if let Some(link) = link_into_share(&shares, path) {
+            let link = Escaped(&link.to_string_lossy()).to_string();
+            let reason =
+                format!("follows the image's link \"{link}\" to a share; name its target instead");
+            return Err(unfit(policy, entry, &reason));
+        }
         let reason = match fs::metadata(path).map(|_| link_out_of(&writable, path, MAX_LINKS)) {
             _ if has_no_place => format!(
                 "would be made in {}, where `create` cannot; make it first, and use `write`{advice}",
@@ -124,6 +135,30 @@ pub(super) fn unfit(policy: &Policy, entry: &PathEntry, reason: &str) -> Error {
         libc::EINVAL,
         format!("{name}:{line}: \"{path}\" in [files] {reason}"),
     )
+}
+
+/// Empty unless the root is an image's, as with `--rootfs`.
+fn shares_beside_image() -> Vec<PathBuf> {
+    let is_image = rustix::fs::statfs("/").is_ok_and(|it| it.f_type == libc::OVERLAYFS_SUPER_MAGIC);
+    let kinds = ["virtiofs", "overlay"].into_iter().filter(|_| is_image);
+    let points = kinds.flat_map(mount_table::mount_points).flatten();
+    points.filter(|it| it.parent().is_some()).collect()
+}
+
+/// A link outside the `shares` by which `path` leads into one, or to a directory above it.
+fn link_into_share(shares: &[PathBuf], path: &Path) -> Option<PathBuf> {
+    let route = (!shares.is_empty()).then(|| Route::to(path))??;
+    let is_shared = |path: &Path| shares.iter().any(|it| path.starts_with(it));
+    let is_exposed = is_shared(&route.end) || shares.iter().any(|it| it.starts_with(&route.end));
+    // `/dev/stdout` and `/proc/self` are ours.
+    let is_images = |link: &PathBuf| {
+        !is_shared(link) && !link.starts_with("/dev") && !link.starts_with("/proc")
+    };
+    route
+        .links
+        .into_iter()
+        .find(is_images)
+        .filter(|_| is_exposed)
 }
 
 /// A link on the way to `path` that lies in one of the `writable` directories, and leaves it.
