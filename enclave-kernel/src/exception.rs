@@ -2,20 +2,15 @@
 
 use linux_raw_sys::general::*;
 use vmpl_abi::run::Regs;
-use vmpl_bare_metal::exception::{BREAKPOINT, DEBUG, Exception, PAGE_FAULT, VC};
+use vmpl_bare_metal::exception::{
+    ALIGNMENT, BREAKPOINT, DEBUG, DIVIDE, Exception, INVALID_OPCODE, PAGE_FAULT,
+    SEGMENT_NOT_PRESENT, SIMD, STACK_SEGMENT, VC, X87,
+};
 
 use crate::memory::{Fault, Rights, TOP};
 use crate::prelude::*;
 use crate::signal::{Info, Signal};
 use crate::xsave_size;
-
-const DIVIDE: u8 = 0;
-const INVALID_OPCODE: u8 = 6;
-const SEGMENT_NOT_PRESENT: u8 = 11;
-const STACK_SEGMENT: u8 = 12;
-const X87: u8 = 16;
-const ALIGNMENT: u8 = 17;
-const SIMD: u8 = 19;
 
 const ON_PRESENT_PAGE: u64 = 1 << 0;
 const ON_WRITE: u64 = 1 << 1;

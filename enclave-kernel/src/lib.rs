@@ -31,7 +31,7 @@ mod signal;
 mod syscall;
 mod time;
 
-pub use machine::{Extended, Machine, xsave_size};
+pub use machine::{Extended, FIXED_FLAGS, Machine, xsave_size};
 pub use memory::physical;
 pub use sched::Next;
 

@@ -2,6 +2,9 @@
 
 use crate::prelude::*;
 
+/// What a program's RFLAGS always has: interrupts on, and the bit that cannot be cleared.
+pub const FIXED_FLAGS: u64 = 0x202;
+
 /// The machine, as the carrier sees it that is in the kernel.
 pub trait Machine {
     /// A count of nanoseconds, by the host. It may stall, jump or run backwards.

@@ -5,11 +5,18 @@ use x86_64::structures::idt::ExceptionVector as Vector;
 /// There is no gate beyond the exceptions, so `int 0x80` and its like are a #GP.
 pub const VECTORS: usize = 32;
 
+pub const DIVIDE: u8 = Vector::Division as u8;
 pub const DEBUG: u8 = Vector::Debug as u8;
 pub const BREAKPOINT: u8 = Vector::Breakpoint as u8;
 pub const OVERFLOW: u8 = Vector::Overflow as u8;
+pub const INVALID_OPCODE: u8 = Vector::InvalidOpcode as u8;
+pub const SEGMENT_NOT_PRESENT: u8 = Vector::SegmentNotPresent as u8;
+pub const STACK_SEGMENT: u8 = Vector::Stack as u8;
 pub const GENERAL_PROTECTION: u8 = Vector::GeneralProtection as u8;
 pub const PAGE_FAULT: u8 = Vector::Page as u8;
+pub const X87: u8 = Vector::X87FloatingPoint as u8;
+pub const ALIGNMENT: u8 = Vector::AlignmentCheck as u8;
+pub const SIMD: u8 = Vector::SimdFloatingPoint as u8;
 /// #HV, the only one that the host can inject under restricted injection. It ignores RFLAGS.IF.
 pub const HV: u8 = Vector::HypervisorInjection as u8;
 /// #VC: an instruction needs the host, or a page is not validated.

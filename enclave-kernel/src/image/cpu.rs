@@ -5,7 +5,7 @@
 
 use core::arch::asm;
 
-use enclave_kernel::Extended;
+use enclave_kernel::{Extended, FIXED_FLAGS};
 use vmpl_abi::enclave::CPUID;
 use vmpl_abi::run::Regs;
 use vmpl_bare_metal::exception::{Exception, GENERAL_PROTECTION, Stop};
@@ -19,8 +19,6 @@ use crate::monitor::Monitor;
 
 /// The flags that a program could set for itself. IOPL is not among them.
 const PROGRAM_FLAGS: u64 = 0x25_4dd5;
-/// Interrupts on, and the bit that is always set.
-const FIXED_FLAGS: u64 = 0x202;
 
 pub struct Cpu {
     pub host: Host,

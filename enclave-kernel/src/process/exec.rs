@@ -15,7 +15,7 @@ use crate::memory::{Area, Memory, Piece, Rights, Space, TOP};
 use crate::prelude::*;
 use crate::signal::Signal;
 use crate::time::TICK;
-use crate::{Extended, xsave_size};
+use crate::{Extended, FIXED_FLAGS, xsave_size};
 
 /// How much of a file decides what it is.
 const HEAD: u64 = 256;
@@ -25,8 +25,6 @@ const MAX_NAME: usize = 15;
 /// Where a movable program with an interpreter goes, give or take chance.
 const PROGRAM_BASE: u64 = 0x5555_5540_0000;
 const FIRST_STACK_SIZE: u64 = 128 << 10;
-/// Interrupts on, and the bit that is always set.
-const FIRST_FLAGS: u64 = 0x202;
 
 #[derive(Clone)]
 pub struct Command {
@@ -408,7 +406,7 @@ impl Task<'_> {
         thread.regs.replace(Regs {
             rip: entry,
             rsp: program.stack,
-            rflags: FIRST_FLAGS,
+            rflags: FIXED_FLAGS,
             ..Regs::new_zeroed()
         });
         self.with_extended(|it| *it = Extended::default());

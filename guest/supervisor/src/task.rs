@@ -28,8 +28,13 @@ pub struct Task {
     memory: OnceCell<Option<File>>,
     /// A read of memory has failed.
     has_missed: Cell<bool>,
-    /// For a thread in an enclave, whose id means nothing to Linux: who can tell us of it, if anyone.
-    enclave: Option<Option<Informant>>,
+    place: Place,
+}
+
+enum Place {
+    Sandbox,
+    /// The thread's id means nothing to Linux. Only the informant can tell us of it.
+    Enclave(Option<Informant>),
 }
 
 impl Task {
@@ -38,7 +43,7 @@ impl Task {
             tid,
             memory: OnceCell::new(),
             has_missed: Cell::new(false),
-            enclave: None,
+            place: Place::Sandbox,
         }
     }
 
@@ -49,7 +54,7 @@ impl Task {
             Self::gone_on(tid)
         };
         Self {
-            enclave: Some(informant),
+            place: Place::Enclave(informant),
             ..task
         }
     }
@@ -60,9 +65,9 @@ impl Task {
         question: Question,
         from_linux: impl FnOnce(&Path) -> Option<Vec<u8>>,
     ) -> Option<Vec<u8>> {
-        match &self.enclave {
-            Some(informant) => informant.as_ref()?.ask(question),
-            None => from_linux(format!("/proc/{}", self.tid).as_ref()),
+        match &self.place {
+            Place::Enclave(informant) => informant.as_ref()?.ask(question),
+            Place::Sandbox => from_linux(format!("/proc/{}", self.tid).as_ref()),
         }
     }
 
@@ -194,7 +199,7 @@ impl Task {
 
     /// Whether the socket has no port yet.
     pub fn is_unbound(&self, fd: i32) -> Option<bool> {
-        self.enclave.is_none().then_some(())?;
+        matches!(self.place, Place::Sandbox).then_some(())?;
         let thread = PidfdFlags::from_bits_retain(libc::PIDFD_THREAD);
         let task = pidfd_open(Pid::from_raw(self.tid.try_into().ok()?)?, thread).ok()?;
         let socket = pidfd_getfd(task, fd, PidfdGetfdFlags::empty()).ok()?;
