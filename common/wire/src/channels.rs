@@ -24,8 +24,14 @@ const STREAM: u8 = 0;
 pub enum Target {
     /// A new run in a guest that stays. Its own init speaks on the channel as others do on the port.
     Run,
-    /// A TCP port of the guest's loopback.
-    Port { number: u16, peer_is_local: bool },
+    Port(Visit),
+}
+
+/// A peer's connection to a TCP port of the guest's loopback.
+#[derive(Clone, Copy, Debug, PartialEq, Serialize, Deserialize)]
+pub struct Visit {
+    pub port: u16,
+    pub peer_is_local: bool,
 }
 
 #[derive(Debug, PartialEq, Serialize, Deserialize)]

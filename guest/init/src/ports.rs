@@ -6,6 +6,7 @@ use std::os::fd::OwnedFd;
 use std::sync::LazyLock;
 
 use rustix::net::{self, AddressFamily, SocketFlags, SocketType};
+use vmpl_wire::channels::Visit;
 
 use crate::network;
 
@@ -13,7 +14,12 @@ use crate::network;
 /// keeps this address for a sender that has none.
 const ELSEWHERE: Ipv4Addr = Ipv4Addr::new(192, 0, 0, 8);
 
-pub fn connect(port: u16, peer_is_local: bool) -> io::Result<OwnedFd> {
+pub fn connect(
+    Visit {
+        port,
+        peer_is_local,
+    }: Visit,
+) -> io::Result<OwnedFd> {
     let stream = match peer_is_local {
         true => TcpStream::connect((Ipv4Addr::LOCALHOST, port))
             .or_else(|_| TcpStream::connect((Ipv6Addr::LOCALHOST, port)))?,

@@ -144,14 +144,8 @@ impl Listener {
                         }
                     });
                 }
-                ToGuest::Open(
-                    id,
-                    Target::Port {
-                        number,
-                        peer_is_local,
-                    },
-                ) => {
-                    channels.add(id, move || ports::connect(number, peer_is_local), ());
+                ToGuest::Open(id, Target::Port(port)) => {
+                    channels.add(id, move || ports::connect(port), ())
                 }
                 ToGuest::Channel(id, traffic) => channels.receive(id, traffic)?,
                 ToGuest::Plan(_) | ToGuest::System(..) | ToGuest::Open(_, Target::Run) => {

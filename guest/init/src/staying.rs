@@ -16,14 +16,8 @@ pub fn serve(spawner: Spawner, mut port: Port, host: &Sender) -> Result<Infallib
     loop {
         match wire::receive(&mut port)? {
             ToGuest::Channel(id, traffic) => channels.receive(id, traffic)?,
-            ToGuest::Open(
-                id,
-                Target::Port {
-                    number,
-                    peer_is_local,
-                },
-            ) => {
-                channels.add(id, move || ports::connect(number, peer_is_local), ());
+            ToGuest::Open(id, Target::Port(port)) => {
+                channels.add(id, move || ports::connect(port), ())
             }
             ToGuest::Open(id, Target::Run) => {
                 let (spawner, host) = (Arc::clone(&spawner), host.clone());

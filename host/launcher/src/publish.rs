@@ -10,7 +10,7 @@ use std::thread;
 use std::time::Duration;
 
 use anyhow::{Context, Result};
-use vmpl_wire::channels::Target;
+use vmpl_wire::channels::{Target, Visit};
 
 use super::channels::{Opener, Slots};
 
@@ -77,7 +77,7 @@ impl Listeners {
     /// Accepts peers for as long as this process lasts.
     pub fn serve(self, opener: &Opener) {
         let slots = Slots::new(MAX_CONNECTIONS);
-        for (listener, number) in self.0 {
+        for (listener, port) in self.0 {
             let (opener, slots) = (opener.clone(), slots.clone());
             thread::spawn(move || {
                 loop {
@@ -91,10 +91,10 @@ impl Listeners {
                     let _ = socket.set_write_timeout(Some(SILENCE_LIMIT));
                     let peer_is_local = peer.ip().to_canonical().is_loopback();
                     opener.open(
-                        Target::Port {
-                            number,
+                        Target::Port(Visit {
+                            port,
                             peer_is_local,
-                        },
+                        }),
                         socket,
                         slots.take(),
                     );
