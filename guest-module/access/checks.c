@@ -258,6 +258,13 @@ static int on_connect(const struct vmpl_sandbox *sandbox, void *const *args)
 	return vmpl_peers_reach(&sandbox->rules, socket->sk, args[1], size);
 }
 
+static bool picks_interface(int level, int name)
+{
+	return (level == SOL_SOCKET && (name == SO_BINDTODEVICE || name == SO_BINDTOIFINDEX)) ||
+	       (level == SOL_IP && name == IP_UNICAST_IF) ||
+	       (level == SOL_IPV6 && (name == IPV6_UNICAST_IF || name == IPV6_PKTINFO));
+}
+
 /*
  * A source route sends packets to another address first. IPV6_ADDRFORM would undo udp.c, and with a
  * free bind a server could write to itself in the name of a peer that it may then answer.
@@ -265,9 +272,13 @@ static int on_connect(const struct vmpl_sandbox *sandbox, void *const *args)
 static int on_set_option(const struct vmpl_sandbox *sandbox, void *const *args)
 {
 	int level = (unsigned long)args[1], name = (unsigned long)args[2];
+	const struct socket *socket = args[0];
 
 	if (!restricted(sandbox, VMPL_RESTRICT_ANY_PEERS))
 		return 0;
+	/* Linux would send even a datagram for loopback out through that interface. */
+	if (sk_is_udp(socket->sk) && picks_interface(level, name))
+		return -EPERM;
 	if (level == SOL_IPV6 && (name == IPV6_RTHDR || name == IPV6_2292PKTOPTIONS ||
 				  name == IPV6_FLOWLABEL_MGR || name == IPV6_ADDRFORM ||
 				  name == IPV6_FREEBIND))

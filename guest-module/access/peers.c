@@ -253,9 +253,14 @@ void vmpl_peers_heard(const struct vmpl_rules *rules, const struct sock *sk,
 int vmpl_peers_bind_udp(const struct vmpl_rules *rules, const struct sockaddr *address, int size)
 {
 	const struct sockaddr_in *any = (const void *)address;
+	struct peer ours;
 
 	if (size < (int)sizeof(*any))
 		return -EINVAL;
+	/* That would tie the socket to an interface, which even datagrams for loopback would then take. */
+	if (!read_peer(address, size, &ours) &&
+	    __ipv6_addr_needs_scope_id(__ipv6_addr_type(&ours.address)))
+		return -EPERM;
 	return any->sin_port && lacking(rules, VMPL_PEER_UDP_BIND, NULL, ntohs(any->sin_port)) ?
 		       -EACCES : 0;
 }

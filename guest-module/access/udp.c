@@ -67,7 +67,36 @@ static int may_reach(struct socket *socket, struct sockaddr *address, int size)
 	return rules ? vmpl_peers_reach(rules, socket->sk, address, size) : -EACCES;
 }
 
-/* A source route sends the packet to another address first. Linux has copied the control data. */
+/* Zero if @item names none. Linux refuses one that is too short. */
+static int interface_in(const struct cmsghdr *item)
+{
+	if (item->cmsg_level == SOL_IP && item->cmsg_type == IP_PKTINFO &&
+	    item->cmsg_len >= CMSG_LEN(sizeof(struct in_pktinfo)))
+		return ((const struct in_pktinfo *)CMSG_DATA(item))->ipi_ifindex;
+	if (item->cmsg_level == SOL_IPV6 &&
+	    (item->cmsg_type == IPV6_PKTINFO || item->cmsg_type == IPV6_2292PKTINFO) &&
+	    item->cmsg_len >= CMSG_LEN(sizeof(struct in6_pktinfo)))
+		return ((const struct in6_pktinfo *)CMSG_DATA(item))->ipi6_ifindex;
+	return 0;
+}
+
+/* Without a name in @message, the peer could change before Linux reads it. */
+static bool may_be_for_loopback(const struct msghdr *message)
+{
+	const struct sockaddr_in *four = message->msg_name;
+	const struct sockaddr_in6 *six = message->msg_name;
+
+	if (!four)
+		return true;
+	if (four->sin_family == AF_INET)
+		return ipv4_is_loopback(four->sin_addr.s_addr);
+	return ipv6_addr_loopback(&six->sin6_addr) || ipv6_addr_v4mapped_loopback(&six->sin6_addr);
+}
+
+/*
+ * A source route sends the packet to another address first, and one for loopback leaves the guest if
+ * it names another interface. Linux has copied the control data.
+ */
 static int check_control(struct msghdr *message)
 {
 	struct cmsghdr *item;
@@ -75,6 +104,8 @@ static int check_control(struct msghdr *message)
 	for_each_cmsghdr(item, message) {
 		if (!CMSG_OK(message, item))
 			return -EINVAL;
+		if ((u32)interface_in(item) > LOOPBACK_IFINDEX && may_be_for_loopback(message))
+			return -EPERM;
 		if (item->cmsg_level == SOL_IP && item->cmsg_type == IP_RETOPTS)
 			return -EPERM;
 		if (item->cmsg_level == SOL_IPV6 &&

@@ -74,6 +74,15 @@ impl Files {
     }
 }
 
+/// Whether `path` is at or beneath `entry`, in which a final `*` stands for any ending.
+pub fn covers_by_name(entry: &Path, path: &Path) -> bool {
+    let [own, other] = [entry, path].map(|it| it.as_os_str().as_encoded_bytes());
+    path.starts_with(entry)
+        || own
+            .strip_suffix(b"*")
+            .is_some_and(|start| other.starts_with(start))
+}
+
 pub(crate) fn section(section: Value, lines: &Lines) -> Result<Files> {
     let keys = ["read", "write", "exec", "create", "deny"];
     let lists = section.table()?.fields("in [files]", keys)?;

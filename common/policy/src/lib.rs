@@ -43,7 +43,7 @@ pub use endpoint::{Endpoint, Host, Protocol};
 pub use errno::Errno;
 pub use error::{Error, nearest, quote};
 pub use expand::{List, action_name};
-pub use files::{Files, PathEntry};
+pub use files::{Files, PathEntry, covers_by_name};
 pub use groups::groups;
 pub use limits::{Limits, Speed};
 pub use net::{Endpoints, Net, real_address};

@@ -65,9 +65,8 @@ impl Place for Here {
             outputs: run.outputs,
             keep_fds: run.keep_fds,
             protected,
-            origin: Origin::Guest {
-                work_tree: repository.work_tree,
-            },
+            work_tree: repository.work_tree,
+            origin: Origin::Guest,
         };
         job.run()
     }

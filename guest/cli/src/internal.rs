@@ -61,6 +61,7 @@ fn run_plan(request: RunPlan) -> Result<Exit> {
         outputs,
         keep_fds: Vec::new(),
         protected: confinement.protected.into_iter().map(Into::into).collect(),
+        work_tree: confinement.work_tree.map(Into::into),
         origin: Origin::Host {
             notice: confinement.notice,
             own_files: confinement.own_files.into_iter().map(Into::into).collect(),

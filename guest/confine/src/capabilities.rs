@@ -6,6 +6,8 @@ use rustix::thread::{
     remove_capability_from_bounding_set, set_capabilities,
 };
 
+use crate::Restrictions;
+
 /// These lead neither to user 0 nor to its files, and change nothing that the whole guest shares.
 const FOR_ANY_USER: Set = Set::NET_BIND_SERVICE
     .union(Set::IPC_LOCK)
@@ -41,20 +43,22 @@ pub(super) fn raise(held: Sets) -> Result<()> {
     set_capabilities(None, Sets { effective, ..held })
 }
 
-/// With `SYS_RESOURCE`, a process could exempt itself from being killed at the memory limit.
-fn lost(has_limits: bool) -> Set {
-    match has_limits {
-        true => Set::SYS_RESOURCE,
-        false => Set::empty(),
+/// With `SYS_RESOURCE`, a process could exempt itself from being killed at the memory limit. With either,
+/// it could take a real-time priority, and keep the module's worker from checking its processor time.
+fn lost(restrictions: &Restrictions) -> Set {
+    match restrictions {
+        it if it.limits_cpu_time => Set::SYS_RESOURCE | Set::SYS_NICE,
+        it if it.cgroup.is_some() => Set::SYS_RESOURCE,
+        _ => Set::empty(),
     }
 }
 
-pub(super) fn limit_user(held: Sets, has_limits: bool) -> Result<()> {
-    keep(held, FOR_ANY_USER - lost(has_limits))
+pub(super) fn limit_user(held: Sets, restrictions: &Restrictions) -> Result<()> {
+    keep(held, FOR_ANY_USER - lost(restrictions))
 }
 
-pub(super) fn limit_root(held: Sets, has_limits: bool) -> Result<()> {
-    let kept = FOR_ROOT - lost(has_limits);
+pub(super) fn limit_root(held: Sets, restrictions: &Restrictions) -> Result<()> {
+    let kept = FOR_ROOT - lost(restrictions);
     let bounded = limit_bounding_set(kept);
     keep(held, kept).and(bounded)
 }

@@ -1,9 +1,9 @@
 //! `deny` in `[files]`: closes a file or a tree to a sandbox, by whichever path it is reached.
 
-use std::ffi::CString;
+use std::ffi::{CString, OsStr};
 use std::io;
 use std::os::fd::OwnedFd;
-use std::os::unix::ffi::OsStringExt;
+use std::os::unix::ffi::OsStrExt;
 use std::path::{Component, Path, PathBuf};
 
 use rustix::fs::{self, Dir, FileType, FsWord, Mode, OFlags};
@@ -26,11 +26,27 @@ pub fn deny(sandbox: &Sandbox, path: &Path) -> io::Result<()> {
         // Where `..` follows a missing directory, that directory is closed.
         let names = name.components().filter(|it| *it != Component::CurDir);
         let names = PathBuf::from_iter(names.take_while(|it| *it != Component::ParentDir));
-        let names = CString::new(names.into_os_string().into_vec())?;
-        match names.is_empty() {
-            true => Ok(()),
-            false => rules.add(parent, Some(&names), RULE_DENIED),
+        if names.as_os_str().is_empty() {
+            return Ok(());
         }
+        let add = |directory: &OwnedFd, names: &Path| {
+            let names = CString::new(names.as_os_str().as_bytes())?;
+            rules.add(directory, Some(&names), RULE_DENIED)
+        };
+        // The host may replace any directory on the way, as `git checkout` does.
+        let (real, device) = (path_of(parent)?, fs::fstat(parent)?.st_dev);
+        for above in real.ancestors().skip(1) {
+            match (
+                fs::open(above, HANDLE, Mode::empty()),
+                real.strip_prefix(above),
+            ) {
+                (Ok(directory), Ok(way)) if fs::fstat(&directory)?.st_dev == device => {
+                    add(&directory, &way.join(&names))?
+                }
+                _ => break,
+            }
+        }
+        add(parent, &names)
     };
     if let (true, Some(parent), Some(name)) = (path.is_symlink(), path.parent(), path.file_name()) {
         deny_name(&fs::open(parent, HANDLE, Mode::empty())?, name.as_ref())?;
@@ -43,12 +59,21 @@ pub fn deny(sandbox: &Sandbox, path: &Path) -> io::Result<()> {
             name,
             object,
         } => {
-            rules.add(parent, Some(&name), RULE_DENIED)?;
+            deny_name(&parent, OsStr::from_bytes(name.as_bytes()).as_ref())?;
             deny(&object)?;
             for_each_way_in(&object, &mut |it| deny(it))?;
             let table = mount_table::read()?;
             let mounts = mount_table::parse(&table).ok_or(io::ErrorKind::InvalidData)?;
             mounted_beneath(&path_of(&object)?, &mounts).try_for_each(|top| deny(&top))
+        }
+        // An earlier run may have closed it, to hide where a link there leads. This one could open it.
+        End::Closed { parent, .. }
+            if fs::fstat(&parent)?.st_uid == rustix::process::geteuid().as_raw() =>
+        {
+            Err(io::Error::other(format!(
+                "{} is yours, and cannot be searched",
+                path_of(&parent)?.display()
+            )))
         }
         End::Missing { parent, rest, .. } | End::Closed { parent, rest } => {
             deny_name(&parent, &rest)

@@ -66,19 +66,18 @@ fn restrict_self(
     if let Some(cgroup) = restrictions.cgroup.as_ref().or(restrictions.meter.as_ref()) {
         join(cgroup.as_ref())?;
     }
-    let has_limits = restrictions.cgroup.is_some();
     let root = can_act_as_root().map_err(cannot("read the user ids"))?;
     let held = capabilities::held().map_err(cannot("read the capabilities"))?;
     if root {
         capabilities::raise(held).map_err(cannot("raise the capabilities"))?;
         let isolated = mounts::isolate();
         // Even after a failure, so that none stays raised.
-        let limited = capabilities::limit_root(held, has_limits);
+        let limited = capabilities::limit_root(held, restrictions);
         isolated?;
         limited.map_err(cannot("drop capabilities"))?;
         guard_own_program(module).map_err(cannot("guard the program's file"))?;
     } else {
-        capabilities::limit_user(held, has_limits).map_err(cannot("drop capabilities"))?;
+        capabilities::limit_user(held, restrictions).map_err(cannot("drop capabilities"))?;
     }
     if restrictions.refuse_jit {
         refuse_jit().map_err(cannot("refuse writable code"))?;

@@ -23,6 +23,7 @@ pub struct Restrictions {
     pub cgroup: Option<OsString>,
     /// Without that, one to join only so that its memory is counted.
     pub meter: Option<OsString>,
+    pub limits_cpu_time: bool,
     /// The files, ports and sockets that the image's policy allows. Both must.
     pub image: Option<Box<Restrictions>>,
 }

@@ -27,13 +27,15 @@ pub struct Job {
     pub keep_fds: Vec<RawFd>,
     /// What the program must not change, besides repositories.
     pub protected: Vec<PathBuf>,
+    /// The module keeps other repositories out of it.
+    pub work_tree: Option<PathBuf>,
     pub origin: Origin,
 }
 
 /// Where `vmpl run` was typed, which decides who protects the user's files.
 pub enum Origin {
-    /// The module does, and with them the repositories in this work tree.
-    Guest { work_tree: Option<PathBuf> },
+    /// The module does.
+    Guest,
     /// The host's file servers do, and we only explain their refusals. In a guest that stays they do
     /// not know the run's `own_files`, which the module then protects.
     Host {
@@ -66,11 +68,11 @@ impl Job {
         }
 
         let mut supervisor = Supervisor::new(policy, &options, self.outputs, program.path())?;
+        if let Some(top) = &self.work_tree {
+            supervisor.protect_work_tree(top)?;
+        }
         match self.origin {
-            Origin::Guest { work_tree } => {
-                supervisor.protect(&self.protected)?;
-                work_tree.map_or(Ok(()), |top| supervisor.protect_work_tree(&top))?;
-            }
+            Origin::Guest => supervisor.protect(&self.protected)?,
             Origin::Host { notice, own_files } => {
                 supervisor.protect(&own_files)?;
                 supervisor.explain_the_hosts_refusals(&self.protected)?;

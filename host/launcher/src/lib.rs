@@ -113,7 +113,7 @@ pub fn run(options: &Options, job: Job, mut destinations: Destinations) -> Resul
         ..
     } = &boot;
 
-    let ready = run.take_over(setting, &[])?;
+    let ready = run.take_over(setting, &plan::Unserved::default())?;
     let lost_daemon = {
         let events = ready.events.clone();
         move || drop(events.send(Event::DaemonEnded))

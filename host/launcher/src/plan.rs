@@ -20,8 +20,14 @@ use super::{Confined, EMULATED};
 /// With `LC_*`, the caller's variables that reach the guest unasked.
 const PASSED: [&str; 6] = ["TERM", "COLORTERM", "NO_COLOR", "LANG", "LANGUAGE", "TZ"];
 
-/// `unserved` are the run's own files that the file servers do not protect.
-pub fn make(run: &Run, setting: &Setting, unserved: &[PathBuf], stdio: Stdio) -> Result<Plan> {
+/// What the module has to protect, since the file servers started too early to know of it.
+#[derive(Default)]
+pub struct Unserved {
+    pub files: Vec<PathBuf>,
+    pub work_tree: Option<PathBuf>,
+}
+
+pub fn make(run: &Run, setting: &Setting, unserved: &Unserved, stdio: Stdio) -> Result<Plan> {
     let confined = run.job.confined.as_ref();
     let confinement = confined.map(|it| confinement(it, setting, unserved));
     // A report has the peak of the sandbox's memory, which only a cgroup knows.
@@ -48,11 +54,7 @@ pub fn make(run: &Run, setting: &Setting, unserved: &[PathBuf], stdio: Stdio) ->
     })
 }
 
-fn confinement(
-    confined: &Confined,
-    setting: &Setting,
-    unserved: &[PathBuf],
-) -> Result<Confinement> {
+fn confinement(confined: &Confined, setting: &Setting, unserved: &Unserved) -> Result<Confinement> {
     let (mut streams, shares) = (FIRST_OUTPUT..=u8::MAX, &setting.shares);
     let protected = shares.protected.iter().filter(|it| shares.is_writable(it));
     Ok(Confinement {
@@ -62,7 +64,8 @@ fn confinement(
             .outputs
             .try_map(|_| streams.next().context("too many output files"))?,
         protected: protected.map(Into::into).collect(),
-        own_files: unserved.iter().map(Into::into).collect(),
+        own_files: unserved.files.iter().map(Into::into).collect(),
+        work_tree: unserved.work_tree.as_ref().map(Into::into),
         notice: setting.is_emulated.then(|| EMULATED.into()),
     })
 }

@@ -131,9 +131,8 @@ impl Run {
         all.cloned().collect()
     }
 
-    /// Call it on the main thread, before there are others. `unserved` are the own files that the
-    /// file servers do not protect.
-    pub fn take_over(self, setting: &Setting, unserved: &[PathBuf]) -> Result<Ready> {
+    /// Call it on the main thread, before there are others.
+    pub fn take_over(self, setting: &Setting, unserved: &plan::Unserved) -> Result<Ready> {
         let (stdio, guest_stdio) = Stdio::take().context("cannot use the standard streams")?;
         let mut plan = plan::make(&self, setting, unserved, guest_stdio)?;
         plan.unreadable_stdin = stdio.unreadable;

@@ -148,16 +148,16 @@ impl Shares {
 
     /// What git would run in `directory`, and the file servers may leave open: they spare a repository
     /// that their guest has made, though for a later run it is the user's.
-    pub fn unprotected_repository(&self, directory: &Path) -> Result<Vec<PathBuf>> {
+    pub fn unprotected_repository(&self, directory: &Path) -> Result<Repository> {
         let is_known = self.work_trees.iter().any(|it| directory.starts_with(it));
         if is_known || !self.is_writable(directory) || directory.iter().any(|name| name == GIT) {
-            return Ok(Vec::new());
+            return Ok(Repository::default());
         }
         let mut repository = Repository::around(directory)?;
         for named in &self.asked {
             repository.release(named);
         }
-        Ok(repository.protected.into_iter().collect())
+        Ok(repository)
     }
 
     /// Each directory that has a file server, in the order of their tags.

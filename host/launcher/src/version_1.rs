@@ -218,6 +218,7 @@ mod tests {
             },
             protected: Vec::new(),
             own_files: Vec::new(),
+            work_tree: None,
             notice: None,
         };
         let ToGuest::Launch(launch) =

@@ -74,6 +74,7 @@ def unspecified(port):
     client, address = new("", s.SOCK_DGRAM), struct.pack("!HH4B8x", 0, port, 127, 0, 1, 9)
     if ctypes.CDLL(None, use_errno=True).sendto(client.fileno(), b"x", 1, 0, address, 16) < 0:
         raise OSError(ctypes.get_errno(), "")
+def tie(host, *option): new(host, s.SOCK_DGRAM).setsockopt(*option)
 def option(name): new("::", s.SOCK_STREAM).setsockopt(41, name, b"")
 for line in sys.stdin:
     step = line.split(" -> ")[0]
@@ -130,6 +131,12 @@ fn addresses_are_judged_as_linux_uses_them(t: &Test) {
         unspecified(7001) -> EAFNOSUPPORT
         option(57) -> EPERM
         option(1) -> EPERM
+        tie('', s.SOL_SOCKET, s.SO_BINDTODEVICE, b'lo') -> EPERM
+        tie('', 0, 50, 0) -> EPERM
+        udp('127.0.1.1', 7002, [(0, 8, struct.pack('i8x', 1))]) -> ok
+        udp('127.0.1.1', 7002, [(0, 8, struct.pack('i8x', 2))]) -> EPERM
+        udp('::1', 7004, [(41, 50, struct.pack('16xi', 2))]) -> EPERM
+        new('::', s.SOCK_DGRAM).bind(('fe80::1', 0, 0, 1)) -> EPERM
         udp('::1', 7004, [(41, 57, bytes(24))]) -> EPERM";
     let as_user = format!("{AS_USER} vmpl run");
     for (launch, more) in [(&*as_user, detours), ("vmpl run --enclave", "")] {

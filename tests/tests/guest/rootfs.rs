@@ -20,7 +20,9 @@ const DEBIAN: &str = r#"mkdir debian
         grep '^/' | grep -v -e /share/ -e /gconv/ | while read -r path; do
             if [ -f "$path" ]; then echo "${path#/}"; fi
         done | tar -C / -cT - | tar -C debian -x
-    ln -sf dash debian/bin/sh; ln -s / debian/trap; echo daemon:x:1:1::/:/bin/false >debian/etc/passwd
+    ln -sf dash debian/bin/sh; ln -s / debian/trap; ln -s / debian/etc/trap
+    ln -s ../etc/passwd debian/usr/users; for id in $(seq 20); do ln -s /proc/$id/root debian/id$id; done
+    echo daemon:x:1:1::/:/bin/false >debian/etc/passwd
     tar -C debian -cf layer.tar .
     sum() { sha256sum <$1 | cut -c-64; }
     cat >config.json <<END
@@ -44,11 +46,25 @@ fn a_debian_image_runs_as_its_settings_say(t: &Test) {
         assert_eq!(output, "image run\nvmpl\ndaemon\n");
     }
     assert_eq!(run("--entrypoint echo -- one"), "one\n");
-    t.write("out.toml", "version = 1\nfiles.write = ['/trap']");
-    assert_message(
-        sh(t, "vmpl run --guest g -p out.toml"),
-        125,
-        "the image's link",
+    let under = |name: &str, read: &str| {
+        let lists = format!("exec = ['/bin', '/lib', '/usr/bin', '/usr/lib'], read = [{read}]");
+        t.write(name, format!("version = 1\nfiles = {{ {lists} }}"));
+        g.run(
+            &format!("--entrypoint '' --workdir . -p {name}"),
+            "head -c 1 /usr/users config.json",
+        )
+    };
+    assert_message(under("1.toml", "'/trap'"), 125, "the image's link");
+    assert_message(under("2.toml", "'/etc/trap'"), 125, "the image's link");
+    // This link leads nowhere until the program has its id, and then to its root.
+    let id = run("-- 'printf $$'");
+    let output = under("3.toml", &format!("'?/id{id}', '/usr/users'")).exits(1);
+    assert!(
+        output.out().contains("users")
+            && output
+                .err()
+                .contains("'config.json' for reading: Permission denied"),
+        "{output:?}"
     );
     assert_message(
         sh(t, "vmpl run --guest g --entrypoint ''"),

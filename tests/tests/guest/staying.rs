@@ -105,19 +105,18 @@ fn runs_share_a_guest_and_nothing_else(t: &Test) {
 }
 
 fn what_an_earlier_run_or_the_host_has_changed_is_noticed(t: &Test) {
-    let _g = Staying::start(t, "mkdir app; cd app; vmpl guest start g");
-    sh(t, "cd app; vmpl run --guest g -- git init -q").exits(0);
-    let output = sh(
-        t,
-        "cd app; vmpl run --guest g -- touch .git/hooks/pre-commit",
-    )
-    .exits(1);
-    assert!(output.err().contains("Read-only"), "{output:?}");
-    assert_message(
-        sh(t, "mv app old; mkdir app; cd app; vmpl run --guest g true"),
-        125,
-        "moved or replaced",
-    );
+    // The test's own directory may lie in a work tree, where no run can start a repository.
+    let place = tempfile::tempdir().unwrap();
+    let enter = format!("cd {}; mkdir -p app; cd app", place.path().display());
+    let _g = Staying::start(t, &format!("{enter}; vmpl guest start g"));
+    let run = |act: &str| sh(t, &format!("{enter}; vmpl run --guest g -- {act}"));
+    run("git init -q").exits(0);
+    for act in ["touch .git/hooks/pre-commit", "mkdir -p sub/.git"] {
+        let output = run(act).exits(1);
+        assert!(output.err().contains("Read-only"), "{output:?}");
+    }
+    fs::rename(place.path().join("app"), place.path().join("old")).unwrap();
+    assert_message(run("true"), 125, "moved or replaced");
 }
 
 fn one_run_sees_nothing_of_another(t: &Test, g: &Staying) {
@@ -207,11 +206,11 @@ fn many_run_at_once(t: &Test) {
     assert_eq!(answers, Vec::from_iter(1..=count));
 }
 
-/// The guest takes no run after this.
+/// The link leads to the same directory, so the host sees no change. The guest takes no run after this.
 fn no_run_redirects_a_later_ones_mount(t: &Test, g: &Staying) {
     g.run(
         "",
-        "mv way aside; mkdir way; ln -s /run/vmpl/bin way/nested",
+        "mv way aside; mkdir way; ln -s ../aside/nested way/nested",
     )
     .exits(0);
     // The next run may have its mounts already.

@@ -22,6 +22,8 @@ pub struct Confinement {
     pub protected: Vec<OsString>,
     /// The run's own files, if those servers started before it. The module keeps these from change.
     pub own_files: Vec<OsString>,
+    /// A work tree that has appeared since then. The module keeps other repositories out of it.
+    pub work_tree: Option<OsString>,
     /// The supervisor says it once all is set up, so that a failure on the way is the only message.
     pub notice: Option<String>,
 }

@@ -3,7 +3,7 @@
 use std::path::{Path, PathBuf};
 
 use vmpl_confine::{FileAccess, Grant};
-use vmpl_policy::Policy;
+use vmpl_policy::{Policy, covers_by_name};
 
 use super::{launch, restrictions};
 
@@ -20,9 +20,7 @@ struct Resolved {
 
 impl Resolved {
     fn covers(&self, path: &Path) -> bool {
-        let [own, other] = [&self.path, path].map(|it| it.as_os_str().as_encoded_bytes());
-        path.starts_with(&self.path)
-            || self.has_any_ending && other.starts_with(&own[..own.len() - 1])
+        path.starts_with(&self.path) || self.has_any_ending && covers_by_name(&self.path, path)
     }
 }
 

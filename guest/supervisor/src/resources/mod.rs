@@ -51,6 +51,7 @@ impl Resources {
             restrictions.bind(image);
         }
         restrictions.cgroup = cgroup.as_ref().map(|cgroup| cgroup.path().into());
+        restrictions.limits_cpu_time = limits.cpu_time.is_some();
         let meter = (measures && cgroup.is_none()).then(Cgroup::meter).flatten();
         restrictions.meter = meter.as_ref().map(|meter| meter.path().into());
         Ok(Self {
@@ -138,9 +139,7 @@ fn restrictions(policy: &Policy) -> Restrictions {
         refuse_udp: net.is_some_and(|net| !net.allows_udp()),
         refuse_routing: net.is_some_and(|net| !net.allows_any_socket()),
         refuse_jit: !policy.code.jit,
-        cgroup: None,
-        meter: None,
-        image: None,
+        ..Restrictions::default()
     }
 }
 

@@ -9,9 +9,9 @@ use rustix::fs::{Mode, OFlags};
 use rustix::process::Pid;
 use vmpl_confine::{FileAccess, Grant};
 use vmpl_error::Error;
-use vmpl_files::mount_table;
+use vmpl_files::mount_table::{self, Mount};
 use vmpl_files::route::Route;
-use vmpl_policy::{Escaped, Files, PathEntry, Policy};
+use vmpl_policy::{Escaped, Files, PathEntry, Policy, covers_by_name};
 
 use super::launch;
 
@@ -55,7 +55,7 @@ fn entries(files: &Files) -> impl Iterator<Item = (&PathEntry, Grant)> {
         // What lies in an entry of `create` may be missing too, or be replaced.
         let outermost = path
             .ancestors()
-            .filter(|it| names.iter().any(|name| name == it))
+            .filter(|it| names.iter().any(|name| covers_by_name(name, it)))
             .last();
         let directory = outermost.and_then(|it| it.ancestors().skip(1).find(|it| it.is_dir()));
         let name = directory.and_then(|it| path.strip_prefix(it).ok());
@@ -71,7 +71,15 @@ fn entries(files: &Files) -> impl Iterator<Item = (&PathEntry, Grant)> {
 }
 
 pub(super) fn grants(files: &Files) -> Vec<Grant> {
-    let listed = entries(files).map(|(_, grant)| grant);
+    let shares = shares_beside_image();
+    // An image's link to `/proc/PID/root` leads nowhere yet, if that is to be the program's id.
+    let is_settled = |grant: &Grant| {
+        let path = Path::new(&grant.path);
+        shares
+            .as_ref()
+            .is_ok_and(|it| it.is_empty() || path.exists() && link_into_share(it, path).is_none())
+    };
+    let listed = entries(files).map(|(_, grant)| grant).filter(is_settled);
     // In a foreign root, that name may lead to a directory or to a secret.
     let loader = Some(PathBuf::from(LOADER)).filter(|it| launch::is_program(it));
     listed.chain(loader.map(launch::grant)).collect()
@@ -91,7 +99,7 @@ pub fn check_paths(policy: &Policy, advice: &str) -> Result<(), Error> {
     }
     let writable = entries(files).filter(|(_, it)| it.access == FileAccess::Write);
     let writable = Vec::from_iter(writable.filter_map(|(_, grant)| grant.resolved()));
-    let shares = shares_beside_image();
+    let shares = shares_beside_image().map_err(|error| Error::os("list the mounts", error))?;
     let is_missing =
         |error: &io::Error| matches!(error.kind(), ErrorKind::NotFound | ErrorKind::NotADirectory);
     for (entry, grant) in entries(files) {
@@ -138,11 +146,17 @@ pub(super) fn unfit(policy: &Policy, entry: &PathEntry, reason: &str) -> Error {
 }
 
 /// Empty unless the root is an image's, as with `--rootfs`.
-fn shares_beside_image() -> Vec<PathBuf> {
+fn shares_beside_image() -> io::Result<Vec<PathBuf>> {
     let is_image = rustix::fs::statfs("/").is_ok_and(|it| it.f_type == libc::OVERLAYFS_SUPER_MAGIC);
-    let kinds = ["virtiofs", "overlay"].into_iter().filter(|_| is_image);
-    let points = kinds.flat_map(mount_table::mount_points).flatten();
-    points.filter(|it| it.parent().is_some()).collect()
+    let table = is_image
+        .then(mount_table::read)
+        .transpose()?
+        .unwrap_or_default();
+    let mounts = mount_table::parse(&table).ok_or(ErrorKind::InvalidData)?;
+    // Parts of the image, such as `/etc`, are mounted on themselves.
+    let is_share = |it: &Mount| it.whole && matches!(it.kind, b"virtiofs" | b"overlay");
+    let points = mounts.into_iter().filter(is_share).map(|it| it.path);
+    Ok(points.filter(|it| it.parent().is_some()).collect())
 }
 
 /// A link outside the `shares` by which `path` leads into one, or to a directory above it.
@@ -175,7 +189,7 @@ fn link_out_of(writable: &[PathBuf], path: &Path, links_left: u32) -> Option<Pat
         let (place, target) = (home.join(link.file_name()?), link.canonicalize().ok()?);
         if writable
             .iter()
-            .any(|it| place.starts_with(it) && !target.starts_with(it))
+            .any(|it| covers_by_name(it, &place) && !covers_by_name(it, &target))
         {
             return Some(link);
         }

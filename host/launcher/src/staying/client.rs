@@ -16,6 +16,7 @@ use super::protocol::{self, ASK, Admission, News, RUN, STOP, STOPPED};
 use super::registry::{Entry, Name, Registry};
 use crate::boot::Setting;
 use crate::helper::within;
+use crate::plan::Unserved;
 use crate::run::Run;
 use crate::session::BOOT_LIMIT;
 use crate::{Job, Options, rootfs};
@@ -60,13 +61,19 @@ pub fn run(
     }
     run.claim(options, &setting, &mut destinations)?;
     let mut own_files = run.own_files(&destinations);
-    own_files.extend(setting.shares.unprotected_repository(&directory)?);
+    let repository = setting.shares.unprotected_repository(&directory)?;
+    own_files.extend(repository.protected);
     let routes = own_files.iter().filter_map(|path| Route::to(path));
     let stops = routes.flat_map(Route::stops);
-    let exposed = Vec::from_iter(stops.filter(|it| setting.shares.is_writable(it)));
+    let unserved = Unserved {
+        files: stops.filter(|it| setting.shares.is_writable(it)).collect(),
+        work_tree: repository
+            .work_tree
+            .filter(|it| setting.shares.contains(it)),
+    };
 
     let ended = run
-        .take_over(&setting, &exposed)?
+        .take_over(&setting, &unserved)?
         .follow(socket, None, None)?;
     let (loss, cause) = match request::<News>(&guest, ASK, ANSWER_LIMIT) {
         Ok((_, news)) => {

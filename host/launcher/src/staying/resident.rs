@@ -34,6 +34,7 @@ pub fn start(setting: &Setting, opener: &Opener) -> io::Result<Option<UnixStream
             outputs,
             protected: Vec::new(),
             own_files: Vec::new(),
+            work_tree: None,
             notice: None,
         }),
         environment: Vec::new(),

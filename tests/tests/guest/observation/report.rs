@@ -106,6 +106,12 @@ fn processor_time_counts_children_that_have_exited_and_not_sleep(t: &Test) {
         let [cpu, wall] = seconds(&t.idly(|| run(t, launch, "", "sleep 1")).1);
         assert!(cpu > 0.0 && cpu + 0.5 < wall, "{launch}: {cpu} of {wall}");
     }
+    // A real-time task would keep the limit from being checked.
+    for (sections, status) in [("", 0), ("limits.cpu_time = '9s'", 1)] {
+        run(t, LAUNCHES[0], sections, "chrt -f 1 true")
+            .0
+            .exits(status);
+    }
 }
 
 fn every_way_to_fill_a_disk_counts(t: &Test) {

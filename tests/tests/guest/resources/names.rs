@@ -6,6 +6,7 @@ use std::thread;
 use vmpl_tests::{Test, Trial, trials, wait_until};
 
 use super::{AS_USER, ENTRIES, LIBRARIES, assert_all_pass_by_default, assert_steps, beside_policy};
+use crate::policy::assert_never_ran;
 
 pub fn trials() -> Vec<Trial> {
     trials![
@@ -14,6 +15,7 @@ pub fn trials() -> Vec<Trial> {
         the_summary_names_deny_and_gives_no_advice,
         create_opens_a_name_and_nothing_beside_it,
         deny_and_create_hold_in_a_scratch_share,
+        an_earlier_run_cannot_loosen_them,
         deny_and_create_hold_in_an_enclave;
         long:
         deny_and_create_hold_in_a_share_that_the_host_changes,
@@ -212,6 +214,20 @@ fn create_opens_a_name_and_nothing_beside_it(t: &Test) {
     }
 }
 
+fn an_earlier_run_cannot_loosen_them(t: &Test) {
+    let lists =
+        "create = ['tmp*'], read = ['/usr', '/run/vmpl/lib', '?tmp.log'], deny = ['app/.env']";
+    let start = beside_policy(t, &format!("files = {{ {lists} }}"));
+    let launch = format!("ln -s /etc tmp.log; {}", ENTRIES[0]);
+    let output = t.sh(format!("{start} {launch} read=/etc/passwd")).out();
+    assert_eq!(output, "EACCES\n");
+    let output = t.sh(format!(
+        "{start} mkdir -m 0 app; chown 12 app; {AS_USER} {} read=app",
+        ENTRIES[0]
+    ));
+    assert_never_ran(t, output, "is yours, and cannot be searched");
+}
+
 fn deny_and_create_hold_in_an_enclave(t: &Test) {
     let guest = t.guest_with(&["--enclave", "--memory=512M"]);
     let run = "vmpl run --enclave --execute-only off -p p.toml --";
@@ -234,15 +250,23 @@ fn deny_and_create_hold_in_an_enclave(t: &Test) {
 }
 
 fn deny_and_create_hold_in_a_share_that_the_host_changes(t: &Test) {
-    let lists = "exec = ['/usr'], read = ['.'], create = ['begun'], deny = ['.env', 'late']";
+    let lists =
+        "exec = ['/usr'], read = ['.'], create = ['begun'], deny = ['.env', 'late', 'way/key']";
     t.write("p.toml", format!("version = 1\nfiles = {{ {lists} }}"));
     let directory = t.dir();
     fs::hard_link(t.write(".env", "old\n"), directory.join("alias")).unwrap();
+    let make_way = || {
+        fs::create_dir(directory.join("way")).unwrap();
+        fs::write(directory.join("way/key"), "secret\n").unwrap();
+    };
+    make_way();
     let script = "cat alias; mkdir begun other; until [ -e late ]; do sleep 0.1; done
-        sleep 1; cat .env late; echo done";
+        sleep 1; cat .env late way/key; echo done";
     let output = thread::scope(|scope| {
         scope.spawn(|| {
             wait_until("the program runs", || directory.join("begun").exists());
+            fs::rename(directory.join("way"), directory.join("old")).unwrap();
+            make_way();
             for name in [".env", "late"] {
                 fs::write(directory.join("new"), "new\n").unwrap();
                 fs::rename(directory.join("new"), directory.join(name)).unwrap();

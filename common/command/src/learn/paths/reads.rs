@@ -1,9 +1,10 @@
 //! Chooses the entries of `read` and `exec`: whole trees of what is installed, and the parts of the
 //! project that the run used.
 
-use std::collections::BTreeMap;
+use std::collections::{BTreeMap, BTreeSet};
 use std::path::{Path, PathBuf};
 
+use vmpl_policy::covers_by_name;
 use vmpl_wire::learned::{FileUse, Key, Op, Widened};
 
 use super::places::Places;
@@ -34,6 +35,18 @@ const VERY_MANY: usize = 24;
 /// The writes are chosen. `old_names` are the policy's entries of `create`.
 pub fn choose(uses: &[FileUse], old_names: &[PathBuf], places: &Places, chosen: &mut Chosen) {
     let mut parts = BTreeMap::<_, BTreeMap<_, _>>::new();
+    let names = BTreeSet::from_iter(
+        chosen
+            .paths(Key::Create)
+            .map(PathBuf::from)
+            .chain(old_names.to_vec()),
+    );
+    let starts = Vec::from_iter(
+        names
+            .iter()
+            .map(PathBuf::as_path)
+            .filter(|it| it.to_string_lossy().ends_with('*')),
+    );
     for FileUse { op, path, made } in uses {
         let (key, why) = match op {
             Op::Read => (Key::Read, None),
@@ -41,10 +54,9 @@ pub fn choose(uses: &[FileUse], old_names: &[PathBuf], places: &Places, chosen: 
             Op::Execute => (Key::Exec, None),
             _ => continue,
         };
-        let is_name =
-            |it: &&Path| chosen.has(Key::Create, it) || old_names.iter().any(|old| old == it);
         // Only `create` can name what is not there yet, or will be replaced.
-        let output = path.ancestors().filter(is_name).last();
+        let output = path.ancestors().filter(|it| names.contains(*it)).last();
+        let output = output.or_else(|| starts.iter().copied().find(|it| covers_by_name(it, path)));
         if let Some(output) = output.or(made.as_deref().and_then(Path::parent)) {
             if key == Key::Exec {
                 chosen.add(

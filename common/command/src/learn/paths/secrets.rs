@@ -48,12 +48,13 @@ pub fn beneath(directory: &Path, made: &BTreeSet<&Path>, places: &Places) -> Vec
     let in_home = places
         .home
         .iter()
-        .flat_map(|home| IN_HOME.map(|it| home.join(it)));
+        .flat_map(|home| IN_HOME.iter().chain(&NAMES).map(|it| home.join(it)));
     let known = in_home.chain(IN_SYSTEM.map(PathBuf::from));
     let mut found = Vec::from_iter(known.filter(|it| it.starts_with(directory)));
     let mut queue = VecDeque::from(places.project_beneath(directory));
     while let Some(directory) = queue.pop_front() {
-        if made.contains(directory.as_path()) || is_not_the_users(&directory) {
+        let is_top = places.root_of(&directory) == Some(&directory);
+        if made.contains(directory.as_path()) || !is_top && is_not_the_users(&directory) {
             continue;
         }
         for entry in fs::read_dir(&directory).into_iter().flatten().flatten() {

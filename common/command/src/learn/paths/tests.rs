@@ -132,7 +132,7 @@ fn a_folded_directory_keeps_its_unread_secrets() {
         project.learn(&all),
         "read: .; deny: .env secrets src/app/tls.key"
     );
-    let expected = "create: src/app/tls.*; deny: src/app/tls.key";
+    let expected = "create: src/app/tls.Ab12Cd";
     assert_eq!(
         project.learn(&[(CreatePrivate, "src/app/tls.Ab12Cd")]),
         expected
@@ -188,6 +188,13 @@ fn a_write_gets_its_name_unless_that_varies() {
         (Execute, "app"),
     ];
     assert_eq!(project.learn(&beside), "write: .; create: app; exec: app");
+    let temporary = [
+        (CreatePrivate, "tmpAb12Cd"),
+        (Create, "tmpAb12Cd/x"),
+        (Execute, "tmpAb12Cd/x"),
+    ];
+    assert_eq!(project.learn(&temporary), "create: tmp*; exec: tmp*");
+    assert_eq!(project.learn(&[(Create, "sr123456")]), "create: sr123456");
     project.old = "create = ['build']";
     assert_eq!(project.learn(&[(Execute, "build/app")]), "exec: build");
 }

@@ -44,8 +44,7 @@ pub fn choose(uses: &[FileUse], places: &Places, chosen: &mut Chosen) {
             None if matches!(op, Op::Create | Op::CreatePrivate) => on_the_way.push(path),
             own => {
                 let own = own.unwrap_or(path);
-                let history = histories.get(own).copied().unwrap_or_default();
-                add_name(own, history, places, chosen);
+                add_name(own, &histories, places, chosen);
             }
         }
     }
@@ -70,7 +69,12 @@ pub fn add_directory(path: &Path, why: Option<Widened>, places: &Places, chosen:
     }
 }
 
-fn add_name(path: &Path, history: History, places: &Places, chosen: &mut Chosen) {
+fn add_name(
+    path: &Path,
+    histories: &BTreeMap<&Path, History>,
+    places: &Places,
+    chosen: &mut Chosen,
+) {
     let (Some(directory), Some(name)) = (path.parent(), path.file_name()) else {
         return;
     };
@@ -78,8 +82,22 @@ fn add_name(path: &Path, history: History, places: &Places, chosen: &mut Chosen)
         && !is_temporary(directory)
         && !is_the_kernels(path)
         && !path.to_string_lossy().contains('*');
+    let history = histories.get(path).copied().unwrap_or_default();
+    // `sr*` would open `src`, though `sr123456` has nothing to do with it.
+    let has_stranger = |start: &str| {
+        let mut others = fs::read_dir(directory).into_iter().flatten().flatten();
+        others.any(|other| {
+            let name = other.file_name().to_string_lossy().into_owned();
+            name.starts_with(start)
+                && !histories.contains_key(&*other.path())
+                && names::fixed_start(&name, history) != Some(start)
+        })
+    };
     match names::fixed_start(&name.to_string_lossy(), history) {
         None if can_be_named => chosen.add(Key::Create, path, None),
+        Some(start) if can_be_named && !start.is_empty() && has_stranger(start) => {
+            chosen.add(Key::Create, path, None)
+        }
         // With less, as in `.*`, the entry would only look narrow.
         Some(start) if can_be_named && start.matches(char::is_alphanumeric).count() >= 2 => {
             let names = directory.join(format!("{start}*"));
