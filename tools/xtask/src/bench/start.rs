@@ -66,7 +66,7 @@ pub fn measure(project: &Project, runs: usize) -> Result<Vec<Start>> {
 
     for (what, option) in [
         ("`vmpl run --guest`", &[][..]),
-        ("the same with `--enclave`", &["--enclave"]),
+        ("`vmpl run --guest --enclave`", &["--enclave"]),
     ] {
         vmpl(&["guest", "start", &name, "--timeout=10m"])
             .args(option)
