@@ -80,7 +80,7 @@ impl Supervisor {
         let (witness, mut supervisor) =
             Witness::start(pid, self).context("cannot start the supervisor's helper")?;
         let _watchdog = supervisor.watchdog(deadline)?;
-        if let Some(status) = supervisor.await_exec(failure, &signals, deadline)? {
+        if let Some(status) = supervisor.await_exec(pid, failure, &signals, deadline)? {
             waitpid(Some(pid), WaitOptions::empty()).context("cannot wait for the program")?;
             if status == exit::CANNOT_RUN {
                 supervisor.observer.explain_launch();
@@ -123,6 +123,7 @@ impl Supervisor {
     /// that needs the supervisor ends the wait too.
     fn await_exec(
         &self,
+        child: Pid,
         mut failure: PipeReader,
         signals: &SignalFd,
         deadline: Option<Instant>,
@@ -132,6 +133,10 @@ impl Supervisor {
         let timeout = time_left(deadline).and_then(|left| Timespec::try_from(left).ok());
         rustix::io::retry_on_intr(|| poll(&mut fds, timeout.as_ref()))
             .context("cannot wait for the program")?;
+        // A child that is still on its way in would outlive the sandbox, and complain of that.
+        if fds[0].revents().is_empty() && time_left(deadline) == Some(Duration::ZERO) {
+            signals::send(child.as_raw_pid(), libc::SIGKILL);
+        }
         let (has_failed, mut status) = (fds[0].revents().contains(PollFlags::IN), [0]);
         Ok((has_failed && failure.read_exact(&mut status).is_ok()).then_some(status[0]))
     }

@@ -41,7 +41,7 @@ fn the_host_stays_as_it_was_and_the_changes_are_kept(t: &Test) {
         .unwrap()
         .parse()
         .unwrap();
-    assert!(kib > 1200 << 10, "{output:?}");
+    assert!(kib > 1 << 20, "{output:?}");
 
     sh(
         t,

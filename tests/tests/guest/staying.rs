@@ -79,7 +79,14 @@ fn runs_share_a_guest_and_nothing_else(t: &Test) {
                   sh -c 'cat; echo $A $B ${PWD##*/} >&2; exit 7'";
     let output = sh(t, script).exits(7);
     assert_eq!([output.out(), output.err()], ["in\n", "guest run sub\n"]);
-    assert_message(g.run("--timeout 0.2", "sleep 1000"), 124, "time limit");
+    // Some of these run out while the sandbox is being set up.
+    for limit in ["2ms", "10ms", "30ms", "0.2"] {
+        assert_message(
+            g.run(&format!("--timeout {limit}"), "sleep 1000"),
+            124,
+            "time limit",
+        );
+    }
 
     one_run_sees_nothing_of_another(t, &g);
     the_hosts_files_are_current_and_protected(t, &g);
