@@ -20,13 +20,16 @@ const SHARED: [&str; 12] = [
 /// From so many entries on, a directory that holds nothing else stands for them.
 const MANY: usize = 4;
 
+/// By directory, the names in it that the run did not make. Each is listed once.
+type Untouched = BTreeMap<PathBuf, BTreeSet<String>>;
+
 pub fn choose(uses: &[FileUse], places: &Places, chosen: &mut Chosen) {
     let is_shared = |path: &Path| {
         let rest = places.in_home(path);
         rest.is_some_and(|rest| SHARED.iter().any(|it| rest == Path::new(it)))
     };
     let histories = histories(uses);
-    let mut on_the_way = Vec::new();
+    let (mut on_the_way, mut untouched) = (Vec::new(), Untouched::new());
     for FileUse { op, path, made } in uses {
         let is_exact = match op {
             Op::Read | Op::List | Op::Execute => continue,
@@ -44,7 +47,7 @@ pub fn choose(uses: &[FileUse], places: &Places, chosen: &mut Chosen) {
             None if matches!(op, Op::Create | Op::CreatePrivate) => on_the_way.push(path),
             own => {
                 let own = own.unwrap_or(path);
-                add_name(own, &histories, places, chosen);
+                add_name(own, &histories, &mut untouched, places, chosen);
             }
         }
     }
@@ -72,6 +75,7 @@ pub fn add_directory(path: &Path, why: Option<Widened>, places: &Places, chosen:
 fn add_name(
     path: &Path,
     histories: &BTreeMap<&Path, History>,
+    untouched: &mut Untouched,
     places: &Places,
     chosen: &mut Chosen,
 ) {
@@ -84,14 +88,18 @@ fn add_name(
         && !path.to_string_lossy().contains('*');
     let history = histories.get(path).copied().unwrap_or_default();
     // `sr*` would open `src`, though `sr123456` has nothing to do with it.
-    let has_stranger = |start: &str| {
-        let mut others = fs::read_dir(directory).into_iter().flatten().flatten();
-        others.any(|other| {
-            let name = other.file_name().to_string_lossy().into_owned();
-            name.starts_with(start)
-                && !histories.contains_key(&*other.path())
-                && names::fixed_start(&name, history) != Some(start)
-        })
+    let mut has_stranger = |start: &str| {
+        let others = untouched.entry(directory.into()).or_insert_with(|| {
+            let all = fs::read_dir(directory).into_iter().flatten().flatten();
+            let others = all.filter(|it| !histories.contains_key(&*it.path()));
+            others
+                .map(|it| it.file_name().to_string_lossy().into_owned())
+                .collect()
+        });
+        let mut alike = others
+            .range(start.to_owned()..)
+            .take_while(|it| it.starts_with(start));
+        alike.any(|it| names::fixed_start(it, history) != Some(start))
     };
     match names::fixed_start(&name.to_string_lossy(), history) {
         None if can_be_named => chosen.add(Key::Create, path, None),
