@@ -8,7 +8,9 @@ use serde::{Deserialize, Serialize};
 use crate::{Attributes, OpenFlags, Time};
 
 /// Of an encoded [`Launch`].
-pub const MAX_LAUNCH: usize = 16 << 20;
+pub const MAX_LAUNCH: usize = 48 << 20;
+/// The path by which the kernel opens its bundle.
+pub const BUNDLE_PATH: &str = "/dev/bundle";
 
 #[derive(Clone, Debug, Default, Serialize, Deserialize)]
 pub struct Launch {
@@ -39,6 +41,9 @@ pub struct Launch {
     /// In nanoseconds.
     pub uptime: u64,
     pub policy: Policy,
+    /// The head of a bundle. Of the rest, the kernel then takes only the variables that the bundle passes,
+    /// streams 0 to 2, the date and the uptime, a lower `memory`, and for a debug bundle the disclosure.
+    pub bundle: Option<Vec<u8>>,
 }
 
 #[derive(Clone, Debug, Serialize, Deserialize)]

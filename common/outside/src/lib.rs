@@ -30,7 +30,7 @@ pub use socket::*;
 pub use transport::{Garbled, Message, Receiver, Sender};
 
 /// Goes first in [`Request::Launch`].
-pub const VERSION: u32 = 1;
+pub const VERSION: u32 = 2;
 
 pub const MAX_PAYLOAD: usize = 96 << 10;
 /// Enough for two paths.
@@ -192,6 +192,9 @@ pub enum Request<'a> {
     Report(Report<'a>),
     /// The first process has stopped for this signal, and so should the server.
     Suspend(u8),
+    /// The payload is a signed statement of 64 bytes. Gets, as a payload, the file that has it and a report
+    /// with it as the nonce.
+    Attest,
     /// The last request.
     End(Ending),
 }
@@ -219,8 +222,13 @@ pub enum Reply {
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
 pub enum Event {
     Handle(HandleId, News),
-    Signal { number: u8, to: Recipient },
+    Signal {
+        number: u8,
+        to: Recipient,
+    },
     Date(Time),
+    /// A bundle's owner or client has connected, and has had its evidence. The handle is a TCP connection.
+    Visitor(HandleId),
 }
 
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
@@ -260,4 +268,12 @@ pub enum Ending {
     NotStarted(Errno),
     KilledByPolicy,
     OutOfMemory,
+    /// A bundle must be the only enclave of its guest, from the boot on.
+    NotAlone,
+    /// A sealed service's program has ended, with this status, before it read stdin.
+    NeverRead(u8),
+    /// A trusted or encrypted file could not be loaded for a snapshot. A [`Notice`] has said which.
+    NotLoaded,
+    /// What the program has written to an encrypted directory could not all be stored.
+    Unsaved(Errno),
 }

@@ -24,6 +24,33 @@ pub enum Report<'a> {
     Unimplemented(u32),
     /// A process or thread was refused for `[limits] tasks`.
     TaskLimit,
+    Notice(#[serde(borrow)] Notice<'a>),
+}
+
+/// What a bundle's operator is told. Paths are the program's.
+#[derive(Clone, Copy, Debug, PartialEq, Serialize, Deserialize)]
+pub enum Notice<'a> {
+    /// The monitor vouches for the bundle from now on, so visitors can be given evidence.
+    Attested,
+    /// The secrets are in, and the program starts.
+    Provisioned,
+    /// The snapshot is taken, and clients are served.
+    Serving {
+        /// In bytes: the snapshot, and what is reserved for each clone.
+        shared: u64,
+        each: u64,
+        /// In nanoseconds: how long it took to make the last clone.
+        cloning: u64,
+    },
+    /// The program has looked for this, and the bundle lacks it. It may not exist outside either.
+    Missed(&'a [u8]),
+    /// This trusted file is not what the bundle says. The program has got EIO.
+    Changed(&'a [u8]),
+    /// The same for something in this encrypted directory.
+    Damaged(&'a [u8]),
+    /// This encrypted directory cannot be opened, and gives EIO. With EAGAIN another process has it, and with
+    /// EPROTONOSUPPORT it has a later format.
+    Unopened(&'a [u8], Errno),
 }
 
 #[derive(Clone, Copy, Debug, Serialize, Deserialize)]

@@ -283,6 +283,7 @@ impl State {
                 Ok((question.map_or(Reply::Done, Reply::Question), 0))
             }
             Request::Suspend(signal) => done(Ok(self.suspension.replace(signal))),
+            Request::Attest => Err(Errno::OPNOTSUPP),
             Request::End(ending) => done(Ok(self.ending.replace(ending))),
         })
     }

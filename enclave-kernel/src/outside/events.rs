@@ -63,6 +63,7 @@ impl Kernel {
                     }
                 }
             }
+            Event::Visitor(handle) => drop(link.adopt(handle)),
             Event::Date(date) => {
                 link.believe(time::is_date(date), "the date is impossible")?;
                 self.clock.advance_date(date);

@@ -148,7 +148,7 @@ impl Reports {
             }
             Report::Unimplemented(number) => observer.summary.note_unimplemented(number),
             Report::TaskLimit => self.refused_tasks += 1,
-            Report::Answer => {}
+            Report::Answer | Report::Notice(_) => {}
         }
         Some(waits)
     }

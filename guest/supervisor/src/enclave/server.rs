@@ -227,6 +227,9 @@ fn conclude(program: &Program, limit: Option<u64>, conclusion: Conclusion) -> u8
             exit::signaled(signal.into())
         }
         Ending::NotStarted(errno) => program.explain(&io::Error::from_raw_os_error(errno.0.into())),
+        Ending::NotAlone | Ending::NeverRead(_) | Ending::NotLoaded | Ending::Unsaved(_) => {
+            exit::FAILURE
+        }
         Ending::KilledByPolicy => exit::KILLED_BY_POLICY,
         Ending::OutOfMemory => {
             say(out_of_memory(limit));
