@@ -5,6 +5,7 @@
 mod boot;
 mod doctor;
 mod emulate;
+mod enclave;
 mod guest;
 mod image;
 mod import;
@@ -27,6 +28,9 @@ pub enum Command {
     /// Keep a guest running, so that each run in it starts at once
     #[command(subcommand, arg_required_else_help = false)]
     Guest(guest::Command),
+    /// Prove which program runs, give it secrets, or serve it sealed
+    #[command(subcommand, arg_required_else_help = false)]
+    Enclave(enclave::Command),
     /// Work on policy files
     #[command(subcommand, arg_required_else_help = false)]
     Policy(PolicyCommand),
@@ -66,6 +70,7 @@ impl Program for Command {
                 vmpl_process::message::print(import::run(&args)?)?;
                 Ok(0)
             }
+            Self::Enclave(command) => enclave::main(command),
             Self::Image(command) => image::main(command),
             Self::Attest(args) => vmpl_attest::main(args),
             Self::Verify(args) => verify::main(args),
