@@ -125,7 +125,7 @@ impl Handles {
             Target::Handle(id) => self
                 .mounts
                 .of_fd(self.all.get(&id).ok_or(Errno::BADF)?.fd.as_fd()),
-            Target::Path(path) => self.mounts.of_path(crate::handles::checked(path)?),
+            Target::Path(path) => self.mounts.of_path(&self.places.translate(path)?),
         };
         Ok((Reply::Attributes(attributes?), 0))
     }

@@ -252,7 +252,7 @@ impl Handles {
     }
 
     pub fn has_backlog(&self) -> bool {
-        !self.events.is_empty() || !self.active.is_empty()
+        !self.events.is_empty() || !self.visitors.is_empty() || !self.active.is_empty()
     }
 
     pub fn send_news(&mut self, outbox: &mut Outbox) -> std::result::Result<(), Breach> {
@@ -260,7 +260,7 @@ impl Handles {
         while self.has_backlog()
             && let Some(room) = outbox.sender.reserve(CHUNK)?
         {
-            let next = match self.events.pop_front() {
+            let next = match self.events.pop_front().or_else(|| self.admit()) {
                 Some(event) => Some((event, 0)),
                 None => self.take_in(room),
             };

@@ -11,6 +11,7 @@ use vmpl_outside::{Attributes, Event, HandleId, Inherited, OpenFlags, Target};
 use crate::attributes::Mounts;
 use crate::channel::Channel;
 use crate::locks::{Identity, Locks};
+use crate::places::Places;
 
 pub struct Handle {
     pub fd: OwnedFd,
@@ -27,11 +28,14 @@ pub struct Handles {
     pub all: BTreeMap<HandleId, Handle>,
     last: u64,
     pub mounts: Mounts,
+    pub places: Places,
     /// Of each file that is open.
     pub locks: HashMap<Identity, Locks>,
     pub epoll: OwnedFd,
     /// News that waits for room.
     pub events: VecDeque<Event>,
+    /// Connections that wait for room. Each gets its handle only then.
+    pub visitors: VecDeque<OwnedFd>,
     /// Sockets that may have something to take in.
     pub active: VecDeque<HandleId>,
     /// The first failure of a write that was closed unasked.
@@ -43,19 +47,17 @@ pub fn path_of(fd: BorrowedFd) -> Vec<u8> {
     format!("/proc/thread-self/fd/{}", fd.as_raw_fd()).into()
 }
 
-pub fn checked(path: &[u8]) -> Result<&[u8]> {
-    path.starts_with(b"/").then_some(path).ok_or(Errno::INVAL)
-}
-
 impl Handles {
     pub fn new() -> Result<Self> {
         Ok(Self {
             all: BTreeMap::new(),
             last: 0,
             mounts: Mounts::default(),
+            places: Places::default(),
             locks: HashMap::new(),
             epoll: epoll::create(epoll::CreateFlags::CLOEXEC)?,
             events: VecDeque::new(),
+            visitors: VecDeque::new(),
             active: VecDeque::new(),
             lost_write: None,
         })
@@ -68,7 +70,7 @@ impl Handles {
     /// A path for `target`, and whether its last link is to be followed.
     pub fn path(&mut self, target: Target) -> Result<(Vec<u8>, bool)> {
         Ok(match target {
-            Target::Path(path) => (checked(path)?.into(), false),
+            Target::Path(path) => (self.places.translate(path)?, false),
             Target::Handle(id) => (path_of(self.get(id)?.fd.as_fd()), true),
         })
     }

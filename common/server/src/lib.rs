@@ -10,6 +10,7 @@ mod files;
 mod handles;
 mod locks;
 mod names;
+mod places;
 #[expect(
     unsafe_code,
     reason = "has Linux copy straight to and from the transport"
@@ -51,6 +52,11 @@ impl From<Garbled> for Breach {
 pub trait Supervisor: Send {
     /// With `may_ask`, the thread waits, and the result is what to ask about it next.
     fn report(&mut self, report: Report, payload: Vec<u8>, may_ask: bool) -> Option<Question>;
+
+    /// The file of evidence for a statement that a bundle's kernel has signed.
+    fn attest(&mut self, _signature: [u8; 64]) -> io::Result<Vec<u8>> {
+        Err(Errno::OPNOTSUPP.into())
+    }
 }
 
 /// A reply, and the length of its payload.
@@ -135,6 +141,17 @@ impl Server {
                 ending: None,
             },
         })
+    }
+
+    /// Has the program's path `inside` lead to the real path `outside`. From the first call on, no other
+    /// path leads anywhere.
+    pub fn mount(&mut self, inside: &[u8], outside: &[u8]) {
+        self.state.handles.places.add(inside, outside);
+    }
+
+    /// Queues an [`Event::Visitor`] for the next [`Self::serve`].
+    pub fn introduce(&mut self, connection: OwnedFd) {
+        self.state.handles.visitors.push_back(connection);
     }
 
     /// Obeys the requests that have come, and sends what news there is room for. Returns whether the
@@ -249,8 +266,8 @@ impl State {
             Request::Stat(target) => handles.stat(target),
             Request::Change(target, change) => handles.change(target, change),
             Request::Make { path, node } => handles.make(path, node),
-            Request::Remove { path, is_directory } => done(names::remove(path, is_directory)),
-            Request::Rename { from, to, mode } => done(names::rename(from, to, mode)),
+            Request::Remove { path, is_directory } => done(handles.unlink(path, is_directory)),
+            Request::Rename { from, to, mode } => done(handles.rename(from, to, mode)),
             Request::List { handle, restart } => handles.list(handle, restart, room),
             Request::Access { target, rights } => done(handles.access(target, rights)),
             Request::Space(target) => handles.space(target),
@@ -283,9 +300,19 @@ impl State {
                 Ok((question.map_or(Reply::Done, Reply::Question), 0))
             }
             Request::Suspend(signal) => done(Ok(self.suspension.replace(signal))),
-            Request::Attest => Err(Errno::OPNOTSUPP),
+            Request::Attest => self.attest(payload, room),
             Request::End(ending) => done(Ok(self.ending.replace(ending))),
         })
+    }
+
+    fn attest(&mut self, payload: &Bytes, room: &Bytes) -> Answer {
+        let signature = payload.to_vec().try_into().map_err(|_| Errno::INVAL)?;
+        let file = self.supervisor.attest(signature);
+        let file = file.map_err(|error| Errno::from_io_error(&error).unwrap_or(Errno::IO))?;
+        (file.len() <= room.len())
+            .then(|| room.write(&file))
+            .ok_or(Errno::MSGSIZE)?;
+        Ok((Reply::Done, file.len()))
     }
 
     fn launch(&mut self, room: &Bytes) -> Answer {

@@ -9,33 +9,33 @@ use vmpl_outside::{
 };
 use vmpl_shared::Bytes;
 
-use crate::handles::{Handles, checked};
-use crate::{Answer, errno};
-
-pub fn remove(path: &[u8], is_directory: bool) -> Result<()> {
-    let flags = if is_directory {
-        AtFlags::REMOVEDIR
-    } else {
-        AtFlags::empty()
-    };
-    fs::unlinkat(CWD, checked(path)?, flags)
-}
-
-pub fn rename(from: &[u8], to: &[u8], mode: RenameMode) -> Result<()> {
-    let flags = match mode {
-        RenameMode::Replace => RenameFlags::empty(),
-        RenameMode::Keep => RenameFlags::NOREPLACE,
-        RenameMode::Exchange => RenameFlags::EXCHANGE,
-    };
-    fs::renameat_with(CWD, checked(from)?, CWD, checked(to)?, flags)
-}
+use crate::handles::Handles;
+use crate::{Answer, errno, places};
 
 impl Handles {
+    pub fn unlink(&self, path: &[u8], is_directory: bool) -> Result<()> {
+        let flags = if is_directory {
+            AtFlags::REMOVEDIR
+        } else {
+            AtFlags::empty()
+        };
+        fs::unlinkat(CWD, self.places.translate(path)?, flags)
+    }
+
+    pub fn rename(&self, from: &[u8], to: &[u8], mode: RenameMode) -> Result<()> {
+        let flags = match mode {
+            RenameMode::Replace => RenameFlags::empty(),
+            RenameMode::Keep => RenameFlags::NOREPLACE,
+            RenameMode::Exchange => RenameFlags::EXCHANGE,
+        };
+        let (from, to) = (self.places.translate(from)?, self.places.translate(to)?);
+        fs::renameat_with(CWD, from, CWD, to, flags)
+    }
+
     pub fn look_up(&mut self, path: &[u8], known: usize, room: &Bytes) -> Answer {
-        let start = checked(path)?.get(..known).ok_or(Errno::INVAL)?.len();
-        let ends = Vec::from_iter(
-            (start + 1..=path.len()).filter(|&at| path.get(at).is_none_or(|&it| it == b'/')),
-        );
+        let lookup = self.places.translate_lookup(path, known)?;
+        let (path, start) = (&lookup.path[..], lookup.known);
+        let ends = Vec::from_iter(places::ends(path, start));
         // Most paths exist and have no link on the way, which one look shows.
         let flags = OFlags::PATH | OFlags::NOFOLLOW | OFlags::CLOEXEC;
         let whole = (ends.len() > 2)
@@ -71,13 +71,14 @@ impl Handles {
             (target.len() <= room.len())
                 .then(|| room.write(&target))
                 .ok_or(Errno::NAMETOOLONG)?;
+            let directories = lookup.passed + directories;
             return Ok((Reply::Found { directories, next }, target.len()));
         }
         Err(Errno::INVAL)
     }
 
     pub fn make(&mut self, path: &[u8], node: NewNode) -> Answer {
-        match (checked(path)?, node) {
+        match (self.places.translate(path)?, node) {
             (path, NewNode::Directory(mode)) => fs::mkdir(path, Mode::from_bits_truncate(mode))?,
             (path, NewNode::Symlink(target)) => fs::symlink(target, path)?,
             (path, NewNode::Plain(mode)) => match FileType::from_raw_mode(mode) {

@@ -1,7 +1,7 @@
 //! TCP and UDP. What arrives is pushed to the kernel unasked, as far as the receive window allows.
 
 use std::net::{SocketAddr, SocketAddrV6};
-use std::os::fd::BorrowedFd;
+use std::os::fd::{AsFd, BorrowedFd, OwnedFd};
 
 use rustix::event::epoll::EventFlags;
 use rustix::io::{Errno, Result};
@@ -233,6 +233,25 @@ impl Handles {
         }
     }
 
+    /// Takes the next visitor in, with the same haste. One that has gone is not mentioned.
+    pub fn admit(&mut self) -> Option<Event> {
+        let connection = self.visitors.pop_front()?;
+        rustix::io::ioctl_fionbio(&connection, true).ok()?;
+        // A test's connection need not be TCP.
+        let _ = sockopt::set_tcp_nodelay(&connection, true);
+        self.add_connection(connection).ok().map(Event::Visitor)
+    }
+
+    fn add_connection(&mut self, fd: OwnedFd) -> Result<HandleId> {
+        let handle = self.add(fd, None, Some(Channel::of(Socket::new(Role::Connected))));
+        self.register(handle).inspect_err(|_| self.remove(handle))?;
+        // Its first bytes are usually there already, and can travel with it.
+        if self.socket_of(handle)?.1.note(EventFlags::IN) {
+            self.active.push_back(handle);
+        }
+        Ok(handle)
+    }
+
     fn receive(&mut self, id: HandleId, room: &Bytes) -> Result<(News, usize)> {
         let (fd, socket) = self.socket_of(id)?;
         match socket.role {
@@ -271,16 +290,8 @@ impl Handles {
                 // One that cannot be taken now is tried again when the next comes.
                 let (new, peer) = net::acceptfrom_with(fd, FLAGS).map_err(|_| Errno::AGAIN)?;
                 socket.window -= CONNECTION_COST;
-                let (local, peer) = (
-                    own_endpoint(std::os::fd::AsFd::as_fd(&new))?,
-                    endpoint(peer)?,
-                );
-                let handle = self.add(new, None, Some(Channel::of(Socket::new(Role::Connected))));
-                self.register(handle).inspect_err(|_| self.remove(handle))?;
-                // Its first bytes are usually there already, and can travel with it.
-                if self.socket_of(handle)?.1.note(EventFlags::IN) {
-                    self.active.push_back(handle);
-                }
+                let (local, peer) = (own_endpoint(new.as_fd())?, endpoint(peer)?);
+                let handle = self.add_connection(new)?;
                 Ok((
                     News::Accepted {
                         handle,
