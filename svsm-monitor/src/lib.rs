@@ -19,6 +19,7 @@ mod platform;
 mod psp;
 mod ram;
 mod stop;
+mod tenant;
 mod vcpu;
 
 use arrayvec::ArrayVec;
@@ -36,6 +37,8 @@ pub struct Monitor {
     ram: ram::Ram,
     levels: levels::Levels,
     psp: SpinMutex<psp::Channel>,
+    /// No other lock is taken while this is held.
+    tenant: SpinMutex<tenant::Tenant>,
     /// The boot vCPU is first.
     slots: ArrayVec<vcpu::VcpuSlot, MAX_VCPUS>,
 }

@@ -57,7 +57,38 @@ pub mod kernel_call {
     pub const RELEASE: u64 = 3;
     /// Empties every vCPU's TLB.
     pub const FLUSH: u64 = 4;
+    /// A plain enclave is about to start. Refused once a bundle has been vouched for.
+    pub const CLAIM_PLAIN: u64 = 5;
+    /// Has the monitor vouch for the [`Service`](super::Service) in the calling area. Refused after any
+    /// claim that has succeeded, so a kernel that a program takes over cannot pose as another bundle.
+    pub const CLAIM_BUNDLE: u64 = 6;
 }
+
+/// Where the argument of `CLAIM_BUNDLE` lies in the calling area.
+pub const SERVICE_OFFSET: u64 = 64;
+/// That of the protocol between a bundle and its visitors, from the preamble on.
+pub const CHANNEL_VERSION: u32 = 1;
+
+/// The bundle of this boot, and the keys that its kernel has made.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, FromBytes, IntoBytes, Immutable)]
+#[repr(C)]
+pub struct Service {
+    pub version: u32,
+    pub flags: u32,
+    pub identity: [u8; 32],
+    /// Ed25519, for statements.
+    pub signing_key: [u8; 32],
+    /// X25519, for handshakes.
+    pub channel_key: [u8; 32],
+}
+
+impl Service {
+    pub const VERSION: u32 = 1;
+    /// Linux may trace the program.
+    pub const DEBUG: u32 = 1 << 0;
+}
+
+const _: () = assert!(size_of::<KernelCall>() as u64 <= SERVICE_OFFSET);
 
 shared! {
     /// Memory moves in aligned runs of this size. The first page of a donated one stays Linux's.

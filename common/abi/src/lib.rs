@@ -17,6 +17,7 @@ pub mod pool;
 pub mod proxy;
 pub mod rules;
 pub mod run;
+pub mod services;
 
 pub use c_export::c_header;
 

@@ -73,6 +73,7 @@ impl Request {
             )?,
             manifest: read("manifestblob").context("cannot read manifestblob")?,
             certificates: read("auxblob").context("cannot read auxblob")?,
+            statement: None,
         };
         // Linux counts the writes.
         let generation = read("generation").context("cannot read generation")?;

@@ -64,6 +64,7 @@ fn with_table(entries: &[&[u8]]) -> Evidence {
         report: report(),
         manifest: Vec::new(),
         certificates: [table, vec![0; 24], entries.concat()].concat(),
+        statement: None,
     }
 }
 
@@ -190,8 +191,8 @@ fn the_file_has_a_version() {
     let evidence = with_table(&[VCEK]);
     let json = evidence.to_json();
     assert_eq!(Evidence::parse(json.as_bytes()), Ok(evidence));
-    let error = Evidence::parse(br#"{"version": 2, "quote": []}"#).unwrap_err();
-    assert_eq!(error, "the file has format 2, and this vmpl reads only 1");
+    let error = Evidence::parse(br#"{"version": 3, "quote": []}"#).unwrap_err();
+    assert_eq!(error, "the file has format 3, and this vmpl reads only 1 and 2");
 }
 
 #[test]

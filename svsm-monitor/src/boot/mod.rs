@@ -66,6 +66,7 @@ pub fn boot<'a>(platform: &impl Platform, shared: &'a Once<Monitor>) -> Result<&
         ram: Ram::new(pages, validator, map.end()),
         levels,
         psp: SpinMutex::default(),
+        tenant: SpinMutex::default(),
         slots: apic_ids.iter().map(slot).collect(),
     });
 

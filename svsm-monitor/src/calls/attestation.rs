@@ -1,6 +1,7 @@
 //! Protocol 1 of the SVSM standard: a report for VMPL0, which Linux cannot get with its own key.
 
 use sha2::{Digest, Sha512};
+use vmpl_abi::services::{EMPTY, WithBundle};
 use vmpl_snp::{Gpa, GpaRange, PAGE_SIZE};
 use zerocopy::{FromBytes, IntoBytes};
 
@@ -19,10 +20,7 @@ const NO_REPORT: Refusal = Refusal(0x8000_1000);
 /// How much is copied at a time. It divides a page.
 const CHUNK: usize = 512;
 
-/// The list of our services, which is empty: the GUID 63849ebb-3d92-4670-a1ff-58f9c94b87bb with its
-/// first three fields reversed, the list's length, and its number of entries.
-const MANIFEST: [u8; 24] =
-    *b"\xbb\x9e\x84\x63\x92\x3d\x70\x46\xa1\xff\x58\xf9\xc9\x4b\x87\xbb\x18\0\0\0\0\0\0\0";
+type Nonce = [u8; 64];
 
 #[derive(Clone, Copy, FromBytes, IntoBytes)]
 #[repr(C)]
@@ -49,7 +47,7 @@ impl<P: Platform> Vcpu<'_, P> {
     ) -> Result<(), Refusal> {
         match call {
             ATTEST_SERVICES => self.attest(registers),
-            // Whichever service is named, the monitor does not have it.
+            // Only the whole manifest is attested.
             ATTEST_SINGLE_SERVICE => Err(Refusal::INVALID_PARAMETER),
             _ => Err(Refusal::UNSUPPORTED_CALL),
         }
@@ -58,13 +56,18 @@ impl<P: Platform> Vcpu<'_, P> {
     fn attest(&self, registers: &mut Request) -> Result<(), Refusal> {
         require(registers.rcx.is_multiple_of(8))?;
         let operation: Operation = self.read_linux(Gpa(registers.rcx))?;
-        let data = self.report_data(operation.nonce)?;
-        let manifest_room = self.check_output(operation.manifest, MANIFEST.len() as u64)?;
+        // Read once: another vCPU may claim a bundle between the hash and the copy.
+        let bundle = self.monitor.tenant.lock().service().map(WithBundle::new);
+        let manifest = bundle
+            .as_ref()
+            .map_or(EMPTY.as_bytes(), IntoBytes::as_bytes);
+        let data = self.report_data(operation.nonce, manifest)?;
+        let manifest_room = self.check_output(operation.manifest, manifest.len() as u64)?;
         let report_room = self.check_output(operation.report, size_of::<Report>() as u64)?;
         let certificate_room = self.check_output(operation.certificates, CERTIFICATES.len())?;
 
         // Linux gets the sizes after a refusal too, and tries again with more room.
-        registers.rcx = MANIFEST.len() as u64;
+        registers.rcx = manifest.len() as u64;
         registers.rdx = 0;
         registers.r8 = size_of::<Report>() as u64;
         require(manifest_room >= registers.rcx && report_room >= registers.r8)?;
@@ -78,22 +81,16 @@ impl<P: Platform> Vcpu<'_, P> {
             require(certificate_room >= registers.rdx)?;
             self.copy_certificates(operation.certificates.start, registers.rdx)?;
         }
-        self.write_linux(operation.manifest.start, &MANIFEST)?;
+        self.write_linux(operation.manifest.start, manifest)?;
         self.write_linux(operation.report.start, &report)
     }
 
-    /// The hash of the nonce and then the manifest.
-    fn report_data(&self, nonce: Buffer) -> Result<[u8; 64], Refusal> {
-        require(nonce.reserved == 0)?;
-        let len = u64::from(nonce.len);
-        let _claim = self.claim_linux(nonce.start, len)?;
-        let (mut hash, mut chunk) = (Sha512::new(), [0; CHUNK]);
-        for offset in (0..len).step_by(CHUNK) {
-            let chunk = &mut chunk[..CHUNK.min((len - offset) as usize)];
-            self.platform.read_bytes(nonce.start + offset, chunk);
-            hash.update(chunk);
-        }
-        Ok(hash.chain_update(MANIFEST).finalize().into())
+    /// The hash of the nonce and then the manifest. Linux picks the nonce, so with any other length a part
+    /// of it could pose as the start of a manifest.
+    fn report_data(&self, nonce: Buffer, manifest: &[u8]) -> Result<[u8; 64], Refusal> {
+        require(nonce.reserved == 0 && nonce.len as usize == size_of::<Nonce>())?;
+        let hash = Sha512::new_with_prefix(self.read_linux::<Nonce>(nonce.start)?);
+        Ok(hash.chain_update(manifest).finalize().into())
     }
 
     /// Checks all of a buffer that could be written, which is `most` bytes, and returns its size.

@@ -5,7 +5,7 @@
 
 use core::mem::offset_of;
 
-use vmpl_abi::enclave::{KernelCall, RUN_PAGES, kernel_call};
+use vmpl_abi::enclave::{KernelCall, RUN_PAGES, SERVICE_OFFSET, kernel_call};
 use vmpl_snp::vmsa::{EXIT_VMGEXIT, Vmsa};
 use vmpl_snp::{Gpa, PageSize, Rights, Vmpl};
 
@@ -13,6 +13,7 @@ use super::lower_levels::Progress;
 use super::{Failure, Refusal, Reply, page_argument, require};
 use crate::memory::{Claim, Owner, Region};
 use crate::ram::must;
+use crate::tenant::Tenant;
 use crate::{Platform, Stop, Vcpu};
 
 /// Never supervisor execute: no page of a program can run at CPL0.
@@ -63,7 +64,7 @@ impl<'a, P: Platform> Vcpu<'a, P> {
             return Ok(false);
         }
         // Only now, since the kernel sets `pending` last.
-        let status = match self.enclave_kernel_call(self.platform.read(area.start())) {
+        let status = match self.enclave_kernel_call(area.start()) {
             Ok(()) => 0,
             Err(Failure::Refused(refusal)) => u64::from(refusal.0),
             Err(Failure::Fatal(stop)) => return Err(stop),
@@ -74,12 +75,14 @@ impl<'a, P: Platform> Vcpu<'a, P> {
         Ok(true)
     }
 
-    fn enclave_kernel_call(
-        &self,
-        KernelCall {
+    fn enclave_kernel_call(&self, area: Gpa) -> Result<(), Failure> {
+        let KernelCall {
             call, start, pages, ..
-        }: KernelCall,
-    ) -> Result<(), Failure> {
+        } = self.platform.read(area);
+        let admit = |next| match self.monitor.tenant.lock().admit(next) {
+            true => Ok(()),
+            false => Err(Refusal::INVALID_REQUEST.into()),
+        };
         let accept = |from, to, rights| {
             let claim = self.claim_run(start, pages, |it| it == from)?;
             self.set_all(&claim.region(), Vmpl::Two, rights)?;
@@ -98,6 +101,10 @@ impl<'a, P: Platform> Vcpu<'a, P> {
             kernel_call::FLUSH => {
                 self.platform.flush();
                 Ok(())
+            }
+            kernel_call::CLAIM_PLAIN => admit(Tenant::Plain),
+            kernel_call::CLAIM_BUNDLE => {
+                admit(Tenant::Bundle(self.platform.read(area + SERVICE_OFFSET)))
             }
             _ => Err(Refusal::UNSUPPORTED_CALL.into()),
         }

@@ -32,6 +32,7 @@ fn with_table(table: &[u8]) -> Vec<u8> {
         report: REPORT.clone(),
         manifest: Vec::new(),
         certificates: table.to_vec(),
+        statement: None,
     };
     evidence.to_json().into()
 }
