@@ -33,6 +33,24 @@ pub const EXAMPLES: &[(&str, &[Example])] = &[
     ("vmpl guest stop", &[
         ("Stop a guest", "vmpl guest stop work"),
     ]),
+    ("vmpl enclave keygen", &[
+        ("Make a key, and print the public half for a policy's `owner`", "vmpl enclave keygen -o owner.key"),
+        ("Print that half again", "vmpl enclave keygen --public owner.key"),
+    ]),
+    ("vmpl enclave provision", &[
+        ("Give a secret to this bundle, and to nothing else", "vmpl enclave provision 127.0.0.1:7000 --bundle app.bundle --key owner.key --secret db-key=db.key"),
+    ]),
+    ("vmpl enclave call", &[
+        ("Send stdin to a sealed service", "vmpl enclave call 127.0.0.1:7000 --bundle app.bundle"),
+        ("Call one in the emulator", "vmpl enclave call 127.0.0.1:7000 --bundle app.bundle --root ~/.local/state/vmpl/test-chip/ark.pem"),
+    ]),
+    ("vmpl enclave run", &[
+        ("Run a bundle that has no secrets", "vmpl enclave run app.bundle"),
+        ("Run one once its owner has sent them", "vmpl enclave run app.bundle --listen 127.0.0.1:7000"),
+    ]),
+    ("vmpl enclave serve", &[
+        ("Serve a sealed bundle to this host", "vmpl enclave serve app.bundle --listen 127.0.0.1:7000"),
+    ]),
     ("vmpl policy check", &[
         ("Validate a policy", "vmpl policy check my.toml"),
         ("List every call that its groups allow", "vmpl policy check --expand my.toml"),
@@ -61,6 +79,7 @@ pub const EXAMPLES: &[(&str, &[Example])] = &[
     ]),
     ("vmpl verify", &[
         ("Check a guest on hardware, whose host gave no certificates", "vmpl verify evidence.json --image my.igvm --nonce 6f1c9a40d27be358 --certs vcek.der --product Genoa"),
+        ("Check that a bundle's program wrote these bytes to /dev/attestation", "vmpl verify evidence.json --bundle app.bundle --nonce 6f1c9a40d27be358"),
         ("Check only the launch of an emulated guest that runs its host's command", "vmpl verify evidence.json --launch-only --image vmpl.igvm --nonce 6f1c9a40d27be358 --root ~/.local/state/vmpl/test-chip/ark.pem"),
     ]),
     ("vmpl doctor", &[

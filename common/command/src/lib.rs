@@ -4,6 +4,7 @@
 
 #![forbid(unsafe_code)]
 
+pub mod bundle;
 pub mod completions;
 pub mod doctor;
 pub mod examples;

@@ -129,14 +129,11 @@ pub fn main<P: Place>(args: Args<P>) -> Result<u8> {
     for probe in &args.probe {
         (run.destinations).spare("the file of a probe", probe.file.as_ref())?;
     }
-    if let Some(Some(path)) = &args.trace {
-        run.outputs.trace = Some(Sink::lines(run.destinations.claim(path)?));
-    }
+    run.trace(args.trace)?;
     if args.audit {
         run.sandbox.mode = Mode::Audit;
     }
     run.sandbox.enclave = args.enclave;
-    run.sandbox.trace = args.trace.is_some();
     run.sandbox.probes = args.probe;
     place.start(run).map(Exit::conclude)
 }
@@ -151,35 +148,60 @@ impl<P: Place> CommonArgs<P> {
     }
 
     pub(crate) fn prepare(self, policy_file: Option<PolicyFile>) -> Result<(P, Run)> {
+        let mut run = Run::new(policy_file, "the policy", self.log, self.report)?;
+        (run.command, run.keep_fds) = (self.command, self.keep_fd);
+        (run.sandbox.level, run.sandbox.execute_only) = (self.level, self.execute_only);
+        Ok((self.place, run))
+    }
+}
+
+/// The output that `variable` names.
+pub(crate) fn implied(variable: &str) -> Option<PathBuf> {
+    let path = std::env::var_os(variable).filter(|path| !path.is_empty());
+    path.map(PathBuf::from)
+}
+
+impl Run {
+    /// It has no command yet. Messages say that the policy's file is `what`.
+    pub(crate) fn new(
+        policy_file: Option<PolicyFile>,
+        what: &str,
+        log: Option<PathBuf>,
+        report: Option<PathBuf>,
+    ) -> Result<Self> {
         let (mut policy, mut destinations) = (None, Destinations::default());
         if let Some(file) = &policy_file {
             policy = Some(file.source.parse()?);
-            destinations.spare("the policy", &file.path)?;
+            destinations.spare(what, &file.path)?;
         }
         let mut claim = |named: Option<PathBuf>, variable| {
-            let implied = std::env::var_os(variable).filter(|path| !path.is_empty());
-            let path = named.or(implied.map(PathBuf::from));
+            let path = named.or_else(|| implied(variable));
             path.map(|path| destinations.claim(&path)).transpose()
         };
         let outputs = Outputs {
-            log: claim(self.log, "VMPL_LOG")?.map(Sink::lines),
-            report: claim(self.report, "VMPL_REPORT")?.map(Sink::one_line),
+            log: claim(log, "VMPL_LOG")?.map(Sink::lines),
+            report: claim(report, "VMPL_REPORT")?.map(Sink::one_line),
             trace: None,
             learned: None,
+            missed: None,
         };
-        let run = Run {
-            command: self.command,
-            sandbox: Sandbox {
-                level: self.level,
-                execute_only: self.execute_only,
-                ..Sandbox::default()
-            },
-            keep_fds: self.keep_fd,
+        Ok(Self {
+            command: Vec::new(),
+            sandbox: Sandbox::default(),
+            keep_fds: Vec::new(),
             policy: policy.unwrap_or_else(Policy::built_in),
             policy_file,
             outputs,
             destinations,
-        };
-        Ok((self.place, run))
+        })
+    }
+
+    /// Takes the value of `--trace`.
+    pub(crate) fn trace(&mut self, option: Option<Option<PathBuf>>) -> Result<()> {
+        if let Some(Some(path)) = &option {
+            self.outputs.trace = Some(Sink::lines(self.destinations.claim(path)?));
+        }
+        self.sandbox.trace = option.is_some();
+        Ok(())
     }
 }

@@ -25,7 +25,7 @@ use plan::{Plan, System, WindowSize};
 
 /// Raise it with any change to a message or to the plan, and give the launcher a migration: `--image`
 /// can bring the init of any release, and a stored image must keep booting.
-pub const VERSION: u32 = 5;
+pub const VERSION: u32 = 6;
 
 /// Where the guest has `bin/vmpl` and `lib/libvmpl.so`.
 pub const PREFIX: &str = "/run/vmpl";

@@ -10,6 +10,8 @@ use anyhow::{Context, Result, bail, ensure};
 use vmpl_evidence::{Evidence, Nonce};
 use vmpl_files::destinations::Destinations;
 
+pub use driver::prepare;
+
 #[derive(clap::Args)]
 pub struct Args {
     /// A fresh value from the verifier: 1 to 64 bytes, which are padded with zeros

@@ -27,19 +27,6 @@ pub struct Here {
 impl Here {
     pub const ONLY_THESE: &str = "this is already an SEV-SNP guest, so of the guest options only --timeout \
         and --share .git apply";
-
-    /// What a program must not change of the repository that it starts in.
-    fn repository(&self) -> Result<Repository> {
-        let around = std::env::current_dir()
-            .ok()
-            .map(|it| Repository::around(&it));
-        let mut repository = around.transpose()?.unwrap_or_default();
-        for path in &self.share {
-            let is_released = path.canonicalize().is_ok_and(|it| repository.release(&it));
-            ensure!(is_released, Self::ONLY_THESE);
-        }
-        Ok(repository)
-    }
 }
 
 impl Place for Here {
@@ -50,24 +37,40 @@ impl Place for Here {
         }
     }
 
-    fn start(self, mut run: Run) -> Result<Exit> {
-        let repository = self.repository()?;
-        let program = find_program(&run.command[0], std::env::var_os("PATH").as_deref());
-        (run.destinations).spare_command(program.as_slice(), &run.command)?;
-        let mut protected = Vec::from_iter(repository.protected);
-        protected.extend(run.policy_file.map(|file| file.path));
-        protected.extend_from_slice(run.destinations.paths());
-        run.sandbox.time_limit = self.timeout;
-        let job = Job {
-            command: run.command,
-            policy: run.policy,
-            sandbox: run.sandbox,
-            outputs: run.outputs,
-            keep_fds: run.keep_fds,
-            protected,
-            work_tree: repository.work_tree,
-            origin: Origin::Guest,
-        };
-        job.run()
+    fn start(self, run: Run) -> Result<Exit> {
+        let mut repository = repository()?;
+        for path in &self.share {
+            let is_released = path.canonicalize().is_ok_and(|it| repository.release(&it));
+            ensure!(is_released, Self::ONLY_THESE);
+        }
+        job(run, repository, self.timeout)?.run()
     }
+}
+
+/// What a program must not change of the repository that it starts in.
+pub(crate) fn repository() -> Result<Repository> {
+    let around = std::env::current_dir()
+        .ok()
+        .map(|it| Repository::around(&it));
+    Ok(around.transpose()?.unwrap_or_default())
+}
+
+pub(crate) fn job(mut run: Run, repository: Repository, timeout: Option<Duration>) -> Result<Job> {
+    let program = find_program(&run.command[0], std::env::var_os("PATH").as_deref());
+    (run.destinations).spare_command(program.as_slice(), &run.command)?;
+    let mut protected = Vec::from_iter(repository.protected);
+    protected.extend(run.policy_file.map(|file| file.path));
+    protected.extend_from_slice(run.destinations.paths());
+    run.sandbox.time_limit = timeout;
+    Ok(Job {
+        command: run.command,
+        policy: run.policy,
+        sandbox: run.sandbox,
+        outputs: run.outputs,
+        sockets: None,
+        keep_fds: run.keep_fds,
+        protected,
+        work_tree: repository.work_tree,
+        origin: Origin::Guest,
+    })
 }

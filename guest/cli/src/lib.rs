@@ -2,11 +2,13 @@
 //!
 //! The host's command offers these parts too, since it may be installed in a guest of the user's own.
 
+mod bundle;
 mod here;
 mod internal;
 
 use vmpl_command::{Program, completions, doctor, policy, run};
 
+pub use bundle::BundleHere;
 pub use here::Here;
 pub use internal::Internal;
 
@@ -21,6 +23,9 @@ pub use internal::Internal;
 pub enum Command {
     /// Run a program confined
     Run(Box<run::Args<Here>>),
+    /// Run a bundle, or serve it sealed
+    #[command(subcommand, arg_required_else_help = false)]
+    Enclave(vmpl_command::bundle::Command<BundleHere>),
     /// Work on policy files
     #[command(subcommand, arg_required_else_help = false)]
     Policy(policy::Command<Here>),
@@ -40,6 +45,7 @@ impl Program for Command {
     fn run(self) -> anyhow::Result<u8> {
         match self {
             Self::Run(args) => run::main(*args),
+            Self::Enclave(command) => vmpl_command::bundle::main(command),
             Self::Policy(command) => policy::main(command),
             Self::Attest(args) => vmpl_attest::main(args),
             Self::Doctor(args) => Ok(vmpl_doctor::main(&args)),

@@ -5,16 +5,18 @@
 //! has more threads to run than carriers.
 
 use std::os::fd::{AsFd, OwnedFd};
+use std::sync::atomic::{AtomicU64, Ordering::Relaxed};
 use std::sync::{Arc, Condvar, Mutex, MutexGuard};
 use std::time::{Duration, Instant};
 use std::{io, thread};
 
 use vmpl_abi::enclave::*;
 use vmpl_device::Enclave;
-use vmpl_outside::{Ending, ring};
-use vmpl_process::signals::{block_only, suffer};
+use vmpl_outside::{Ending, Event, ring};
+use vmpl_process::signals::{block_only, is_ignored, suffer};
 use vmpl_server::Server;
 
+use crate::door::Door;
 use crate::signals::Signals;
 
 /// How an enclave has ended.
@@ -27,10 +29,20 @@ pub enum Conclusion {
     Failed(String),
 }
 
+/// What may come in from outside. The default is that of an enclave without a bundle.
+#[derive(Default)]
+pub struct Entrances {
+    pub door: Option<Arc<Door>>,
+    /// The signals that the program gets, if not all: bit `n - 1` stands for signal `n`. The others do to
+    /// the enclave what they do to any process.
+    pub signals: Option<Arc<AtomicU64>>,
+}
+
 struct Carriers {
     enclave: Enclave,
     news: OwnedFd,
     signals: Signals,
+    entrances: Entrances,
     state: Mutex<State>,
     wakeup: Condvar,
     conclude: Box<dyn Fn(Conclusion) -> u8 + Send + Sync>,
@@ -51,14 +63,19 @@ struct State {
 pub fn carry(
     enclave: Enclave,
     server: Server,
+    entrances: Entrances,
     conclude: impl Fn(Conclusion) -> u8 + Send + Sync + 'static,
 ) -> io::Result<std::convert::Infallible> {
     let signals = Signals::open()?;
     server.also_watch(signals.as_fd())?;
+    if let Some(door) = &entrances.door {
+        server.also_watch(door.as_fd())?;
+    }
     let carriers = Arc::new(Carriers {
         enclave,
         news: server.news().try_clone_to_owned()?,
         signals,
+        entrances,
         state: Mutex::new(State {
             server,
             started: 1,
@@ -155,10 +172,20 @@ impl Carriers {
     }
 
     fn collect_news(&self, state: &mut State, timeout: Option<Duration>) {
-        if state.server.collect_news(timeout) {
-            self.signals
-                .pending()
-                .for_each(|event| state.server.tell(event));
+        if !state.server.collect_news(timeout) {
+            return;
+        }
+        let Entrances { door, signals } = &self.entrances;
+        let wanted = signals.as_ref().map_or(u64::MAX, |it| it.load(Relaxed));
+        for (number, to) in self.signals.pending() {
+            if wanted & 1 << (number - 1) != 0 {
+                state.server.tell(Event::Signal { number, to });
+            } else if !is_ignored(number.into()) {
+                suffer(number.into());
+            }
+        }
+        for visitor in door.iter().flat_map(|it| it.take()) {
+            state.server.introduce(visitor);
         }
     }
 

@@ -4,8 +4,10 @@
 //! that ends. The enclave trusts none of it.
 
 mod carriers;
+mod door;
 mod launch;
 mod signals;
 
-pub use carriers::{Conclusion, carry};
+pub use carriers::{Conclusion, Entrances, carry};
+pub use door::Door;
 pub use launch::{describe_process, private_exceptions};

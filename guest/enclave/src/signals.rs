@@ -5,7 +5,7 @@ use std::os::fd::{AsFd, BorrowedFd};
 use nix::sys::signal::SigSet;
 use nix::sys::signalfd::{SfdFlags, SignalFd};
 use rustix::process::{Pid, getpid, getppid};
-use vmpl_outside::{Event, Recipient};
+use vmpl_outside::Recipient;
 
 pub fn forwarded() -> impl Iterator<Item = i32> {
     (1..=libc::SIGRTMAX()).filter(|it| ![libc::SIGTTIN, libc::SIGTTOU].contains(it))
@@ -22,7 +22,7 @@ impl Signals {
         .map(Self)
     }
 
-    pub fn pending(&self) -> impl Iterator<Item = Event> {
+    pub fn pending(&self) -> impl Iterator<Item = (u8, Recipient)> {
         std::iter::from_fn(|| self.0.read_signal().ok()?).filter_map(|info| {
             let is_from_terminal = [libc::SIGINT, libc::SIGQUIT, libc::SIGTSTP, libc::SIGWINCH]
                 .contains(&info.ssi_signo.cast_signed());
@@ -34,10 +34,7 @@ impl Signals {
                 sender if sender == getppid() => Recipient::FirstProcess,
                 _ => Recipient::Group,
             };
-            Some(Event::Signal {
-                number: info.ssi_signo as u8,
-                to,
-            })
+            Some((info.ssi_signo as u8, to))
         })
     }
 }

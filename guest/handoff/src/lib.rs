@@ -4,6 +4,7 @@
 //! hidden and have no options. A request carries no authority: whoever can send one could as well
 //! run `vmpl` itself.
 
+pub mod attester;
 pub mod library;
 pub mod toolchains;
 
@@ -29,6 +30,8 @@ pub struct RunPlan {
     pub confinement: Confinement,
     /// Inherited pipes. Unlike a FIFO, they are out of the sandbox's reach.
     pub outputs: Outputs<RawFd>,
+    /// Inherited too, for a bundle.
+    pub sockets: Option<attester::Sockets<RawFd>>,
 }
 
 impl Request for RunPlan {
@@ -71,8 +74,14 @@ impl<R: Request> Handoff<R> {
 
     /// Call it once the process has started. If that has died, its status says more than we could.
     pub fn send(self) {
+        self.send_and_keep();
+    }
+
+    /// The same, for a process that has more to say.
+    fn send_and_keep(self) -> UnixStream {
         drop(self.theirs);
         let _ = write(&self.ours, &self.request);
+        self.ours
     }
 }
 

@@ -12,9 +12,10 @@ use std::process::{Command, ExitStatus};
 
 use anyhow::{Context, Result};
 use rustix::fs::{CWD, Mode, OFlags, ResolveFlags, openat2};
-use rustix::io::Errno;
+use rustix::io::{Errno, FdFlags, fcntl_setfd};
 use rustix::process::{self, Gid, Pid, Signal, Uid, WaitId, WaitIdOptions, WaitOptions};
 use rustix::thread::{set_thread_gid, set_thread_groups, set_thread_uid};
+use vmpl_handoff::attester::Sockets;
 use vmpl_handoff::{Handoff, RunPlan};
 use vmpl_process::signals;
 use vmpl_wire::GUEST_VMPL;
@@ -36,6 +37,7 @@ pub fn start(
     plan: &Plan,
     user: &User,
     theirs: Theirs,
+    sockets: Option<Sockets<OwnedFd>>,
     detach: impl FnOnce() -> io::Result<()>,
 ) -> Result<Result<Running, i32>> {
     enter(plan.directory.as_ref())
@@ -47,7 +49,7 @@ pub fn start(
     process::umask(Mode::from_raw_mode(plan.umask));
 
     let (mut outcome, mut report) = io::pipe()?;
-    let handoff = for_supervisor(plan, &theirs)?;
+    let handoff = for_supervisor(plan, &theirs, sockets.as_ref())?;
     let argv = match &handoff {
         Some(handoff) => [&[GUEST_VMPL.into()][..], &handoff.arguments()].concat(),
         None => plan.command.clone(),
@@ -67,7 +69,7 @@ pub fn start(
         }
         Some(pid) => pid,
     };
-    drop((theirs, report));
+    drop((theirs, sockets, report));
     std::env::set_current_dir("/")?;
     let mut word = [0; 4];
     outcome.read_exact(&mut word)?;
@@ -91,15 +93,21 @@ fn enter(directory: &Path) -> io::Result<()> {
 }
 
 /// `None` for a command that is not confined.
-fn for_supervisor(plan: &Plan, theirs: &Theirs) -> io::Result<Option<Handoff<RunPlan>>> {
+fn for_supervisor(
+    plan: &Plan,
+    theirs: &Theirs,
+    sockets: Option<&Sockets<OwnedFd>>,
+) -> io::Result<Option<Handoff<RunPlan>>> {
     let Some(confinement) = &plan.confinement else {
         return Ok(None);
     };
     let outputs = theirs.outputs.as_ref().ok_or(Errno::BADF)?;
+    let pass_on = |fd: &OwnedFd| fcntl_setfd(fd, FdFlags::empty()).map(|()| fd.as_raw_fd());
     let request = RunPlan {
         command: plan.command.clone(),
         confinement: confinement.clone(),
         outputs: outputs.try_map(|pipe| io::Result::Ok(pipe.as_raw_fd()))?,
+        sockets: sockets.map(|it| it.try_map(pass_on)).transpose()?,
     };
     Handoff::new(request)?.inheritable().map(Some)
 }

@@ -8,6 +8,7 @@ use std::path::PathBuf;
 use std::thread;
 
 use anyhow::{Context, Result, bail};
+use vmpl_handoff::attester::Sockets;
 use vmpl_process::exit;
 use vmpl_wire::channels::{Channels, Target};
 use vmpl_wire::plan::{Runs, System};
@@ -33,6 +34,10 @@ pub fn serve(system: &System, layers: &[Layer], mut port: Port, host: &Sender) -
     let needs_cgroup = plan.needs_cgroup && !(is_alone && user.uid == 0);
     let cgroup = needs_cgroup.then(|| cgroup::delegate(user)).transpose();
     let cgroup = cgroup.context("cannot delegate a cgroup")?;
+    // First, or the attester would inherit the pipes.
+    let bundle = (plan.confinement.as_ref()).and_then(|it| it.sandbox.bundle.as_ref());
+    let sockets = bundle.map(|it| Sockets::open(wire::GUEST_VMPL.as_ref(), it.listen));
+    let sockets = sockets.transpose()?;
     let (ours, theirs) =
         stdio::create(&plan, user).context("cannot create the standard streams")?;
     let leftovers = Leftovers::watch(system);
@@ -45,7 +50,7 @@ pub fn serve(system: &System, layers: &[Layer], mut port: Port, host: &Sender) -
             kernel::set_oom_score(0)
         }
     };
-    let running = match command::start(&plan, user, theirs, detach)? {
+    let running = match command::start(&plan, user, theirs, sockets, detach)? {
         Ok(running) => running,
         Err(errno) => return Ok(host.send(&ToHost::CannotRun(errno))?),
     };

@@ -56,9 +56,9 @@ pub fn main(request: Supervise) -> anyhow::Result<u8> {
 fn start(request: Supervise) -> Result<Supervisor, Error> {
     // First, since the paths may be relative, or name one of the descriptors.
     let path = request.policy.map(PathBuf::from);
-    let policy = path
-        .as_deref()
-        .map_or(Ok(Policy::built_in()), |path| Source::read(path)?.parse());
+    let policy = path.as_deref().map_or(Ok(Policy::built_in()), |path| {
+        Source::read(path)?.parse_for_sandbox()
+    });
     let policy =
         policy.map_err(|e| Error::new(e.raw_os_error().unwrap_or(libc::EINVAL), e.to_string()))?;
     let (mut destinations, mut protected) = (Destinations::default(), Vec::new());
@@ -77,6 +77,7 @@ fn start(request: Supervise) -> Result<Supervisor, Error> {
         report: claim(request.report)?.map(Sink::one_line),
         trace: None,
         learned: None,
+        missed: None,
     };
     protected.extend_from_slice(destinations.paths());
     if outputs.iter().any(Sink::is_stdout) {

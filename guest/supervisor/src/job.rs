@@ -1,16 +1,18 @@
 //! `vmpl run`, once it has reached the guest: from the plan to a sandbox with the program in it.
 
 use std::ffi::OsString;
-use std::os::fd::RawFd;
+use std::os::fd::{OwnedFd, RawFd};
 use std::path::PathBuf;
 
 use anyhow::Context;
 use vmpl_files::destinations::Sink;
+use vmpl_handoff::attester::Sockets;
 use vmpl_policy::{ExecuteOnly, Policy};
 use vmpl_process::exit::Exit;
 use vmpl_process::message::say;
 use vmpl_wire::plan::{self, Mode, Outputs};
 
+use super::enclave::Bundle;
 use super::program::Program;
 use super::{Supervisor, resources};
 
@@ -24,6 +26,8 @@ pub struct Job {
     pub policy: Policy,
     pub sandbox: plan::Sandbox,
     pub outputs: Outputs<Sink>,
+    /// For a bundle.
+    pub sockets: Option<Sockets<OwnedFd>>,
     pub keep_fds: Vec<RawFd>,
     /// What the program must not change, besides repositories.
     pub protected: Vec<PathBuf>,
@@ -46,7 +50,12 @@ pub enum Origin {
 
 impl Job {
     pub fn run(self) -> anyhow::Result<Exit> {
-        let (mut policy, options) = (self.policy, self.sandbox);
+        let (mut policy, mut options) = (self.policy, self.sandbox);
+        let bundle = options.bundle.take().zip(self.sockets);
+        let bundle = bundle.map(|(plan, sockets)| Bundle::new(plan, sockets));
+        let bundle = bundle.transpose().context("cannot start the bundle")?;
+        // A bundle's files are those that it names.
+        policy.files.take_if(|_| bundle.is_some());
         let (name, args) = self.command.split_first().context("no program to run")?;
         let program = Program {
             name: name.clone(),
@@ -67,7 +76,11 @@ impl Job {
             resources::check_paths(&policy, SHARE_ADVICE)?;
         }
 
-        let mut supervisor = Supervisor::new(policy, &options, self.outputs, program.path())?;
+        let path = program.path().filter(|_| bundle.is_none());
+        let mut supervisor = Supervisor::new(policy, &options, self.outputs, path)?;
+        if let Some(enclave) = &mut supervisor.enclave {
+            enclave.bundle = bundle.map(Into::into);
+        }
         if let Some(top) = &self.work_tree {
             supervisor.protect_work_tree(top)?;
         }

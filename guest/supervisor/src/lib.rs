@@ -323,6 +323,10 @@ impl Supervisor {
         };
         self.observer.has_succeeded = outcome.status == Some(0);
         let finished = self.observer.finish(context, status.dropped_events);
+        if let Some((reports, file)) = self.reports.as_ref().zip(self.outputs.missed) {
+            // It is only advice.
+            let _ = reports.missed.write(file);
+        }
         let limit = cause.and_then(|it| self.resources.describe(it));
         let closing = self
             .resources

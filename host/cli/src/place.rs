@@ -62,12 +62,21 @@ impl Place for Anywhere {
     fn start(self, run: Run) -> Result<Exit> {
         match self.here()? {
             Some(here) => here.start(run),
-            None => from_host(self.staying, self.guest, run),
+            None => {
+                let memory = run.policy.limits.memory;
+                from_host(self.staying, self.guest, run, memory)
+            }
         }
     }
 }
 
-fn from_host(staying: Option<Name>, mut guest: Options, mut run: Run) -> Result<Exit> {
+/// A new guest has room for a sandbox of `memory` bytes.
+pub fn from_host(
+    staying: Option<Name>,
+    mut guest: Options,
+    mut run: Run,
+    memory: Option<u64>,
+) -> Result<Exit> {
     // The machine's own limit would take the summary and the end of the log with it.
     run.sandbox.time_limit = guest.timeout;
     guest.enclave = run.sandbox.enclave;
@@ -87,7 +96,7 @@ fn from_host(staying: Option<Name>, mut guest: Options, mut run: Run) -> Result<
         }),
         user: User::caller()?,
         needs_cgroup: run.policy.limits.need_cgroup(),
-        memory_limit: run.policy.limits.memory,
+        memory_limit: memory,
     };
     match staying {
         Some(name) => staying::run(&name, &guest, job, run.destinations),

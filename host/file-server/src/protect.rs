@@ -67,6 +67,9 @@ pub struct Paths {
     /// A path that the guest may not see
     #[arg(long)]
     pub hide: Vec<PathBuf>,
+    /// A path that the guest may see, if it may not see all
+    #[arg(long)]
+    pub only: Vec<PathBuf>,
     /// A directory below which the guest may not start a repository
     #[arg(long)]
     pub work_tree: Vec<PathBuf>,
@@ -82,6 +85,8 @@ pub struct Paths {
 struct Rule {
     place: Place,
     entries: Vec<(Name, usize)>,
+    /// If there are any, the directory's other entries are hidden.
+    shown: Vec<Name>,
 }
 
 impl Rule {
@@ -91,8 +96,11 @@ impl Rule {
             work_tree: None,
             rule: Some(index),
         };
-        let entries = Vec::new();
-        Self { place, entries }
+        Self {
+            place,
+            entries: Vec::new(),
+            shown: Vec::new(),
+        }
     }
 }
 
@@ -135,6 +143,22 @@ impl Protection {
         for below in paths.hide.iter().flat_map(|path| path.strip_prefix(root)) {
             protection.add(below).restriction = Restriction::Hidden;
         }
+        let only = paths.only.iter().flat_map(|path| path.strip_prefix(root));
+        let is_outermost = |path: &&Path| {
+            let mut above = only.clone().filter(|it| it != path);
+            !above.any(|it| path.starts_with(it))
+        };
+        for below in only.clone().filter(is_outermost) {
+            for (directory, name) in below
+                .ancestors()
+                .flat_map(|it| it.parent().zip(it.file_name()))
+            {
+                let rule = protection.add(directory).rule.expect("it has been added");
+                protection.rules[rule]
+                    .shown
+                    .extend(Name::new(name.as_bytes()));
+            }
+        }
         // A `.git` that is shared by name is no part of its work tree.
         let is_git = root.iter().any(|name| name == ".git");
         for path in paths.work_tree.iter().filter(|_| !is_git) {
@@ -175,11 +199,19 @@ impl Protection {
         entries.map(|(name, index)| (name, self.rules[*index].place))
     }
 
+    fn is_left_out(&self, directory: Place, name: &[u8]) -> bool {
+        let shown = directory
+            .rule
+            .map_or(&[][..], |index| &self.rules[index].shown);
+        !shown.is_empty() && shown.iter().all(|it| it.bytes() != name)
+    }
+
     /// Whether a listing of `directory` must leave out `name`.
     pub fn hides(&self, directory: Place, name: &[u8]) -> bool {
         let mut rules = self.rules_in(directory);
         rules
             .any(|(other, place)| place.restriction == Restriction::Hidden && other.bytes() == name)
+            || !matches!(name, b"." | b"..") && self.is_left_out(directory, name)
     }
 
     /// The place of the entry `name`, which is `found` or does not exist, in `directory`.
@@ -196,6 +228,7 @@ impl Protection {
             }
         }
         let inherited = match found {
+            _ if self.is_left_out(around, name.bytes()) => Restriction::Hidden,
             _ if around.restriction >= Restriction::Protected => around.restriction,
             Some(stat) if self.is_mark(directory, name, stat)? && !self.was_made(stat) => {
                 Restriction::Protected

@@ -591,6 +591,23 @@ fn a_read_only_share_changes_nothing_and_can_hide_entries() {
 }
 
 #[test]
+fn a_share_can_show_only_some_paths() {
+    let tree = Tree::with(&["key", "a/key", "a/out/old", "a/out/deep/file"]);
+    let mut guest = tree.serve(Access::ReadWrite, |paths| {
+        paths.only = tree.paths(&["a/out", "a/out/deep"])
+    });
+    for hidden in ["key", "a/key"] {
+        fails(guest.node(hidden), Errno::NOENT);
+    }
+    fails(guest.create("a/new", 0o644), Errno::ROFS);
+    guest.create("a/out/new", 0o644).unwrap();
+    guest.node("a/out/old").unwrap();
+    let a = guest.node("a").unwrap();
+    assert!(guest.0.hides(a, b"key").unwrap());
+    assert!(!guest.0.hides(a, b"out").unwrap());
+}
+
+#[test]
 fn a_group_that_a_namespace_hides_is_left_to_the_host() {
     let mut stat = host::stat(&File::open("/").unwrap()).unwrap();
     (stat.stx_uid, stat.stx_gid) = (65534, 65534);

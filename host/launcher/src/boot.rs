@@ -9,7 +9,7 @@ use serde::{Deserialize, Serialize};
 use vmpl_files::destinations::{Destinations, Sink};
 use vmpl_policy::{Limits, Policy};
 use vmpl_rootfs::Config;
-use vmpl_wire::plan::{Mount, Node, Root, Runs, System, User, Writes};
+use vmpl_wire::plan::{Bundle, Mount, Node, Root, Runs, System, User, Writes};
 
 use super::assets::Assets;
 use super::etc::{Account, Etc};
@@ -45,7 +45,12 @@ pub struct Boot {
 
 impl Boot {
     /// `memory_limit` is that of the run's policy.
-    pub fn plan(options: &Options, user: &User, memory_limit: Option<u64>) -> Result<Self> {
+    pub fn plan(
+        options: &Options,
+        user: &User,
+        memory_limit: Option<u64>,
+        bundle: Option<&Bundle>,
+    ) -> Result<Self> {
         let assets = find_assets(options)?;
         ensure!(
             !standalone::has_root(&assets.payload),
@@ -64,7 +69,10 @@ impl Boot {
         let (root, mut image) = opened.map(|it| (it.directory, it.config)).unzip();
         rootfs::adjust(image.as_mut(), &options)?;
 
-        let mut shares = Shares::plan(&directory, &options.share, root)?;
+        let mut shares = match bundle {
+            Some(bundle) => Shares::plan_bundle(&directory, &options.share, bundle)?,
+            None => Shares::plan(&directory, &options.share, root)?,
+        };
         if let Some(name) = std::env::var_os("PWD") {
             shares.add_name(name.as_ref());
         }

@@ -40,13 +40,14 @@ use anyhow::{Result, ensure};
 use vmpl_files::destinations::{Destinations, Sink};
 use vmpl_process::exit::{self, Exit};
 use vmpl_process::message::say;
-use vmpl_wire::plan::{Outputs, PolicyText, Runs, Sandbox, User};
+use vmpl_wire::plan::{Bundle, Outputs, PolicyText, Runs, Sandbox, User};
 
 use self::boot::Boot;
+pub use self::kept::state_directory;
 use self::link::Event;
 use self::machine::Machine;
 pub use self::options::Options;
-pub use self::print::print;
+pub use self::print::{for_shell, print};
 use self::run::Run;
 pub use self::standalone::Disk;
 
@@ -65,8 +66,14 @@ pub struct Job {
     pub user: User,
     /// Whether a policy that the job runs under may have limits. We see to the image's.
     pub needs_cgroup: bool,
-    /// The policy's, in bytes. A new guest grows to fit it.
+    /// The policy's, or what a bundle needs, in bytes. A new guest grows to fit it.
     pub memory_limit: Option<u64>,
+}
+
+impl Job {
+    fn bundle(&self) -> Option<&Bundle> {
+        self.confined.as_ref()?.sandbox.bundle.as_ref()
+    }
 }
 
 pub struct Confined {
@@ -94,7 +101,7 @@ pub fn run_standalone(options: &Options, disks: &[Disk]) -> Result<u8> {
 /// Call it once, on the main thread and before there are others: it takes over the process's
 /// signals, stdin and stdout for good.
 pub fn run(options: &Options, job: Job, mut destinations: Destinations) -> Result<Exit> {
-    let mut boot = Boot::plan(options, &job.user, job.memory_limit)?;
+    let mut boot = Boot::plan(options, &job.user, job.memory_limit, job.bundle())?;
     let mut run = Run::new(options, job, &mut boot.setting, &boot.directory)?;
     if let Some(message) = run.not_shared() {
         say(message);
@@ -105,6 +112,7 @@ pub fn run(options: &Options, job: Job, mut destinations: Destinations) -> Resul
     if run.job.confined.is_some() {
         boot.protect(&run.own_files(&destinations))?;
     }
+    run.job.bundle().map(Bundle::make_directories).transpose()?;
     let system = boot.system(&run.tools, Runs::One);
     let Boot {
         options,

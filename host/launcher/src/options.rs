@@ -8,6 +8,7 @@ use std::time::Duration;
 use clap::builder::{OsStringValueParser, TypedValueParser};
 use serde::{Deserialize, Serialize};
 use vmpl_policy::{Size, SizeError, parse_duration};
+use vmpl_wire::plan::Variable;
 
 use super::publish::Publication;
 
@@ -62,7 +63,7 @@ pub struct Options {
     pub publish: Vec<Publication>,
 
     /// Set an environment variable, or pass on the caller's
-    #[arg(long, value_name = "NAME[=VALUE]", value_parser = OsStringValueParser::new().try_map(parse_variable))]
+    #[arg(long, value_name = "NAME[=VALUE]", value_parser = OsStringValueParser::new().try_map(Variable::parse))]
     pub env: Vec<Variable>,
 
     /// Stop the guest after this long, such as 30s or 5m, and exit with 124
@@ -127,10 +128,7 @@ impl Options {
 
     /// Those of `--env` that have a value.
     pub(super) fn variables(&self) -> impl Iterator<Item = (OsString, OsString)> {
-        self.env.iter().filter_map(|Variable { name, value }| {
-            let value = value.clone().or_else(|| std::env::var_os(name))?;
-            Some((name.clone(), value))
-        })
+        self.env.iter().filter_map(Variable::resolve)
     }
 
     /// The first given option that one run cannot change in a guest that is up.
@@ -210,13 +208,6 @@ impl Access {
     }
 }
 
-#[derive(Clone, Debug, PartialEq)]
-pub struct Variable {
-    pub name: OsString,
-    /// `None` stands for the caller's value.
-    pub value: Option<OsString>,
-}
-
 fn parse_share(text: OsString) -> Share {
     let text = text.as_bytes();
     let modes = [
@@ -230,15 +221,6 @@ fn parse_share(text: OsString) -> Share {
     let (path, access) = named.unwrap_or((text, Access::ReadWrite));
     let path = OsStr::from_bytes(path).into();
     Share { path, access }
-}
-
-fn parse_variable(text: OsString) -> Result<Variable, &'static str> {
-    let mut parts = text.as_bytes().splitn(2, |&byte| byte == b'=');
-    let mut next = || parts.next().map(|part| OsStr::from_bytes(part).to_owned());
-    match (next(), next()) {
-        (Some(name), value) if !name.is_empty() => Ok(Variable { name, value }),
-        _ => Err("the name is missing"),
-    }
 }
 
 /// Returns MiB.
@@ -319,7 +301,7 @@ mod tests {
 
     #[test]
     fn a_variable_splits_at_the_first_equals_sign() {
-        let value = |text: &str| parse_variable(text.into()).map(|variable| variable.value);
+        let value = |text: &str| Variable::parse(text.into()).map(|variable| variable.value);
         assert_eq!(value("A=b=c"), Ok(Some("b=c".into())));
         assert_eq!(value("A="), Ok(Some("".into())));
         assert_eq!(value("A"), Ok(None));

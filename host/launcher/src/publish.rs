@@ -5,6 +5,7 @@
 use std::fmt;
 use std::net::{IpAddr, Ipv4Addr, SocketAddr, TcpListener};
 use std::num::NonZeroU16;
+use std::ops::RangeInclusive;
 use std::str::FromStr;
 use std::thread;
 use std::time::Duration;
@@ -20,6 +21,9 @@ const MAX_CONNECTIONS: usize = 256;
 const SILENCE_LIMIT: Duration = Duration::from_secs(60);
 /// After an error such as a lack of descriptors, which would only come again at once.
 const PAUSE: Duration = Duration::from_millis(50);
+
+/// Where a bundle's visitors arrive in the guest: above the ports that Linux picks, and few programs' choice.
+const DOOR_PORTS: RangeInclusive<u16> = 61_987..=u16::MAX;
 
 #[derive(Clone, Copy, Debug, PartialEq)]
 pub struct Publication {
@@ -68,6 +72,20 @@ impl Listeners {
             Ok((listener, it.guest))
         };
         wanted.iter().map(bind).collect::<Result<_>>().map(Self)
+    }
+
+    /// For `--listen`. Returns the address that was bound, and the one in the guest that it leads to.
+    pub fn add(&mut self, address: SocketAddr) -> Result<(SocketAddr, SocketAddr)> {
+        let listener = TcpListener::bind(address);
+        let listener = listener.with_context(|| format!("cannot listen on {address}"))?;
+        let mut ports = DOOR_PORTS;
+        let port = ports.find(|&port| self.0.iter().all(|it| it.1 != port));
+        let (host, port) = (
+            listener.local_addr()?,
+            port.context("too many ports are published")?,
+        );
+        self.0.push((listener, port));
+        Ok((host, (Ipv4Addr::LOCALHOST, port).into()))
     }
 
     pub fn is_empty(&self) -> bool {

@@ -67,6 +67,18 @@ impl Run {
         setting: &mut Setting,
         directory: &Path,
     ) -> Result<Self> {
+        if job.bundle().is_some() {
+            // It brings its own command, environment and files.
+            return Ok(Self {
+                job,
+                tools: Toolchains::default(),
+                directory: "/".into(),
+                variables: Vec::new(),
+                changes: None,
+                listeners: Listeners::default(),
+                timeout: options.timeout,
+            });
+        }
         let image = setting.image.as_ref();
         if let Some(image) = image {
             job.command = rootfs::command(image, job.command);
@@ -118,6 +130,13 @@ impl Run {
     ) -> Result<()> {
         destinations.spare_command(&self.tools.programs, &self.job.command)?;
         self.listeners = Listeners::bind(&options.publish)?;
+        let bundle = (self.job.confined.as_mut()).and_then(|it| it.sandbox.bundle.as_mut());
+        if let Some(bundle) = bundle
+            && let Some(address) = bundle.listen
+        {
+            let (host, guest) = self.listeners.add(address)?;
+            (bundle.published, bundle.listen) = (Some(host), Some(guest));
+        }
         let claim = |path| Changes::claim(path, &setting.shares);
         self.changes = options.changes.as_deref().map(claim).transpose()?;
         Ok(())

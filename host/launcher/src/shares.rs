@@ -8,6 +8,7 @@ use anyhow::{Context, Result, bail, ensure};
 use serde::{Deserialize, Serialize};
 use vmpl_files::repository::{GIT, Repository};
 use vmpl_files::route::Route;
+use vmpl_wire::plan::Bundle;
 
 use super::options::{Access, Share};
 
@@ -40,6 +41,9 @@ pub struct Shares {
     /// Entries within read-only shares that the guest may not see.
     #[serde(with = "any_paths")]
     pub hidden: BTreeSet<PathBuf>,
+    /// For a bundle: all that the guest sees of the directories that `--share` does not name.
+    #[serde(skip)]
+    pub only: Vec<PathBuf>,
     /// The guest is up, so no directory can be added.
     is_fixed: bool,
     /// The real paths of what `--share` names.
@@ -71,9 +75,57 @@ mod any_paths {
 
 impl Shares {
     pub fn plan(working_directory: &Path, asked: &[Share], root: Option<PathBuf>) -> Result<Self> {
-        let homes = super::etc::homes().into_iter();
-        let homes = homes.filter_map(|home| home.canonicalize().ok());
-        Self::plan_for(working_directory, asked, root, homes.collect())
+        Self::plan_for(working_directory, asked, root, homes().collect())
+    }
+
+    /// Shows only the bundle and its directories. Those lie in the share that `vmpl run` would have, so
+    /// that the same is protected.
+    pub fn plan_bundle(working_directory: &Path, asked: &[Share], bundle: &Bundle) -> Result<Self> {
+        let mut shares = Self {
+            homes: homes().collect(),
+            ..Self::default()
+        };
+        shares.add_asked(asked, working_directory)?;
+        let directories = bundle.directories.iter().map(Path::new);
+        let is_here = |path: &Path| path.starts_with(working_directory);
+        let is_named =
+            |path: &Path| (shares.asked.iter()).any(|it| is_here(it) && path.starts_with(it));
+        if directories.clone().any(|it| is_here(it) && !is_named(it)) {
+            shares.add_working_directory(working_directory)?;
+        }
+        let file = Path::new(&bundle.path);
+        if let Some(parent) = file.parent().filter(|_| !shares.contains(file)) {
+            ensure!(
+                !belongs_to_guest(parent),
+                "the guest needs its own {}, so move the bundle to another directory",
+                parent.display()
+            );
+            shares.directories.insert(parent.into(), Access::ReadOnly);
+        }
+        let wanted = directories.chain([file]).map(PathBuf::from);
+        shares.only = wanted.chain(shares.asked.clone()).collect();
+        shares.check_served()?;
+        Ok(shares)
+    }
+
+    fn add_asked(&mut self, asked: &[Share], working_directory: &Path) -> Result<()> {
+        for share in asked {
+            let context = || format!("cannot share {}", share.path.display());
+            let path = self.add(share, working_directory).with_context(context)?;
+            self.asked.push(path);
+        }
+        Ok(())
+    }
+
+    fn check_served(&self) -> Result<()> {
+        ensure!(
+            self.served().count() <= MAX_SHARES,
+            "the guest has room for only {MAX_SHARES} shared directories; share a parent of some"
+        );
+        match self.served().find(|it| it.0.to_str().is_none()) {
+            Some((path, _)) => bail!("cannot share {}: its name is not UTF-8", path.display()),
+            None => Ok(()),
+        }
     }
 
     pub fn plan_for(
@@ -95,11 +147,7 @@ impl Shares {
                 shares.directories.insert(path.into(), Access::Static);
             }
         }
-        let added = asked.iter().map(|share| {
-            let context = || format!("cannot share {}", share.path.display());
-            shares.add(share, working_directory).with_context(context)
-        });
-        shares.asked = added.collect::<Result<_>>()?;
+        shares.add_asked(asked, working_directory)?;
         shares.add_working_directory(working_directory)?;
         let is_in_root = |path: &&PathBuf| root.as_ref().is_some_and(|it| path.starts_with(it));
         if let Some(path) = shares
@@ -114,13 +162,7 @@ impl Shares {
                 path.display()
             );
         }
-        ensure!(
-            shares.served().count() <= MAX_SHARES,
-            "the guest has room for only {MAX_SHARES} shared directories; share a parent of some"
-        );
-        if let Some((path, _)) = shares.served().find(|it| it.0.to_str().is_none()) {
-            bail!("cannot share {}: its name is not UTF-8", path.display());
-        }
+        shares.check_served()?;
         for share in asked {
             shares.add_name(&share.path);
         }
@@ -363,6 +405,11 @@ impl Shares {
         let paths = read_only.map(|(path, _)| path.as_path());
         paths.filter(|path| path.starts_with(parent)).collect()
     }
+}
+
+fn homes() -> impl Iterator<Item = PathBuf> {
+    let homes = super::etc::homes().into_iter();
+    homes.filter_map(|home| home.canonicalize().ok())
 }
 
 /// Fails if `name` leaves the working directory by a link in it.

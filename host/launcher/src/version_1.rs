@@ -50,7 +50,9 @@ struct Mount {
 /// Fails if the run needs what that init cannot do.
 pub fn migrate(mut system: System, plan: Plan, is_published: bool) -> Result<ToGuest> {
     let has_layers = system.mounts.iter().any(|it| it.writes == Writes::ToLayer);
+    let bundle = (plan.confinement.as_ref()).and_then(|it| it.sandbox.bundle.as_ref());
     let later = [
+        ("a bundle", bundle.is_some()),
         ("--publish", is_published),
         ("a scratch share", has_layers),
         ("--rootfs", system.root.is_some()),
@@ -215,6 +217,7 @@ mod tests {
                 report: Some(FIRST_OUTPUT),
                 trace: None,
                 learned: None,
+                missed: None,
             },
             protected: Vec::new(),
             own_files: Vec::new(),

@@ -84,6 +84,9 @@ fn command(program: &Path, shares: &Shares, root: &Path, access: Access, sandbox
     for path in shares.hidden.iter().filter(|path| path.starts_with(root)) {
         command.arg("--hide").arg(path);
     }
+    for path in shares.only.iter().filter(|path| path.starts_with(root)) {
+        command.arg("--only").arg(path);
+    }
     for path in &shares.work_trees {
         command.arg("--work-tree").arg(path);
     }

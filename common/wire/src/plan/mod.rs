@@ -4,6 +4,7 @@
 //! init, supervisor, sandbox. Init carries out the [`Plan`], and hands its [`Sandbox`] to the
 //! supervisor. Paths are `OsString`s because serde refuses a `Path` that is not Unicode.
 
+mod bundle;
 mod sandbox;
 mod system;
 
@@ -12,6 +13,7 @@ use std::time::Duration;
 
 use serde::{Deserialize, Serialize};
 
+pub use bundle::{Bundle, Variable};
 pub use sandbox::{Confinement, Mode, Outputs, PolicyText, Probe, Sandbox};
 pub use system::{Mount, Node, Root, Runs, System, Writes, tag};
 

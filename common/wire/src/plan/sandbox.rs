@@ -9,6 +9,8 @@ use serde::{Deserialize, Serialize};
 use vmpl_abi::LowerLevel;
 use vmpl_policy::{ExecuteOnly, Policy, Source};
 
+use super::Bundle;
+
 /// A sandbox that the host has asked for.
 #[derive(Clone, Debug, Serialize, Deserialize)]
 pub struct Confinement {
@@ -34,6 +36,8 @@ pub struct Sandbox {
     pub mode: Mode,
     /// The program runs in an enclave, and the sandbox holds only its server.
     pub enclave: bool,
+    /// The enclave runs this, and the command only names its file.
+    pub bundle: Option<Bundle>,
     #[serde(with = "level")]
     pub level: Option<LowerLevel>,
     /// Overrides the policy's.
@@ -96,11 +100,19 @@ pub struct Outputs<T> {
     pub trace: Option<T>,
     /// Takes each [`Entry`](crate::learned::Entry) that the policy lacks.
     pub learned: Option<T>,
+    /// Takes each path that a bundle's program has missed, on a line.
+    pub missed: Option<T>,
 }
 
 impl<T> Outputs<T> {
     pub fn iter(&self) -> impl Iterator<Item = &T> {
-        let all = [&self.log, &self.report, &self.trace, &self.learned];
+        let all = [
+            &self.log,
+            &self.report,
+            &self.trace,
+            &self.learned,
+            &self.missed,
+        ];
         all.into_iter().flatten()
     }
 
@@ -112,6 +124,7 @@ impl<T> Outputs<T> {
             report: map(&self.report)?,
             trace: map(&self.trace)?,
             learned: map(&self.learned)?,
+            missed: map(&self.missed)?,
         })
     }
 }

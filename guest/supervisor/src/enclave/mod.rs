@@ -1,14 +1,16 @@
-//! `vmpl run --enclave`.
+//! `vmpl run --enclave`, and bundles.
 //!
 //! The supervisor's child becomes the enclave's server, in place of the program. It is in the sandbox as
 //! far as files, ports and limits go, and passes the kernel's reports on over a socket.
 
+mod bundle;
 mod reports;
 mod server;
 
 use vmpl_error::Error;
 use vmpl_policy::{ExecuteOnly, Policy};
 
+pub use bundle::Bundle;
 pub use reports::{Informant, Reports};
 pub use server::Enclave;
 

@@ -1,7 +1,8 @@
 //! The way of the enclave kernel's reports from the server to the supervisor, and of questions back.
 
+use std::collections::{HashSet, VecDeque};
 use std::ffi::OsStr;
-use std::io;
+use std::io::{self, Write};
 use std::net::SocketAddr;
 use std::os::fd::{AsFd, BorrowedFd, OwnedFd};
 use std::os::unix::ffi::OsStrExt;
@@ -11,13 +12,16 @@ use rustix::io::retry_on_intr;
 use rustix::net::{self, AddressFamily, RecvFlags, SendFlags, SocketFlags, SocketType};
 use serde::{Deserialize, Serialize};
 use vmpl_abi::device::Event;
-use vmpl_outside::{Ending, Endpoint, MAX_HEADER, MAX_PAYLOAD, Question, Report, Used};
+use vmpl_outside::{Ending, Endpoint, MAX_HEADER, MAX_PAYLOAD, Notice, Question, Report, Used};
 use zerocopy::{FromBytes, FromZeros};
 
 use crate::log::Context;
 use crate::observer::Observer;
 use crate::task::Task;
 use crate::uses::Use;
+
+/// Of the paths that a bundle lacks, so many of the last are kept.
+const MAX_MISSED: usize = 2048;
 
 #[derive(Serialize, Deserialize)]
 enum Message<'a> {
@@ -65,6 +69,30 @@ pub struct Reports {
     /// How often `[limits] tasks` has refused one.
     pub refused_tasks: u64,
     pub ending: Option<Ending>,
+    pub missed: Missed,
+}
+
+/// The paths that a bundle's program has looked for in vain, in order, and each once.
+#[derive(Default)]
+pub struct Missed(VecDeque<Vec<u8>>, HashSet<Vec<u8>>);
+
+impl Missed {
+    fn note(&mut self, path: &[u8]) {
+        if !path.contains(&b'\n') && self.1.insert(path.into()) {
+            self.0.push_back(path.into());
+        }
+        if let Some(first) = self
+            .0
+            .drain(..self.0.len().saturating_sub(MAX_MISSED))
+            .next()
+        {
+            self.1.remove(&first);
+        }
+    }
+
+    pub fn write(&self, mut to: impl Write) -> io::Result<()> {
+        (self.0.iter()).try_for_each(|path| to.write_all(&[path, &b"\n"[..]].concat()))
+    }
 }
 
 /// Asks the enclave kernel about the thread that is waiting.
@@ -94,6 +122,7 @@ impl Reports {
                 socket: ours.into(),
                 refused_tasks: 0,
                 ending: None,
+                missed: Missed::default(),
             },
             Reporter(theirs.into()),
         ))
@@ -148,6 +177,7 @@ impl Reports {
             }
             Report::Unimplemented(number) => observer.summary.note_unimplemented(number),
             Report::TaskLimit => self.refused_tasks += 1,
+            Report::Notice(Notice::Missed(path)) => self.missed.note(path),
             Report::Answer | Report::Notice(_) => {}
         }
         Some(waits)

@@ -6,6 +6,7 @@ use std::io;
 use std::os::fd::{BorrowedFd, OwnedFd, RawFd};
 use std::os::unix::ffi::OsStringExt;
 use std::path::PathBuf;
+use std::sync::Arc;
 
 use vmpl_abi::device::{ENTER_CHECKED, ENTER_ON_EXEC, Ticket};
 use vmpl_confine::{FileAccess, Restrictions};
@@ -13,15 +14,19 @@ use vmpl_device::Device;
 use vmpl_enclave::{Conclusion, describe_process, private_exceptions};
 use vmpl_error::Error;
 use vmpl_outside::ring::{Reader, Writer};
-use vmpl_outside::{Disclosure, Ending, Grant, Policy, Rules};
+use vmpl_outside::{Disclosure, Ending, Errno, Grant, Launch, Policy, Rules};
 use vmpl_policy::Size;
 use vmpl_process::message::say;
 use vmpl_process::{exit, inherited, signals};
-use vmpl_server::Server;
+use vmpl_server::{Server, Supervisor};
 
+use super::bundle::{Bundle, Herald};
 use super::reports::Reporter;
 use crate::program::Program;
 use crate::resources;
+
+const SERVICE_ADVICE: &str = "; a service holds all its files, and reserves `memory` for each of the \
+    `clients` in [enclave.sealed]";
 
 /// What the supervisor has prepared.
 pub struct Enclave {
@@ -31,6 +36,7 @@ pub struct Enclave {
     denied: Vec<Vec<Vec<u8>>>,
     memory_limit: Option<u64>,
     reporter: Reporter,
+    pub bundle: Option<Arc<Bundle>>,
 }
 
 fn rules(layer: &Restrictions) -> Rules {
@@ -96,6 +102,7 @@ impl Enclave {
             },
             memory_limit: policy.limits.memory,
             reporter,
+            bundle: None,
         }
     }
 
@@ -108,8 +115,10 @@ impl Enclave {
         restrictions: Restrictions,
         started: impl FnOnce(),
     ) -> u8 {
-        let Some(path) = program.path() else {
-            return program.explain(&program.why_not_found());
+        let path = match (&self.bundle, program.path()) {
+            (Some(_), _) => PathBuf::new(),
+            (_, Some(path)) => path,
+            _ => return program.explain(&program.why_not_found()),
         };
         let Err(error) = self.try_serve(program, path, ticket, restrictions, started);
         say(error);
@@ -125,7 +134,10 @@ impl Enclave {
         started: impl FnOnce(),
     ) -> Result<Infallible, Error> {
         let cannot = |error| Error::os("start the enclave", error);
-        resources::prepare_launch(&mut restrictions, &path)?;
+        match &self.bundle {
+            Some(bundle) => restrictions.files = Some(bundle.grants()),
+            None => resources::prepare_launch(&mut restrictions, &path)?,
+        }
         self.policy.rules = restrictions.layers().map(rules).collect();
         for (rules, denied) in self.policy.rules.iter_mut().zip(self.denied) {
             // An audit has no lists, and denies nothing.
@@ -140,22 +152,13 @@ impl Enclave {
             describe_process().map_err(cannot)?,
         );
 
-        let granted = restrictions
-            .files
-            .iter()
-            .flatten()
-            .map(|it| PathBuf::from(&it.path));
-        launch.mounts =
-            private_exceptions(granted.chain([".".into(), path.clone()])).map_err(cannot)?;
-        let variable =
-            |(name, value): (OsString, OsString)| [name.into_vec(), value.into_vec()].join(&b'=');
-        launch.environment = program.environment().into_iter().map(variable).collect();
-        launch.arguments = [&program.name]
-            .into_iter()
-            .chain(&program.args)
-            .map(|it| it.clone().into_vec())
-            .collect();
-        launch.program = path.into_os_string().into_vec();
+        match &self.bundle {
+            Some(bundle) => {
+                launch.bundle = Some(bundle.head());
+                launch.environment = program.variables.iter().cloned().map(variable).collect();
+            }
+            None => describe_program(&mut launch, program, path, &restrictions).map_err(cannot)?,
+        }
         launch.memory = launch.memory.min(self.memory_limit.unwrap_or(u64::MAX));
         launch.policy = self.policy;
 
@@ -172,23 +175,46 @@ impl Enclave {
             _ => cannot(error),
         })?;
         let (receiver, sender) = (Reader::new(enclave.rings[0]), Writer::new(enclave.rings[1]));
-        let server = Server::new(
-            Box::new(sender),
-            Box::new(receiver),
-            launch,
-            streams,
-            Box::new(self.reporter.clone()),
-        )
-        .map_err(cannot)?;
+        let (bundle, reporter) = (self.bundle, self.reporter);
+        let supervisor: Box<dyn Supervisor> = match &bundle {
+            Some(bundle) => Box::new(Herald::new(bundle.clone(), reporter.clone())),
+            None => Box::new(reporter.clone()),
+        };
+        let (sender, receiver) = (Box::new(sender), Box::new(receiver));
+        let mut server =
+            Server::new(sender, receiver, launch, streams, supervisor).map_err(cannot)?;
+        bundle.iter().for_each(|it| it.mount(&mut server));
+        let entrances = bundle.as_ref().map(|it| it.entrances()).unwrap_or_default();
         started();
-        vmpl_enclave::carry(enclave, server, move |conclusion| {
+        vmpl_enclave::carry(enclave, server, entrances, move |conclusion| {
             if let Conclusion::Ended(ending, _) = conclusion {
-                self.reporter.ended(ending);
+                reporter.ended(ending);
             }
-            conclude(&program, limit, conclusion)
+            conclude(&program, bundle.as_deref(), limit, conclusion)
         })
         .map_err(cannot)
     }
+}
+
+fn variable((name, value): (OsString, OsString)) -> Vec<u8> {
+    [name.into_vec(), value.into_vec()].join(&b'=')
+}
+
+/// Adds what a bundle would bring itself. `path` is the program's.
+fn describe_program(
+    launch: &mut Launch,
+    program: &Program,
+    path: PathBuf,
+    restrictions: &Restrictions,
+) -> io::Result<()> {
+    let granted = restrictions.files.iter().flatten();
+    let granted = granted.map(|it| PathBuf::from(&it.path));
+    launch.mounts = private_exceptions(granted.chain([".".into(), path.clone()]))?;
+    launch.environment = program.environment().into_iter().map(variable).collect();
+    let arguments = [&program.name].into_iter().chain(&program.args);
+    launch.arguments = arguments.map(|it| it.clone().into_vec()).collect();
+    launch.program = path.into_os_string().into_vec();
+    Ok(())
 }
 
 fn out_of_memory(limit: Option<u64>) -> String {
@@ -201,8 +227,18 @@ fn out_of_memory(limit: Option<u64>) -> String {
     }
 }
 
+fn fail(reason: impl std::fmt::Display) -> u8 {
+    say(reason);
+    exit::FAILURE
+}
+
 /// Returns the status to exit with, or dies of the program's signal.
-fn conclude(program: &Program, limit: Option<u64>, conclusion: Conclusion) -> u8 {
+fn conclude(
+    program: &Program,
+    bundle: Option<&Bundle>,
+    limit: Option<u64>,
+    conclusion: Conclusion,
+) -> u8 {
     let (ending, lost) = match conclusion {
         Conclusion::Ended(ending, lost) => (ending, lost),
         Conclusion::Fooled(lie) => {
@@ -211,13 +247,11 @@ fn conclude(program: &Program, limit: Option<u64>, conclusion: Conclusion) -> u8
             ));
             return exit::FAILURE;
         }
-        Conclusion::Failed(reason) => {
-            say(reason);
-            return exit::FAILURE;
-        }
+        Conclusion::Failed(reason) => return fail(reason),
     };
     lost.iter()
         .for_each(|error| say(format_args!("a write of the program's was lost: {error}")));
+    let os_error = |errno: Errno| io::Error::from_raw_os_error(errno.0.into());
     match ending {
         Ending::Exited(0) if lost.is_some() => exit::FAILURE,
         Ending::Exited(status) => status,
@@ -226,13 +260,32 @@ fn conclude(program: &Program, limit: Option<u64>, conclusion: Conclusion) -> u8
             (i32::from(signal) == libc::SIGINT).then(|| signals::suffer(libc::SIGINT));
             exit::signaled(signal.into())
         }
-        Ending::NotStarted(errno) => program.explain(&io::Error::from_raw_os_error(errno.0.into())),
-        Ending::NotAlone | Ending::NeverRead(_) | Ending::NotLoaded | Ending::Unsaved(_) => {
-            exit::FAILURE
+        Ending::NotStarted(errno) => match bundle {
+            Some(bundle) => bundle.explain(&os_error(errno)),
+            None => program.explain(&os_error(errno)),
+        },
+        Ending::NotAlone => fail(format_args!(
+            "this guest has already run {}; a guest runs one bundle, once, and no other enclave, so \
+             boot another",
+            bundle.map_or("a bundle", |_| "an enclave")
+        )),
+        Ending::NeverRead(status) => fail(format_args!(
+            "the program ended with status {status} before it read stdin, so there is nothing to serve"
+        )),
+        Ending::NotLoaded => {
+            fail("the service cannot start, since not all of its files could be loaded")
         }
+        Ending::Unsaved(errno) => fail(format_args!(
+            "not all that the program wrote to its encrypted directories was stored: {}",
+            os_error(errno)
+        )),
         Ending::KilledByPolicy => exit::KILLED_BY_POLICY,
         Ending::OutOfMemory => {
-            say(out_of_memory(limit));
+            let advice = match bundle.is_some_and(Bundle::is_sealed) {
+                true => SERVICE_ADVICE,
+                false => "",
+            };
+            say(out_of_memory(limit) + advice);
             exit::signaled(libc::SIGKILL)
         }
     }

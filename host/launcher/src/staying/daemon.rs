@@ -38,7 +38,7 @@ pub fn start(name: &Name, options: &Options) -> Result<u8> {
         Side::Caller(status) => return Ok(status),
         Side::Background(caller) => caller,
     };
-    let mut boot = Boot::plan(options, &User::caller()?, None)?;
+    let mut boot = Boot::plan(options, &User::caller()?, None, None)?;
     let entry = Registry::open()?.create(name)?;
     let mut record = record(&boot);
     match serve(&mut boot, &entry, &mut record, caller) {

@@ -25,6 +25,7 @@ pub fn start(setting: &Setting, opener: &Opener) -> io::Result<Option<UnixStream
         report: None,
         trace: None,
         learned: None,
+        missed: None,
     };
     let plan = Plan {
         command: vec!["/bin/sleep".into(), "infinity".into()],
