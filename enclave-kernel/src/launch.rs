@@ -1,10 +1,13 @@
 //! Makes an enclave from what the server says that it is to run.
 
+use vmpl_bundle::Head;
 use vmpl_outside::{Ending, Launch, MAX_LAUNCH, Receiver, Request, Sender, VERSION};
 
+use crate::bundle::{self, Bundle};
 use crate::outside::Link;
 use crate::prelude::*;
 use crate::process::Command;
+use crate::sealed::Service;
 use crate::{Machine, file, fs, process, sched, time};
 
 /// What programs are told about the machine.
@@ -26,10 +29,22 @@ impl Kernel {
         let link = Link::new(machine.clone(), sender, receiver);
         let launch = fetch(&link).map_err(|_| link.lie().unwrap_or("it refused to start"));
         let mut launch = launch?;
+        let head = launch.bundle.take().map(|it| Head::parse(&it)).transpose();
+        let head = head.map_err(|_| "the bundle is malformed")?;
+        if let Some(head) = &head {
+            launch = bundle::launch_of(&head.manifest, launch);
+        }
+        let sealed = head.as_ref().and_then(|it| it.manifest.sealed);
         let clock = time::Clock::new(machine.clone(), launch.uptime, launch.date);
         let kernel = Self {
-            fs: fs::Namespace::new(&launch.mounts, clock.date()),
-            scheduler: sched::Scheduler::new(carriers),
+            fs: match head {
+                Some(_) => fs::Namespace::for_bundle(clock.date()),
+                None => fs::Namespace::new(&launch.mounts, clock.date()),
+            },
+            // A clone has one carrier, and its program should expect no more.
+            scheduler: sched::Scheduler::new(sealed.map_or(carriers, |_| 1)),
+            bundle: head.as_ref().map(|it| Bundle::new(&*machine, it)),
+            service: sealed.map(|it| Service::new(it, carriers)),
             processes: process::Table::new(launch.pid),
             terminal: file::Terminal::new(launch.pid),
             policy: core::mem::take(&mut launch.policy),
@@ -47,45 +62,54 @@ impl Kernel {
             link,
             clock,
         };
-        if let Err(errno) = kernel.start_program(launch) {
+        let service = kernel.bundle.as_ref().map(Bundle::service);
+        if !kernel.machine.claim(service.as_ref()) {
+            kernel.end(Ending::NotAlone);
+        } else if let Err(errno) = kernel.set_up(launch, head) {
             kernel.end(Ending::NotStarted(errno));
         }
         Ok(kernel)
     }
 
-    fn start_program(&self, launch: Launch) -> Result {
+    fn set_up(&self, launch: Launch, head: Option<Head>) -> Result {
         let thread = self.first_thread(&launch);
         let task = Task::new(self, &thread);
         // First, so that no other handle takes their numbers.
-        let streams = launch.streams.iter().map(|it| task.inherit(it));
-        for (stream, file) in launch
-            .streams
-            .iter()
-            .zip(streams.collect::<Result<Vec<_>>>()?)
-        {
+        let files = launch.streams.iter().map(|it| task.inherit(it));
+        let files = files.collect::<Result<Vec<_>>>()?;
+        for (stream, file) in launch.streams.iter().zip(files) {
             for &fd in &stream.descriptors {
                 task.install_at(fd, file.clone(), false)?;
             }
         }
-        task.change_directory(&launch.directory)?;
-        let mut command = Command {
+        let command = Command {
             path: launch.program,
             arguments: launch.arguments,
             environment: launch.environment,
         };
+        if let Some((bundle, head)) = self.bundle.as_ref().zip(head) {
+            return task.start_bundle(bundle, &head, command);
+        }
+        task.change_directory(&launch.directory)?;
+        task.start_program(command)
+    }
+}
+
+impl Task<'_> {
+    pub fn start_program(&self, mut command: Command) -> Result {
         // As a shell would, give a script without `#!` to a shell.
-        match task.execute_path(command.clone()) {
-            Err(ENOEXEC) if task.is_text(&command.path) => {
+        match self.execute_path(command.clone()) {
+            Err(ENOEXEC) if self.is_text(&command.path) => {
                 let script = core::mem::replace(&mut command.path, b"/bin/sh".into());
                 let start = [command.path.clone(), script];
                 command
                     .arguments
                     .splice(..command.arguments.len().min(1), start);
-                task.execute_path(command)
+                self.execute_path(command)
             }
             result => result,
         }?;
-        thread.wake();
+        self.thread.wake();
         Ok(())
     }
 }

@@ -16,6 +16,7 @@
 
 extern crate alloc;
 
+mod bundle;
 mod exception;
 mod file;
 mod fs;
@@ -27,6 +28,7 @@ mod outside;
 mod policy;
 mod process;
 mod sched;
+mod sealed;
 mod signal;
 mod syscall;
 mod time;
@@ -34,6 +36,7 @@ mod time;
 pub use machine::{Extended, FIXED_FLAGS, Machine, xsave_size};
 pub use memory::physical;
 pub use sched::Next;
+pub use sealed::{Progress, Turn};
 
 use prelude::*;
 
@@ -83,6 +86,9 @@ pub struct Kernel {
     terminal: file::Terminal,
     policy: vmpl_outside::Policy,
     system: launch::System,
+    bundle: Option<bundle::Bundle>,
+    /// For a sealed bundle.
+    service: Option<sealed::Service>,
     /// Mapped wherever a program reads memory that it has never written.
     zeros: Frame,
     /// Set once. No program code starts to run afterwards.
@@ -90,6 +96,10 @@ pub struct Kernel {
 }
 
 impl Kernel {
+    fn random<const N: usize>(&self) -> [u8; N] {
+        machine::random(&*self.machine)
+    }
+
     /// Ends the enclave as soon as the current call has returned.
     fn end(&self, ending: vmpl_outside::Ending) {
         self.ending.set(self.ending.get().or(Some(ending)));

@@ -1,5 +1,7 @@
 //! The one seam between the kernel's logic and the processor.
 
+use vmpl_abi::enclave::Service;
+
 use crate::prelude::*;
 
 /// What a program's RFLAGS always has: interrupts on, and the bit that cannot be cleared.
@@ -35,6 +37,23 @@ pub trait Machine {
     fn relax(&self);
     /// Gives the server a chance to catch up. Nothing says that it will.
     fn wait_for_server(&self);
+
+    /// Has the monitor vouch for `bundle`, or note that a plain enclave runs. It refuses unless a bundle is
+    /// the only enclave of its boot.
+    fn claim(&self, bundle: Option<&Service>) -> bool;
+    /// Keeps a copy of the heap, and sets memory aside for `clones` instances that start from it and write
+    /// `memory` bytes each. Returns whether there was enough.
+    fn take_snapshot(&self, clones: usize, memory: u64) -> bool;
+    /// Whether this is a clone, and `page` is the snapshot's. It must then never be written.
+    fn is_frozen(&self, page: &Bytes) -> bool;
+}
+
+pub(crate) fn random<const N: usize>(machine: &dyn Machine) -> [u8; N] {
+    let mut bytes = [0; N];
+    for part in bytes.chunks_mut(8) {
+        part.copy_from_slice(&machine.random().as_bytes()[..part.len()]);
+    }
+    bytes
 }
 
 /// The x87 and SSE registers, and the header.

@@ -272,7 +272,7 @@ pub enum Ending {
     NotAlone,
     /// A sealed service's program has ended, with this status, before it read stdin.
     NeverRead(u8),
-    /// A trusted or encrypted file could not be loaded for a snapshot. A [`Notice`] has said which.
+    /// A trusted or encrypted file is not to be had, and the enclave cannot go on without it. A [`Notice`] has said which.
     NotLoaded,
     /// What the program has written to an encrypted directory could not all be stored.
     Unsaved(Errno),

@@ -44,9 +44,9 @@ pub enum Notice<'a> {
     },
     /// The program has looked for this, and the bundle lacks it. It may not exist outside either.
     Missed(&'a [u8]),
-    /// This trusted file is not what the bundle says. The program has got EIO.
+    /// This trusted file is not what the bundle says. The enclave ends.
     Changed(&'a [u8]),
-    /// The same for something in this encrypted directory.
+    /// Something in this encrypted directory is not what was stored. The program has got EIO.
     Damaged(&'a [u8]),
     /// This encrypted directory cannot be opened, and gives EIO. With EAGAIN another process has it, and with
     /// EPROTONOSUPPORT it has a later format.

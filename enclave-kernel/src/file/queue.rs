@@ -50,11 +50,31 @@ impl ByteQueue {
 
     /// Moves at most `limit` bytes. Returns how many.
     pub fn read(&mut self, into: &mut Buffer, limit: usize) -> Result<usize> {
-        let count = self.peek(into, limit)?;
+        self.peek(into, limit).inspect(|&it| self.skip(it))
+    }
+
+    /// The first bytes, which stay queued.
+    pub fn first<const N: usize>(&self) -> Option<[u8; N]> {
+        let bytes = self.chunks.iter().flatten().skip(self.taken).take(N);
+        Vec::from_iter(bytes.copied()).try_into().ok()
+    }
+
+    /// Moves `len` bytes, which it has.
+    pub fn take(&mut self, len: usize) -> Vec<u8> {
+        let mut bytes = Vec::with_capacity(len);
+        while bytes.len() < len {
+            let part = &self.chunks[0][self.taken..];
+            let count = part.len().min(len - bytes.len());
+            bytes.extend_from_slice(&part[..count]);
+            self.skip(count);
+        }
+        bytes
+    }
+
+    fn skip(&mut self, count: usize) {
         (self.len, self.taken) = (self.len - count, self.taken + count);
         while let Some(first) = self.chunks.pop_front_if(|it| it.len() <= self.taken) {
             self.taken -= first.len();
         }
-        Ok(count)
     }
 }

@@ -29,6 +29,9 @@ impl Task<'_> {
     fn stat(&self, at: &Location, node: &Inode) -> Result<Attributes> {
         let mut attributes = self.kernel.attributes(node, at)?;
         match &node.body {
+            Body::File(_) if self.kernel.fs.stored.backing(node).is_some() => {
+                attributes.blocks = attributes.size.div_ceil(PAGE) * (PAGE / 512)
+            }
             Body::File(it) if !node.is_outside() => {
                 attributes.blocks = it.pages.borrow().len() as u64 * (PAGE / 512)
             }
@@ -92,7 +95,9 @@ impl Task<'_> {
     fn put_statfs(&self, into: Address, at: &Location, node: &Inode) -> Result {
         const HAS_FLAGS: u64 = 0x20;
         let (kernel, device) = (self.kernel, node.attributes.borrow().device);
-        let it = if node.is_outside() {
+        let vault = kernel.fs.stored.vault(node);
+        let it = if node.is_outside() || vault.is_some() {
+            let at = vault.map_or(at.clone(), |it| Location::nowhere(it.path.clone()));
             match at.as_target(|target| kernel.link.call(Request::Space(target)))? {
                 Reply::Space(space) => space,
                 _ => return Err(kernel.link.misfit()),
@@ -156,6 +161,9 @@ impl Task<'_> {
             kernel.close_recent();
             kernel.update(node, new);
         } else {
+            if let Some(vault) = kernel.fs.stored.vault(node) {
+                vault.prepare(kernel, node, change)?;
+            }
             let (mut it, now) = (node.attributes.borrow_mut(), kernel.clock.date());
             let time = |new, old| match new {
                 NewTime::Keep => old,
@@ -281,8 +289,9 @@ impl Task<'_> {
     pub fn sys_fallocate(&self, fd: u32, mode: u32, start: i64, len: i64) -> Result {
         let file = self.file(fd)?;
         require(start >= 0 && len > 0, EINVAL)?;
-        let punches =
-            mode == FALLOC_FL_PUNCH_HOLE | FALLOC_FL_KEEP_SIZE && !file.inode.is_outside();
+        let is_in_memory =
+            !file.inode.is_outside() && self.kernel.fs.stored.backing(&file.inode).is_none();
+        let punches = mode == FALLOC_FL_PUNCH_HOLE | FALLOC_FL_KEEP_SIZE && is_in_memory;
         require(mode & !FALLOC_FL_KEEP_SIZE == 0 || punches, EOPNOTSUPP)?;
         require(file.can_write(), EBADF)?;
         require(
@@ -303,7 +312,7 @@ impl Task<'_> {
         }
         self.size_limit(span.end - 1)?;
         require(
-            file.inode.is_outside() || len.cast_unsigned() <= self.kernel.free_memory(),
+            !is_in_memory || len.cast_unsigned() <= self.kernel.free_memory(),
             ENOSPC,
         )?;
         self.change_file(

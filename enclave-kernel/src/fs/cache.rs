@@ -102,6 +102,12 @@ impl Cache {
             .push_back((Rc::downgrade(node), pages));
     }
 
+    /// The pages that are cached now are never dropped.
+    pub(super) fn keep_pages(&self) {
+        self.fills.take();
+        self.pages.take();
+    }
+
     /// Drops the oldest pages that can be read again, until at most `limit` are left.
     pub fn shrink(&self, limit: u64) {
         let mut fills = self.fills.borrow_mut();

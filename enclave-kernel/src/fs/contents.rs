@@ -20,7 +20,7 @@ pub const MAX_FILL: u64 = MAX_PAYLOAD as u64 / PAGE;
 #[derive(Default)]
 pub struct Contents {
     pub(super) pages: RefCell<BTreeMap<u64, Frame>>,
-    /// Of an outside file: those that a shared mapping may have changed.
+    /// Those that must be written back: of an outside file, those that a shared mapping may have changed.
     pub(super) dirty: RefCell<BTreeSet<u64>>,
     pub(super) mappings: Cell<usize>,
     pub(super) claim: RefCell<Weak<Claim>>,
@@ -45,15 +45,23 @@ impl Contents {
         self.pages.borrow().get(&index).cloned()
     }
 
-    /// For a private file, in which a missing page is a hole.
-    pub fn get_or_add(&self, kernel: &Kernel, index: u64) -> Result<Frame> {
-        kernel.reserve_memory()?;
-        Ok(self
-            .pages
-            .borrow_mut()
-            .entry(index)
-            .or_insert_with(Frame::zeroed)
-            .clone())
+    /// The same for the kernel to write to. A clone gets a copy, which takes the place of the snapshot's.
+    pub fn get_own(&self, kernel: &Kernel, node: &Inode, index: u64) -> Option<Frame> {
+        let mut frame = self.get(index)?;
+        if kernel.machine.is_frozen(&frame) {
+            frame = Frame::with(&frame);
+            self.pages.borrow_mut().insert(index, frame.clone());
+            self.unmap(kernel, node, index * PAGE..(index + 1) * PAGE, false);
+        }
+        Some(frame)
+    }
+
+    /// At most [`MAX_FILL`] pages.
+    pub fn first_dirty_run(&self) -> Option<Range<u64>> {
+        let dirty = self.dirty.borrow();
+        let first = *dirty.first()?;
+        let run = dirty.iter().zip(first..first + MAX_FILL);
+        Some(first..first + run.take_while(|(it, next)| *it == next).count() as u64)
     }
 
     /// Drops the pages in `range` that can be read again. Returns whether that was all of them.
@@ -89,7 +97,7 @@ impl Contents {
         self.dirty.borrow_mut().split_off(&kept);
         self.unmap(kernel, node, kept * PAGE..u64::MAX, true);
         let end = old.min(size);
-        if let Some(last) = self.get(end / PAGE) {
+        if let Some(last) = self.get_own(kernel, node, end / PAGE) {
             last.part((end % PAGE) as usize..).zero();
         }
     }
@@ -102,9 +110,11 @@ impl Contents {
             .extract_if(whole.clone(), |_, _| true)
             .for_each(drop);
         self.unmap(kernel, node, whole.start * PAGE..whole.end * PAGE, false);
-        for (index, frame) in self.pages.borrow().range(start / PAGE..=end / PAGE) {
+        for index in [start / PAGE, end / PAGE] {
             let within = |at: u64| at.saturating_sub(index * PAGE).min(PAGE) as usize;
-            frame.part(within(start)..within(end)).zero();
+            if let Some(frame) = self.get_own(kernel, node, index) {
+                frame.part(within(start)..within(end)).zero();
+            }
         }
     }
 
@@ -145,6 +155,28 @@ pub fn frames_of(bytes: &Bytes) -> Vec<Frame> {
 }
 
 impl Kernel {
+    /// Page `index` of a private file, in which a missing one is a hole unless it is stored.
+    pub(super) fn private_page(&self, node: &Inode, index: u64) -> Result<Frame> {
+        self.reserve_memory()?;
+        let contents = node.contents();
+        if let Some(backing) = self.fs.stored.backing(node)
+            && contents.get(index).is_none()
+        {
+            self.load_pages(&backing, node, backing.widen(index..index + 1))?;
+        }
+        let mut pages = contents.pages.borrow_mut();
+        Ok(pages.entry(index).or_insert_with(Frame::zeroed).clone())
+    }
+
+    /// The same, for a page that is about to change.
+    pub(super) fn page_to_write(&self, node: &Inode, index: u64) -> Result<Frame> {
+        let frame = self.private_page(node, index)?;
+        if let Some(vault) = self.fs.stored.vault(node) {
+            vault.note_dirty(self, node, index);
+        }
+        Ok(node.contents().get_own(self, node, index).unwrap_or(frame))
+    }
+
     /// Reads at most [`MAX_FILL`] `pages` of an outside file, and adds those that the cache lacks. It
     /// renews the lease if asked to, or if the file's size is not what it was.
     pub(super) fn fill(

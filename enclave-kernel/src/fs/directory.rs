@@ -92,6 +92,7 @@ impl Task<'_> {
     fn list(&self, file: &File) -> Result<Vec<Name>> {
         let (node, directory) = (&file.inode, file.inode.directory()?);
         require(directory.name.borrow().is_some(), ENOENT)?;
+        require(!matches!(directory.kind, Kind::Damaged), EIO)?;
         let parent = directory.parent().unwrap_or(node.clone());
         let mut names = vec![
             name_of(b".", node),

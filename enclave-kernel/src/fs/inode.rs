@@ -12,6 +12,7 @@ use crate::file::Pipe;
 use crate::net::UnixSocket;
 use crate::outside::Handle;
 use crate::prelude::*;
+use crate::sealed::Standard;
 
 pub struct Inode {
     /// The type in the mode never changes.
@@ -33,6 +34,9 @@ pub enum Body {
     Fifo(RefCell<Weak<Pipe>>),
     Socket(RefCell<Weak<UnixSocket>>),
     Device(Device),
+    Attestation,
+    /// A stream of a sealed service.
+    Standard(Standard),
     /// A stream that the enclave was launched with.
     Inherited(Weak<Handle>),
     /// In `/proc`: a file about a thread.
@@ -68,6 +72,10 @@ pub enum Kind {
     Memory,
     /// No entry can be added.
     Fixed,
+    /// The same, and the bundle has only some of the entries that its builder saw.
+    Partial,
+    /// An encrypted directory that cannot be opened.
+    Damaged,
     Proc(proc::Listing),
 }
 
@@ -190,6 +198,10 @@ impl Inode {
 
     pub fn is_regular(&self) -> bool {
         self.kind() == S_IFREG
+    }
+
+    pub fn device(&self) -> u64 {
+        self.attributes.borrow().device
     }
 
     pub fn size(&self) -> u64 {

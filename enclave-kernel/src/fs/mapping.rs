@@ -78,15 +78,26 @@ impl Mapping {
         const CLUSTER: u64 = 16;
         let (node, contents) = (&self.file.inode, self.file.inode.contents());
         let is_within = || index < node.size().div_ceil(PAGE);
-        let Some(handle) = &self.file.at.handle else {
-            return require(is_within(), EFAULT).and_then(|()| contents.get_or_add(kernel, index));
-        };
+        let (handle, backing) = (&self.file.at.handle, kernel.fs.stored.backing(node));
+        if handle.is_none() && backing.is_none() {
+            return require(is_within(), EFAULT).and_then(|()| kernel.private_page(node, index));
+        }
         if contents.get(index).is_none() {
             let first = (index - index % CLUSTER..index)
                 .find(|&it| contents.get(it).is_none())
                 .unwrap_or(index);
-            kernel.fs.cache.add_pages(node, first..first + MAX_FILL);
-            kernel.fill(node, handle, first..first + MAX_FILL, false)?;
+            let pages = first..first + MAX_FILL;
+            let pages = backing.as_ref().map_or(pages.clone(), |it| it.widen(pages));
+            kernel.fs.cache.add_pages(node, pages.clone());
+            match (handle, backing) {
+                (Some(handle), _) => kernel.fill(node, handle, pages, false)?,
+                // Only this page's own failure counts.
+                (_, backing) => {
+                    let _ = backing.map(|it| kernel.load_pages(&it, node, pages));
+                    return require(is_within(), EFAULT)
+                        .and_then(|()| kernel.private_page(node, index));
+                }
+            }
         }
         contents.get(index).filter(|_| is_within()).ok_or(EFAULT)
     }
@@ -106,13 +117,15 @@ impl Mapping {
             .for_each(|(&index, frame)| visit(index, frame));
     }
 
-    /// Page `index` is about to become writable.
-    pub fn dirty(&self, kernel: &Kernel, index: u64) {
-        let node = &self.file.inode;
-        if node.is_outside() {
-            node.contents().dirty.borrow_mut().insert(index);
-        }
+    /// The frame for page `index`, which is mapped or has just been fetched, and is about to become writable.
+    pub fn page_to_write(&self, kernel: &Kernel, index: u64) -> Result<Frame> {
+        let (node, contents) = (&self.file.inode, self.file.inode.contents());
         kernel.note_write(node);
+        if !node.is_outside() {
+            return kernel.page_to_write(node, index);
+        }
+        contents.dirty.borrow_mut().insert(index);
+        contents.get_own(kernel, node, index).ok_or(EFAULT)
     }
 
     pub fn sync(&self, kernel: &Kernel, waits: bool) -> Result {
@@ -128,8 +141,17 @@ impl Mapping {
 }
 
 impl Kernel {
-    /// Writes what mappings have changed of `node`, if it is claimed.
+    /// Writes what mappings have changed of `node`, if it is claimed. An encrypted one is synced with its
+    /// whole directory.
     pub(super) fn write_back(&self, node: &Inode, durability: Durability) -> Result {
+        if let Some(vault) = self
+            .fs
+            .stored
+            .vault(node)
+            .filter(|_| durability != Durability::None)
+        {
+            return vault.commit(self);
+        }
         if !node.is_claimed() {
             return Ok(());
         }

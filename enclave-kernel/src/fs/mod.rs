@@ -5,6 +5,7 @@
 //! The kernel follows every path itself, so that the outside never decides where one leads.
 
 mod attributes;
+mod bundle;
 mod cache;
 mod contents;
 mod devices;
@@ -18,6 +19,7 @@ mod open;
 mod proc;
 mod regular;
 mod reopen;
+mod stored;
 mod walk;
 
 use linux_raw_sys::general::{S_IFDIR, S_IFLNK, S_IFREG};
@@ -41,11 +43,20 @@ pub enum Volume {
     SharedMemory,
     Devices,
     Processes,
+    Trusted,
+    Secrets,
+    /// The first of them.
+    Encrypted,
 }
 
 impl Volume {
+    /// Whether it has a bundle's secrets, or what they protect.
+    fn is_confidential(device: u64) -> bool {
+        Self::has(device) && device >= Self::Secrets as u64
+    }
+
     fn has(device: u64) -> bool {
-        (Self::Unnamed as u64..=Self::Processes as u64).contains(&device)
+        (Self::Unnamed as u64..=u32::MAX.into()).contains(&device)
     }
 }
 
@@ -82,13 +93,27 @@ pub struct Namespace {
     pub root: Rc<Inode>,
     pub cache: cache::Cache,
     recent: reopen::Recent,
+    stored: stored::Stored,
     last_inode: Cell<u64>,
 }
 
 impl Namespace {
     pub fn new(mounts: &[Mount], now: Time) -> Self {
+        let this = Self::with_root(Inode::unseen(S_IFDIR), now);
+        let system = SYSTEM_FILES.map(|(path, is_directory)| (path.as_bytes(), is_directory));
+        let others = mounts.iter().map(|it| (&it.path[..], it.is_directory));
+        for (path, is_directory) in system.into_iter().chain(others) {
+            let mode = if is_directory { S_IFDIR } else { S_IFREG };
+            this.mount(path, Inode::unseen(mode));
+        }
+        this
+    }
+
+    /// It has the private directories.
+    fn with_root(root: Rc<Inode>, now: Time) -> Self {
         let this = Self {
-            root: Inode::unseen(S_IFDIR),
+            root,
+            stored: stored::Stored::default(),
             cache: cache::Cache::default(),
             recent: reopen::Recent::default(),
             last_inode: Cell::new(0),
@@ -136,17 +161,6 @@ impl Namespace {
                 ),
             );
         }
-        let system = SYSTEM_FILES
-            .iter()
-            .map(|(path, is_directory)| (path.as_bytes(), *is_directory));
-        for (path, is_directory) in
-            system.chain(mounts.iter().map(|it| (&it.path[..], it.is_directory)))
-        {
-            this.mount(
-                path,
-                Inode::unseen(if is_directory { S_IFDIR } else { S_IFREG }),
-            );
-        }
         this
     }
 
@@ -162,7 +176,11 @@ impl Namespace {
             let like = *parent.attributes.borrow();
             parent = existing.or_else(|| {
                 let attributes = self.attributes(like.device, S_IFDIR | 0o755, like.changed);
-                let way = Inode::private(attributes, Body::Directory(Directory::new(Kind::Fixed)));
+                let kind = match like.device == Volume::Trusted as u64 {
+                    true => Kind::Partial,
+                    false => Kind::Fixed,
+                };
+                let way = Inode::private(attributes, Body::Directory(Directory::new(kind)));
                 (!parent.is_outside())
                     .then(|| parent.attach(name, Entry::of(&way, Life::Mounted)))
                     .map(|()| way)
@@ -200,6 +218,25 @@ impl Task<'_> {
             gid: ids.group.effective,
             ..kernel.fs.attributes(device, mode, kernel.clock.date())
         };
-        Inode::private(attributes, body)
+        let node = Inode::private(attributes, body);
+        if let Some(vault) = kernel.fs.stored.vault(&node) {
+            vault.add(kernel, &node);
+        }
+        node
+    }
+}
+
+impl Kernel {
+    /// A bundle runs no code that Linux supplies.
+    pub(crate) fn may_execute(&self, node: &Inode) -> bool {
+        self.bundle.is_none() || !node.is_outside()
+    }
+
+    /// The attributes of `node` have changed, or are about to.
+    fn note_change(&self, node: &Inode) {
+        node.touch_outside();
+        if let Some(vault) = self.fs.stored.vault(node) {
+            vault.note_change(self, node);
+        }
     }
 }

@@ -12,7 +12,7 @@ use crate::prelude::*;
 impl Kernel {
     /// Notes that `node` has gained or lost names, or only moved.
     fn relink(&self, node: &Inode, links: i32) {
-        node.touch_outside();
+        self.note_change(node);
         let mut attributes = node.attributes.borrow_mut();
         attributes.links = attributes.links.saturating_add_signed(links);
         if !node.is_outside() {
@@ -25,12 +25,18 @@ impl Kernel {
             true => self.cache_entry(parent, name, Some(node.clone()), Stability::Changing),
             false => parent.attach(name, Entry::of(node, Life::Private)),
         }
+        if let Some(vault) = self.fs.stored.vault(parent) {
+            vault.set_name(parent, name, Some(node));
+        }
         self.relink(parent, node.is_directory().into());
         self.note_write(parent);
     }
 
     fn remove_name(&self, parent: &Rc<Inode>, name: &[u8], node: &Inode) {
         parent.directory().iter().for_each(|it| it.detach(name));
+        if let Some(vault) = self.fs.stored.vault(parent) {
+            vault.set_name(parent, name, None);
+        }
         self.close_recent();
         self.cache_entry(parent, name, None, Stability::Changing);
         self.relink(parent, -i32::from(node.is_directory()));

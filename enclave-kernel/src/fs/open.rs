@@ -9,6 +9,7 @@ use super::inode::kind;
 use super::regular::Regular;
 use super::walk::{EXECUTE, Follow, Found, READ, WRITE, Walk};
 use super::{Body, Location, Volume, proc};
+use crate::bundle::Attestation;
 use crate::file::{PathOnly, Stream};
 use crate::prelude::*;
 
@@ -59,7 +60,7 @@ impl Task<'_> {
     }
 
     pub fn open_to_execute(&self, at: Location, node: Rc<Inode>) -> Result<Rc<File>> {
-        require(node.is_regular(), EACCES)?;
+        require(node.is_regular() && self.kernel.may_execute(&node), EACCES)?;
         let found = Found {
             at,
             node: Some(node),
@@ -217,6 +218,8 @@ impl Task<'_> {
             }
             Body::Fifo(_) => self.open_fifo(node, at, status)?,
             &Body::Device(device) => File::new(node, at, status, device),
+            Body::Attestation => File::new(node, at, status, Attestation::default()),
+            Body::Standard(stream) => File::new(node.clone(), at, status, stream.clone()),
             &Body::Text(tid, render) if !writes(flags) => {
                 File::new(node, at, status, proc::Text::new(tid, render))
             }

@@ -4,7 +4,6 @@ use linux_raw_sys::general::*;
 use vmpl_outside::{Durability, MAX_PAYLOAD, Position, Stability};
 
 use super::contents::MAX_FILL;
-use crate::outside::Handle;
 use crate::prelude::*;
 use crate::signal::Signal;
 
@@ -25,7 +24,7 @@ pub struct Regular {
 
 impl Kernel {
     pub(super) fn note_write(&self, node: &Inode) {
-        node.touch_outside();
+        self.note_change(node);
         if !node.is_outside() {
             let mut attributes = node.attributes.borrow_mut();
             attributes.modified = self.clock.date();
@@ -55,48 +54,47 @@ impl Regular {
     }
 
     /// Brings the page at `offset` into the cache, with those that `len` bytes or read-ahead call for.
-    fn fill(
-        &self,
-        kernel: &Kernel,
-        node: &Rc<Inode>,
-        handle: &Handle,
-        offset: u64,
-        len: usize,
-    ) -> Result {
+    fn fill(&self, kernel: &Kernel, file: &File, offset: u64, len: usize) -> Result {
+        let (node, backing) = (&file.inode, kernel.fs.stored.backing(&file.inode));
         let (first, is_in_order) = (offset / PAGE, offset > 0 && offset == self.next_read.get());
         let wanted = (offset % PAGE + len as u64)
             .div_ceil(PAGE)
             .clamp(MIN_FILL, MAX_FILL);
         let pages = first..first + if is_in_order { MAX_FILL } else { wanted };
+        let pages = backing.as_ref().map_or(pages.clone(), |it| it.widen(pages));
         if is_in_order && node.size() > STREAMED_SIZE {
             node.contents()
                 .evict(first.saturating_sub(2 * MAX_FILL)..first);
         } else {
             kernel.fs.cache.add_pages(node, pages.clone());
         }
-        kernel.fill(node, handle, pages, !kernel.has_lease(node))
+        match (&file.at.handle, backing) {
+            (Some(handle), _) => kernel.fill(node, handle, pages, !kernel.has_lease(node)),
+            (_, backing) => kernel.load_pages(&backing.ok_or(EIO)?, node, pages),
+        }
     }
 
     fn read_at(&self, kernel: &Kernel, file: &File, into: &mut Buffer, start: u64) -> Result {
         let (node, contents) = (&file.inode, file.inode.contents());
         let mut has_asked = false;
-        if let Some(handle) = file.at.handle.as_ref().filter(|_| !kernel.has_lease(node)) {
+        let has_holes = file.at.handle.is_none() && kernel.fs.stored.backing(node).is_none();
+        if file.at.handle.is_some() && !kernel.has_lease(node) {
             // Where the cached page would not outlive a look at the times, one request does for both.
             has_asked = node.attributes.borrow().stability == Stability::Changing
                 || contents.get(start / PAGE).is_none();
             match has_asked {
-                true => self.fill(kernel, node, handle, start, into.left())?,
+                true => self.fill(kernel, file, start, into.left())?,
                 false => drop(kernel.attributes(node, &file.at)?),
             }
         }
         let mut offset = start;
         while into.left() > 0 && offset < node.size() {
-            let frame = match (contents.get(offset / PAGE), &file.at.handle) {
-                (Some(frame), _) => frame,
-                (None, None) => kernel.zeros.clone(),
-                (None, Some(_)) if has_asked => return Err(EIO),
-                (None, Some(handle)) => {
-                    self.fill(kernel, node, handle, offset, into.left())?;
+            let frame = match contents.get(offset / PAGE) {
+                Some(frame) => frame,
+                None if has_holes => kernel.zeros.clone(),
+                None if has_asked => return Err(EIO),
+                None => {
+                    self.fill(kernel, file, offset, into.left())?;
                     has_asked = true;
                     continue;
                 }
@@ -108,6 +106,32 @@ impl Regular {
             has_asked = false;
         }
         Ok(())
+    }
+
+    /// Writes to a private file, up to the end of the page.
+    fn write_page(kernel: &Kernel, node: &Inode, from: &mut Buffer, offset: u64) -> Result {
+        let (index, within, contents) = (offset / PAGE, (offset % PAGE) as usize, node.contents());
+        if let Some(vault) = kernel.fs.stored.vault(node) {
+            require(offset < vmpl_store::MAX_SIZE, EFBIG)?;
+            vault.make_room(kernel)?;
+            // What is replaced whole need not be fetched, but must not be lost to a fault half way.
+            if within == 0 && from.left() >= PAGE as usize && contents.get(index).is_none() {
+                kernel.reserve_memory()?;
+                let (frame, before) = (Frame::zeroed(), from.done());
+                if from.take_into(&frame)? < frame.len() {
+                    from.sent(before);
+                    return Err(EFAULT);
+                }
+                // Reading `from` may have mapped that very page.
+                let mut pages = contents.pages.borrow_mut();
+                let entry = pages.entry(index).and_modify(|it| it.copy_from(&frame));
+                entry.or_insert(frame);
+                vault.note_dirty(kernel, node, index);
+                return Ok(());
+            }
+        }
+        let frame = kernel.page_to_write(node, index)?;
+        from.take_into(frame.part(within..)).map(drop)
     }
 
     /// With no `start`, it appends wherever the outside has the end.
@@ -134,11 +158,7 @@ impl Regular {
                 }
                 (None, offset) => {
                     let offset = offset.expect("a private file's end is known");
-                    from.take_into(
-                        contents
-                            .get_or_add(kernel, offset / PAGE)?
-                            .part((offset % PAGE) as usize..),
-                    )?;
+                    Self::write_page(kernel, node, from, offset)?;
                 }
             }
             start.inspect(|it| grow(it + from.done() as u64));
@@ -244,7 +264,13 @@ impl Object for Regular {
 
 impl File {
     pub fn sync(&self, kernel: &Kernel, durability: Durability) -> Result {
-        kernel.write_back(&self.inode, Durability::None)?;
+        // An outside file is synced once, below.
+        let own = self
+            .at
+            .handle
+            .as_ref()
+            .map_or(durability, |_| Durability::None);
+        kernel.write_back(&self.inode, own)?;
         let flushed = self
             .at
             .handle

@@ -7,7 +7,7 @@ use linux_raw_sys::general::{AT_EMPTY_PATH, AT_FDCWD, AT_SYMLINK_NOFOLLOW, S_ISV
 use vmpl_outside::{Attributes, MAX_PATH};
 
 use super::inode::{Kind, Life};
-use super::{Body, Location};
+use super::{Body, Location, Volume};
 use crate::prelude::*;
 
 const MAX_NAME: usize = 255;
@@ -58,8 +58,8 @@ pub(super) struct Walk<'a> {
     /// So will no entry, at the end.
     pub creates: bool,
     pub has_guessed: bool,
-    /// A link of the outside's has been followed.
-    is_led: bool,
+    /// The directory of the first link of the outside's that has been followed.
+    led_from: Option<Rc<Inode>>,
 }
 
 impl<'a> Walk<'a> {
@@ -71,7 +71,7 @@ impl<'a> Walk<'a> {
             may_guess: false,
             creates: false,
             has_guessed: false,
-            is_led: false,
+            led_from: None,
         }
     }
 
@@ -101,7 +101,9 @@ impl<'a> Walk<'a> {
                 Some(Body::Link { target, is_foreign }) if follows => {
                     links += 1;
                     require(links <= MAX_LINKS && !self.has_guessed, ELOOP)?;
-                    self.is_led |= is_foreign;
+                    if *is_foreign {
+                        self.led_from.get_or_insert_with(|| directory.clone());
+                    }
                     if target.starts_with(b"/") {
                         directory = root.clone();
                     }
@@ -121,7 +123,17 @@ impl<'a> Walk<'a> {
             directory = node.ok_or(ENOENT)?;
             position += name.len();
         };
-        if let Some(node) = found.node.as_ref().filter(|_| self.is_led) {
+        if let Some(from) = self
+            .led_from
+            .as_ref()
+            .filter(|_| self.task.kernel.bundle.is_some())
+        {
+            // Or what is written to one untrusted directory could turn up in another.
+            let directory = found.node.as_ref().filter(|it| it.is_directory());
+            let to = directory.or(found.at.directory.as_ref()).and_then(mount_of);
+            require(to.is_some() && to == mount_of(from), EXDEV)?;
+        }
+        if let Some(node) = found.node.as_ref().filter(|_| self.led_from.is_some()) {
             // The private directories are one step from the root, in whatever call comes next.
             let is_harmless = node.is_outside() || matches!(node.body, Body::Device(_));
             require(is_harmless && !Rc::ptr_eq(node, root), EXDEV)?;
@@ -146,7 +158,9 @@ impl<'a> Walk<'a> {
         task.check_rights(parent, &Location::new(parent, b""), EXECUTE)?;
         if matches!(name, b"" | b"." | b"..") {
             require(!self.has_guessed, ELOOP)?;
-            self.is_led |= name == b".." && directory.is_led_to.get();
+            if name == b".." && directory.is_led_to.get() {
+                self.led_from.get_or_insert_with(|| parent.clone());
+            }
             let is_root = Rc::ptr_eq(parent, &task.kernel.fs.root);
             let node = if name == b".." && !is_root {
                 directory.parent().ok_or(ENOENT)?
@@ -185,12 +199,29 @@ impl<'a> Walk<'a> {
                 }
             },
             // Whether or not the name exists, since that is private too.
-            _ if self.is_led => return Err(EXDEV),
+            _ if self.led_from.is_some() => return Err(EXDEV),
+            (_, Kind::Damaged) => return Err(EIO),
+            (_, Kind::Partial) => {
+                task.kernel.note_missed(parent, rest);
+                None
+            }
             (_, Kind::Proc(listing)) => task.proc_child(parent, listing, name),
             _ => entry.and_then(|it| it.node),
         };
+        if node
+            .as_ref()
+            .is_some_and(|it| Volume::is_confidential(it.device()))
+        {
+            task.kernel.note_private_input();
+        }
         Ok((Location::new(parent, name), node))
     }
+}
+
+/// What tells the mount of an outside directory from the others.
+fn mount_of(directory: &Rc<Inode>) -> Option<*const Inode> {
+    let outside = directory.ancestors().take_while(|it| it.is_outside());
+    outside.last().map(|it| Rc::as_ptr(&it))
 }
 
 impl Task<'_> {

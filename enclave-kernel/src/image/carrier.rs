@@ -45,6 +45,8 @@ pub struct Carrier {
     /// What Linux has passed in, and then what it gets back.
     order: Cell<*const Order>,
     outcome: Cell<Outcome>,
+    /// The clone that it has left for, in place of Linux.
+    clone: Cell<*const Enclave>,
 }
 
 /// At the top of a carrier's stack, where code on that stack can find it. It starts as zeros.
@@ -107,7 +109,7 @@ impl Carrier {
         let mut top_page = core::ptr::null_mut();
         for page in (end - STACK_SIZE..end).step_by(PAGE_SIZE as usize) {
             // SAFETY: the caller's promise.
-            unsafe { enclave.map_page(page, || take().inspect(|&it| top_page = it))? };
+            top_page = unsafe { enclave.map_page(page, &mut take)? };
         }
         // Below `Current`: a return address for `main`, its own address, and six registers.
         const _: () = assert!(size_of::<Current>() + 64 <= PAGE_SIZE as usize);
@@ -142,8 +144,28 @@ impl Carrier {
             Ok(_) => {}
             Err(state) => return (state == ABSENT).then(|| outcome(EXIT_CONTENDED, 0)),
         }
-        let idle_root = cpu.idle_root;
         cpu.host.begin_slice(order.slice_ns, order.tsc_aux.into());
+        // SAFETY: we have made it ours. A clone is this carrier's for as long as it has left for that.
+        unsafe {
+            self.resume(cpu, order);
+            // Whatever a clone comes back for, it is not Linux that hears of it.
+            while let Some(clone) = self.clone.take().as_ref() {
+                clone.carriers[0].resume(cpu, order);
+                self.resume(cpu, order);
+            }
+        }
+        let outcome = self.outcome.get();
+        self.state.store(PARKED, SeqCst);
+        Some(outcome)
+    }
+
+    /// Runs it until it leaves.
+    ///
+    /// # Safety
+    ///
+    /// Call it on the vCPU's own stack, for a carrier that has one too and that nobody else runs.
+    unsafe fn resume(&self, cpu: &mut Cpu, order: &Order) {
+        let idle_root = cpu.idle_root;
         self.cpu.set(cpu);
         self.order.set(order);
         // SAFETY: every root of the enclave maps this stack and the carrier's. We leave it before we say
@@ -153,9 +175,6 @@ impl Carrier {
             swap_stacks(self.other_stack.as_ptr());
             cpu::write_cr3(idle_root);
         }
-        let outcome = self.outcome.get();
-        self.state.store(PARKED, SeqCst);
-        Some(outcome)
     }
 
     /// One that is not will load CR3 before it runs, and so empty its TLB.
@@ -217,6 +236,22 @@ impl Current {
         }
     }
 
+    /// Runs `clone` until it leaves, within this slice.
+    ///
+    /// # Safety
+    ///
+    /// It must be this enclave's, and no other carrier may run it meanwhile.
+    pub unsafe fn run_clone(&self, clone: *const Enclave) -> Outcome {
+        self.carrier().clone.set(clone);
+        self.leave(outcome(EXIT_CONTENDED, 0));
+        // SAFETY: the caller's promise.
+        unsafe { (*clone).carriers[0].outcome.get() }
+    }
+
+    pub fn is_slice_over(&self) -> bool {
+        self.with_cpu(|cpu| cpu.host.has_rung())
+    }
+
     /// Waits to be the one carrier in the kernel.
     pub fn lock(&self) {
         let (enclave, mut tries) = (self.enclave(), 0);
@@ -226,7 +261,7 @@ impl Current {
                 .compare_exchange(0, self.index as u32 + 1, Acquire, Relaxed)
         {
             tries += u32::from(!enclave.carriers[holder as usize - 1].is_running());
-            if tries > PATIENCE || self.with_cpu(|cpu| cpu.host.has_rung()) {
+            if tries > PATIENCE || self.is_slice_over() {
                 self.leave(outcome(EXIT_CONTENDED, 0));
                 tries = 0;
             }

@@ -3,6 +3,7 @@
 //! All of its state is in its own pages: the kernel's heap, its stacks and its page tables too. So it is
 //! destroyed by giving those back, whatever it was doing, and no destructor has to run.
 
+use core::arch::x86_64::_rdtsc;
 use core::cell::UnsafeCell;
 use core::sync::atomic::Ordering::{Acquire, Relaxed, Release};
 use core::sync::atomic::{AtomicBool, AtomicPtr, AtomicU32, AtomicU64};
@@ -12,10 +13,11 @@ use vmpl_abi::enclave::{EXIT_BUSY, EXIT_DONE, EXIT_RELEASED, MAX_ENCLAVES, Order
 use vmpl_abi::monitor::MAX_VCPUS;
 use vmpl_snp::{Gpa, PAGE_SIZE};
 
-use crate::carrier::Carrier;
+use crate::carrier::{Carrier, Current};
+use crate::clones::Snapshot;
 use crate::cpu::Cpu;
 use crate::pool::{FIRST_PAGE, Pool};
-use crate::{direct, outcome};
+use crate::{direct, heap, outcome};
 
 /// Each enclave has its own heap and stacks here, in the one slot of the root that differs.
 pub const OWN_AREA: u64 = 0xffff_8080_0000_0000;
@@ -24,12 +26,13 @@ pub const OWN_AREA: u64 = 0xffff_8080_0000_0000;
 const DATA: u64 = 1 << 63 | 0x63;
 const ADDRESS_BITS: u64 = (1 << 51) - PAGE_SIZE;
 
-/// It lies in the first run, and starts as zeros.
+/// It lies in the first run.
 pub struct Enclave {
     /// Its own page tables, which map no program.
     pub root: *mut u64,
     pub carrier_count: usize,
-    pub tsc_khz: u64,
+    /// With 32 bits after the point.
+    nanoseconds_per_tick: u64,
     /// Zero while the lock is free, and otherwise one more than the carrier that has it.
     pub lock: AtomicU32,
     /// No carrier runs again.
@@ -41,12 +44,66 @@ pub struct Enclave {
     pub carriers: [Carrier; MAX_VCPUS],
     /// Set up by the first carrier.
     pub kernel: AtomicPtr<Kernel>,
+    pub heap_end: AtomicU64,
+    /// For a sealed service, once it has one.
+    pub snapshot: AtomicPtr<Snapshot>,
+    /// For one of its clones. It is set before any carrier runs.
+    pub clone_number: Option<usize>,
 }
 
 const PAGES: u64 = (size_of::<Enclave>() as u64).div_ceil(PAGE_SIZE);
 
 impl Enclave {
-    /// Maps a zeroed page at `address` in the enclave's own area, with pages from `take`.
+    /// Makes one in `run`. Its first carrier has the lock, and gives the others their stacks.
+    ///
+    /// # Safety
+    ///
+    /// `run` must be zeroed, and for this alone. `idle_root` must be the monitor's.
+    unsafe fn make<'a>(run: Gpa, idle_root: u64, clone_number: Option<usize>) -> &'a mut Self {
+        // SAFETY: zeros are valid for each field but the one that is written first. The idle root never
+        // changes.
+        unsafe {
+            let enclave: *mut Self = direct(run + FIRST_PAGE * PAGE_SIZE);
+            (&raw mut (*enclave).clone_number).write(clone_number);
+            let (enclave, pool) = (&mut *enclave, (*enclave).pool.get());
+            (*pool).is_clones = clone_number.is_some();
+            (*pool).add(run, PAGES);
+            enclave.root = (*pool).take().expect("the first run has room").cast();
+            (enclave.root).copy_from(direct(Gpa(idle_root & ADDRESS_BITS)), 512);
+            (enclave.carrier_count, enclave.lock) = (1, AtomicU32::new(1));
+            Carrier::prepare(enclave, 0, || (*pool).take()).expect("the first run has room");
+            enclave
+        }
+    }
+
+    /// All of a clone but the pages of its heap.
+    ///
+    /// # Safety
+    ///
+    /// `runs` must be zeroed, and set aside for this clone alone.
+    pub unsafe fn make_clone(&self, number: usize, runs: &[Gpa], heap_pages: u64) -> *mut Self {
+        let idle_root = Current::get().with_cpu(|cpu| cpu.idle_root);
+        // SAFETY: the caller's promise.
+        unsafe {
+            let clone = Self::make(runs[0], idle_root, Some(number));
+            runs[1..]
+                .iter()
+                .for_each(|&run| clone.pool.get_mut().add(run, 0));
+            clone.nanoseconds_per_tick = self.nanoseconds_per_tick;
+            clone.kernel = AtomicPtr::new(self.kernel.load(Relaxed));
+            clone.heap_end = AtomicU64::new(heap::START + heap_pages * PAGE_SIZE);
+            clone
+        }
+    }
+
+    /// By the host.
+    pub fn nanoseconds(&self) -> u64 {
+        // SAFETY: it only reads. A host that intercepts it ends the guest, as it could in any case.
+        let ticks = unsafe { _rdtsc() };
+        ((u128::from(ticks) * u128::from(self.nanoseconds_per_tick)) >> 32) as u64
+    }
+
+    /// Maps a zeroed page at `address` in the enclave's own area, with pages from `take`, and returns it.
     ///
     /// # Safety
     ///
@@ -55,7 +112,7 @@ impl Enclave {
         &self,
         address: u64,
         mut take: impl FnMut() -> Option<*mut u8>,
-    ) -> Option<()> {
+    ) -> Option<*mut u8> {
         let mut table = self.root;
         for shift in [39, 30, 21, 12] {
             // SAFETY: the tables of that area are this enclave's pages, as is each from `take`.
@@ -69,7 +126,7 @@ impl Enclave {
                 table = direct(Gpa(*entry & ADDRESS_BITS));
             }
         }
-        Some(())
+        Some(table.cast())
     }
 }
 
@@ -114,22 +171,10 @@ impl Slot {
             return None;
         };
         self.first_run.store(run.0, Relaxed);
-        // SAFETY: the run is zeroed and ours alone, and zeros are a valid `Enclave`. The idle root is
-        // the monitor's work, and never changes.
-        unsafe {
-            let enclave = &mut *self.enclave();
-            (enclave.carrier_count, enclave.tsc_khz) =
-                (order.carrier as usize, order.tsc_khz.into());
-            let pool = enclave.pool.get();
-            (*pool).add(run, PAGES);
-            enclave.root = (*pool).take().expect("the first run has room").cast();
-            enclave
-                .root
-                .copy_from(direct(Gpa(cpu.idle_root & ADDRESS_BITS)), 512);
-            // The first carrier gives the others their stacks, once it can ask for memory.
-            enclave.lock = AtomicU32::new(1);
-            Carrier::prepare(enclave, 0, || (*pool).take()).expect("the first run has room");
-        }
+        // SAFETY: the monitor has just given the run.
+        let enclave = unsafe { Enclave::make(run, cpu.idle_root, None) };
+        enclave.carrier_count = order.carrier as usize;
+        enclave.nanoseconds_per_tick = (1_000_000 << 32) / u64::from(order.tsc_khz);
         self.state.store(ALIVE, Release);
         Some(outcome(EXIT_DONE, 0))
     }

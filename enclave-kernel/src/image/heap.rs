@@ -4,20 +4,20 @@
 //! in a heap in the enclave's own area, which grows and is never unmapped.
 
 use core::alloc::{GlobalAlloc, Layout};
-use core::cell::Cell;
 use core::ptr::null_mut;
+use core::sync::atomic::Ordering::Relaxed;
 
 use dlmalloc::{Allocator, Dlmalloc};
-use vmpl_abi::enclave::{EXIT_FOOLED, EXIT_MEMORY, EXIT_OUT_OF_MEMORY, EXIT_RELEASED};
-use vmpl_snp::PAGE_SIZE;
+use vmpl_abi::enclave::{EXIT_FOOLED, EXIT_MEMORY, EXIT_OUT_OF_MEMORY, EXIT_RELEASED, RUN_PAGES};
+use vmpl_snp::{Gpa, PAGE_SIZE};
 
 use crate::carrier::{Current, STACKS_END};
 use crate::outcome;
-use crate::pool::Pool;
+use crate::pool::{FIRST_PAGE, Pool};
 
 const PAGE: Layout = Layout::new::<vmpl_shared::Page>();
-/// The heap's own state has the page before it.
-const STATE: u64 = STACKS_END + PAGE_SIZE;
+/// The heap's own state has its first page.
+pub const START: u64 = STACKS_END + PAGE_SIZE;
 /// With fewer free pages, an enclave that can get no more is out of memory.
 const RESERVE: u64 = 96;
 /// So many unused runs stay in any case.
@@ -32,8 +32,7 @@ struct State {
     since: u64,
 }
 
-/// Where the heap ends.
-struct Growth(Cell<u64>);
+struct Growth;
 
 /// Gives `action` the enclave's pool. The carrier has the lock.
 fn with_pool<T>(action: impl FnOnce(&mut Pool) -> T) -> T {
@@ -42,24 +41,47 @@ fn with_pool<T>(action: impl FnOnce(&mut Pool) -> T) -> T {
 }
 
 fn state() -> *mut State {
-    core::ptr::with_exposed_provenance_mut(STATE as usize)
+    core::ptr::with_exposed_provenance_mut(START as usize)
 }
 
-/// Asks Linux for one more run.
-fn grow() -> bool {
+/// Asks Linux for one more run, of which `taken` pages are not handed out. A clone gets none.
+fn add_run(taken: u64) -> Option<Gpa> {
     let current = Current::get();
-    let offered = current.leave(outcome(EXIT_MEMORY, 0));
-    if offered != 0 {
-        let Some(run) = current.with_cpu(|cpu| cpu.monitor.accept_run(offered)) else {
-            current.abandon(
-                EXIT_FOOLED,
-                "memory was offered that was never donated, or is in use",
-            );
-        };
-        // SAFETY: the monitor has just given it.
-        with_pool(|pool| unsafe { pool.add(run, 0) });
-    }
-    offered != 0
+    current.enclave().clone_number.is_none().then_some(())?;
+    let offered = Some(current.leave(outcome(EXIT_MEMORY, 0))).filter(|&it| it != 0)?;
+    let Some(run) = current.with_cpu(|cpu| cpu.monitor.accept_run(offered)) else {
+        current.abandon(
+            EXIT_FOOLED,
+            "memory was offered that was never donated, or is in use",
+        );
+    };
+    // SAFETY: the monitor has just given it.
+    with_pool(|pool| unsafe { pool.add(run, taken) });
+    Some(run)
+}
+
+fn grow() -> bool {
+    add_run(0).is_some()
+}
+
+/// A whole run for a clone, zeroed.
+pub fn set_run_aside() -> Option<Gpa> {
+    add_run(RUN_PAGES - FIRST_PAGE)
+}
+
+/// The address of each page of the heap.
+pub fn pages() -> impl Iterator<Item = u64> {
+    (START..Current::get().enclave().heap_end.load(Relaxed)).step_by(PAGE_SIZE as usize)
+}
+
+/// No page that is in use now is ever used for anything else.
+pub fn freeze() {
+    with_pool(|it| it.is_frozen = true);
+}
+
+pub fn is_frozen(page: *const u8) -> bool {
+    // SAFETY: the logic asks only about pages that it has allocated.
+    with_pool(|it| it.is_clones && !unsafe { it.has(page) })
 }
 
 /// It does not return without one.
@@ -123,10 +145,9 @@ pub unsafe fn set_up() {
     const _: () = assert!(size_of::<State>() as u64 <= PAGE_SIZE);
     // SAFETY: the caller's promise.
     unsafe {
-        Current::get()
-            .enclave()
-            .map_page(STATE, || Some(take_page()));
-        let heap = Dlmalloc::new_with_allocator(Growth(Cell::new(STATE + PAGE_SIZE)));
+        Current::get().enclave().heap_end.store(START, Relaxed);
+        Growth.alloc(PAGE_SIZE as usize);
+        let heap = Dlmalloc::new_with_allocator(Growth);
         state().write(State {
             heap,
             fewest_unused: 0,
@@ -138,16 +159,15 @@ pub unsafe fn set_up() {
 // SAFETY: `alloc` gives fresh, mapped memory, and nothing is ever taken back.
 unsafe impl Allocator for Growth {
     fn alloc(&self, size: usize) -> (*mut u8, usize, u32) {
-        let (start, size) = (self.0.get(), size.next_multiple_of(PAGE_SIZE as usize));
-        self.0.set(start + size as u64);
-        for page in (start..self.0.get()).step_by(PAGE_SIZE as usize) {
+        let (enclave, size) = (
+            Current::get().enclave(),
+            size.next_multiple_of(PAGE_SIZE as usize),
+        );
+        let start = enclave.heap_end.fetch_add(size as u64, Relaxed);
+        for page in (start..start + size as u64).step_by(PAGE_SIZE as usize) {
             // SAFETY: the heap only grows, and its user has the lock. An enclave runs out of pages long
             // before the heap runs out of its slot.
-            unsafe {
-                Current::get()
-                    .enclave()
-                    .map_page(page, || Some(take_page()))
-            };
+            unsafe { enclave.map_page(page, || Some(take_page())) };
         }
         (
             core::ptr::with_exposed_provenance_mut(start as usize),

@@ -3,7 +3,6 @@
 use alloc::boxed::Box;
 use alloc::rc::Rc;
 use core::arch::asm;
-use core::arch::x86_64::_rdtsc;
 use core::sync::atomic::Ordering::{Relaxed, SeqCst};
 use core::sync::atomic::fence;
 
@@ -19,7 +18,7 @@ use zerocopy::FromZeros;
 
 use crate::carrier::{Carrier, Current};
 use crate::enclave::Enclave;
-use crate::{cpu, direct, heap, outcome};
+use crate::{clones, cpu, direct, heap, outcome};
 
 const _: () = assert!(ring::SIZE as u64 == RUN_SIZE);
 
@@ -53,7 +52,6 @@ fn start(current: &Current) -> &'static Kernel {
         }
     }
     let machine = Rc::new(Hardware {
-        nanoseconds_per_tick: (1_000_000 << 32) / enclave.tsc_khz,
         xsave_features: cpu::xsave_features(),
     });
     let kernel = Kernel::start(
@@ -70,17 +68,26 @@ fn start(current: &Current) -> &'static Kernel {
 /// Every carrier starts here.
 pub extern "C" fn main() -> ! {
     let current = Current::get();
-    let shared = &current.enclave().kernel;
+    let (shared, clone_number) = (&current.enclave().kernel, current.enclave().clone_number);
     match current.index {
+        _ if clone_number.is_some() => {}
         0 => shared.store(core::ptr::from_ref(start(current)).cast_mut(), Relaxed),
         _ => current.lock(),
     }
     // SAFETY: the first carrier has set it before it first gave up the lock. It is used only under the
     // lock, so its cells are never shared.
     let kernel = unsafe { &*shared.load(Relaxed) };
+    clone_number.inspect(|&it| clones::prepare(current, kernel, it));
     let (mut regs, mut stop) = (Regs::new_zeroed(), None);
     loop {
-        let next = kernel.step(current.index, &mut regs, stop.take());
+        let mut next = kernel.step(current.index, &mut regs, stop.take());
+        if let Next::Lend(number, turn) = next {
+            current.has_thread.set(false);
+            current.unlock();
+            let progress = clones::lend(current, number, turn);
+            current.lock();
+            next = kernel.end_turn(number, progress);
+        }
         if next == Next::Run {
             current.unlock();
             // A program that is always in a call when the timer runs out would never give way.
@@ -90,6 +97,10 @@ pub extern "C" fn main() -> ! {
             } else {
                 current.with_cpu(|cpu| cpu.run(&mut regs))
             });
+        } else if clone_number.is_some() {
+            current.has_thread.set(false);
+            current.unlock();
+            clones::pause(current, next);
         } else {
             current.has_thread.set(false);
             let outcome = report(current, next);
@@ -104,7 +115,7 @@ pub extern "C" fn main() -> ! {
 
 fn report(current: &Current, next: Next) -> Outcome {
     let flag = |is_set, flag| if is_set { flag } else { 0 };
-    let may_shrink = || heap::shrink(nanoseconds((1_000_000 << 32) / current.enclave().tsc_khz));
+    let may_shrink = || heap::shrink(current.enclave().nanoseconds());
     match next {
         Next::Yield {
             has_posted,
@@ -124,25 +135,17 @@ fn report(current: &Current, next: Next) -> Outcome {
                 .min(if may_shrink() { heap::LINGER } else { FOR_EVER }),
         ),
         Next::Fooled(lie) => current.abandon(EXIT_FOOLED, lie),
-        Next::Run | Next::Ended => outcome(EXIT_DONE, 0),
+        Next::Run | Next::Lend(..) | Next::Ended => outcome(EXIT_DONE, 0),
     }
 }
 
-/// `scale` has 32 bits after the point.
-fn nanoseconds(scale: u64) -> u64 {
-    // SAFETY: it only reads. A host that intercepts it ends the guest, as it could in any case.
-    let ticks = unsafe { _rdtsc() };
-    ((u128::from(ticks) * u128::from(scale)) >> 32) as u64
-}
-
 struct Hardware {
-    nanoseconds_per_tick: u64,
     xsave_features: u64,
 }
 
 impl Machine for Hardware {
     fn nanoseconds(&self) -> u64 {
-        nanoseconds(self.nanoseconds_per_tick)
+        Current::get().enclave().nanoseconds()
     }
 
     fn random(&self) -> u64 {
@@ -221,8 +224,10 @@ impl Machine for Hardware {
 
     fn relax(&self) {
         let current = Current::get();
-        if current.with_cpu(|cpu| cpu.host.has_rung())
-            && current.overtime.replace(current.overtime.get() + 1) >= MAX_OVERTIME
+        // Linux could time a clone's overtime, and nobody waits for its lock.
+        if current.is_slice_over()
+            && (current.overtime.replace(current.overtime.get() + 1) >= MAX_OVERTIME
+                || current.enclave().clone_number.is_some())
         {
             current.leave(outcome(EXIT_TICK, 0));
         }
@@ -230,5 +235,17 @@ impl Machine for Hardware {
 
     fn wait_for_server(&self) {
         Current::get().leave(outcome(EXIT_CALL, 0));
+    }
+
+    fn claim(&self, bundle: Option<&Service>) -> bool {
+        Current::get().with_cpu(|cpu| cpu.monitor.claim(bundle))
+    }
+
+    fn take_snapshot(&self, clones: usize, memory: u64) -> bool {
+        clones::take_snapshot(clones, memory).is_some()
+    }
+
+    fn is_frozen(&self, page: &Bytes) -> bool {
+        heap::is_frozen(page.as_ptr())
     }
 }

@@ -13,6 +13,7 @@
 extern crate alloc;
 
 mod carrier;
+mod clones;
 mod cpu;
 mod enclave;
 mod heap;

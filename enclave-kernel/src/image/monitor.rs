@@ -5,7 +5,7 @@ use core::hint::spin_loop;
 use core::sync::atomic::AtomicU64;
 use core::sync::atomic::Ordering::SeqCst;
 
-use vmpl_abi::enclave::{KernelCall, RUN_PAGES, RUN_SIZE, kernel_call};
+use vmpl_abi::enclave::{KernelCall, RUN_PAGES, RUN_SIZE, SERVICE_OFFSET, Service, kernel_call};
 use vmpl_abi::proxy::block;
 use vmpl_snp::{Gpa, PAGE_SIZE, Vmpl, msr_protocol};
 
@@ -74,6 +74,17 @@ impl Monitor {
     /// Nothing may use the ring again.
     pub unsafe fn release_ring(self, run: Gpa) {
         assert!(self.call(kernel_call::RELEASE, run.0, RUN_PAGES));
+    }
+
+    pub fn claim(self, bundle: Option<&Service>) -> bool {
+        let Some(&service) = bundle else {
+            return self.call(kernel_call::CLAIM_PLAIN, 0, 0);
+        };
+        // SAFETY: it lies in the area, which the monitor reads only while a call is pending.
+        unsafe {
+            (self.0.byte_add(SERVICE_OFFSET as usize).cast::<Service>()).write_volatile(service)
+        };
+        self.call(kernel_call::CLAIM_BUNDLE, 0, 0)
     }
 
     /// Empties every vCPU's TLB. Not all processors let a lower level do that itself.

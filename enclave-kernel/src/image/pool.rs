@@ -2,10 +2,13 @@
 //!
 //! They come from Linux in aligned runs, and go back only as whole runs. The first page of a run stays
 //! Linux's, as a guard. The second says which of the rest are free.
+//!
+//! A run that is set aside for a clone is full to the original, and has a second header for the clone's pool.
 
 use core::ptr::null_mut;
 
 use vmpl_abi::enclave::{DIRECT_MAP, RUN_PAGES, RUN_SIZE};
+use vmpl_shared::Bytes;
 use vmpl_snp::{Gpa, PAGE_SIZE};
 
 use crate::direct;
@@ -21,6 +24,8 @@ struct Run {
     free: u64,
     previous: *mut Run,
     next: *mut Run,
+    /// Null in a header that no pool uses.
+    pool: *const Pool,
 }
 
 /// Zeroed memory is an empty pool. Each run is in one list, by how much of it is free.
@@ -29,6 +34,10 @@ pub struct Pool {
     pub runs: u64,
     pub unused_runs: u64,
     pub free_pages: u64,
+    /// It uses the second headers.
+    pub is_clones: bool,
+    /// Clones may be using any page that it has given, so it takes none back.
+    pub is_frozen: bool,
 }
 
 const FULL: usize = 0;
@@ -44,16 +53,44 @@ fn list_for(free: u64) -> usize {
 }
 
 fn start_of(run: *mut Run) -> Gpa {
-    Gpa(run.addr() as u64 - DIRECT_MAP - PAGE_SIZE)
+    Gpa((run.addr() as u64 - DIRECT_MAP) & !(RUN_SIZE - 1))
 }
 
 impl Pool {
+    /// This pool's header in the run of `page`.
+    fn header(&self, page: *const u8) -> *mut Run {
+        let first: *mut Run = direct(start_of(page.cast_mut().cast()) + PAGE_SIZE);
+        first.wrapping_add(self.is_clones.into())
+    }
+
     /// # Safety
     ///
-    /// The monitor must have just given `start` to this enclave. Its first `taken` pages are not handed out.
+    /// `page` must be from a pool of this enclave's.
+    pub unsafe fn has(&self, page: *const u8) -> bool {
+        // SAFETY: its run has both headers, and an unused one is zeros.
+        core::ptr::eq(unsafe { (*self.header(page)).pool }, self)
+    }
+
+    /// Zeroes all that a clone can have written to `run`.
+    ///
+    /// # Safety
+    ///
+    /// `run` must be set aside for a clone that will never run again.
+    pub unsafe fn wipe(run: Gpa) {
+        let len = (RUN_PAGES - FIRST_PAGE) * PAGE_SIZE;
+        // SAFETY: the caller's promise.
+        unsafe {
+            direct::<Run>(run + PAGE_SIZE).add(1).write_bytes(0, 1);
+            Bytes::from_raw(direct(run + FIRST_PAGE * PAGE_SIZE), len as usize).zero();
+        }
+    }
+
+    /// # Safety
+    ///
+    /// `start` must be this enclave's, and in no list of this pool's. Its first `taken` pages are not handed out.
     pub unsafe fn add(&mut self, start: Gpa, taken: u64) {
         // SAFETY: the header is ours, by the caller's promise.
-        unsafe { self.link(direct(start + PAGE_SIZE), ALL_FREE << taken) };
+        unsafe { self.link(self.header(direct(start)), ALL_FREE << taken) };
     }
 
     /// A page with any contents. Runs that are in use are filled first, so that others can go back.
@@ -72,12 +109,16 @@ impl Pool {
 
     /// # Safety
     ///
-    /// `page` must be from [`Self::take`], and in use no more.
+    /// `page` must be from a pool of this enclave's, and the caller must use it no more.
     pub unsafe fn give_back(&mut self, page: *mut u8) {
-        let offset = page.addr() as u64 % RUN_SIZE;
-        let run: *mut Run = direct(Gpa(page.addr() as u64 - DIRECT_MAP - offset + PAGE_SIZE));
-        // SAFETY: the run of a page that was taken is in a list.
-        unsafe { self.set_free(run, (*run).free | 1 << (offset / PAGE_SIZE)) };
+        let (run, index) = (self.header(page), page.addr() as u64 % RUN_SIZE / PAGE_SIZE);
+        // SAFETY: the run of a page that was taken from this pool is in a list.
+        unsafe {
+            // A page of the snapshot's stays, whoever drops it.
+            if !self.is_frozen && self.has(page) {
+                self.set_free(run, (*run).free | 1 << index);
+            }
+        }
     }
 
     /// Forgets a run of which no page is in use.
@@ -134,6 +175,7 @@ impl Pool {
                 free,
                 previous: null_mut(),
                 next,
+                pool: self,
             });
             next.as_mut().into_iter().for_each(|it| it.previous = run);
         }
@@ -152,6 +194,7 @@ impl Pool {
                 free,
                 previous,
                 next,
+                ..
             } = run.read();
             *previous
                 .as_mut()

@@ -102,6 +102,9 @@ impl Task<'_> {
             }
         };
         let file = file.filter(|it| !it.maps_as_zeros());
+        if let Some(file) = file.as_ref().filter(|_| rights.contains(Rights::EXECUTE)) {
+            require(self.kernel.may_execute(&file.inode), EPERM)?;
+        }
         let is_committed =
             flags & MAP_NORESERVE == 0 && rights.contains(Rights::WRITE) && file.is_none();
         self.check_growth(&space, start..start + len, is_committed)?;

@@ -51,10 +51,11 @@ impl Memory<'_> {
         };
         let frame = match &area.file {
             Some((mapping, offset)) if writes && mapping.is_shared => {
-                mapping.dirty(self.kernel, offset / PAGE);
-                frame
+                mapping.page_to_write(self.kernel, offset / PAGE)?
             }
-            _ if writes && is_shared => Frame::with(&frame),
+            _ if writes && (is_shared || self.kernel.machine.is_frozen(&frame)) => {
+                Frame::with(&frame)
+            }
             _ => frame,
         };
         tables

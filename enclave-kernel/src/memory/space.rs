@@ -314,6 +314,16 @@ impl Space {
         }
     }
 
+    /// Makes it a clone's own. To the program that is like a fork, but that it keeps all its areas.
+    pub fn thaw(&self) {
+        let mut tables = self.tables.borrow_mut();
+        if tables.thaw() {
+            let areas = self.areas.borrow();
+            let wiped = areas.iter().filter(|it| it.1.on_fork == OnFork::Wipe);
+            wiped.for_each(|(&start, area)| tables.unmap(start..area.end));
+        }
+    }
+
     /// A copy for a child. Both then copy a private page before they write it.
     pub fn fork(&self, kernel: &Kernel) -> Result<Self> {
         let child = Self {

@@ -105,6 +105,25 @@ impl Tables {
         }
     }
 
+    /// Gives a clone tables of its own, in which nothing is writable. Returns whether it had none.
+    pub fn thaw(&mut self) -> bool {
+        if !self.machine.is_frozen(&self.root) {
+            return false;
+        }
+        let frozen = core::mem::replace(self, Self::new(self.machine.clone()));
+        (self.resident, self.peak) = (frozen.resident, frozen.peak);
+        for (key, Leaf { entries, frames }) in frozen.leaves {
+            let entries = Page::with(&entries);
+            for at in (0..entries.len()).step_by(8) {
+                let entry = entries.u64_at(at);
+                entry.store(entry.load(Relaxed) & !WRITABLE, Relaxed);
+            }
+            self.add_leaf(key << LEAF_SHIFT, Leaf { entries, frames });
+            self.machine.relax();
+        }
+        true
+    }
+
     pub fn root(&self) -> u64 {
         physical(self.root.as_ptr())
     }
@@ -129,8 +148,11 @@ impl Tables {
     /// Maps `frame` at `page`, in place of any other.
     pub fn set(&mut self, page: u64, frame: Frame, rights: Rights) {
         assert!(page < super::TOP);
+        // Or one clone could write to all others.
+        assert!(!(rights.contains(Rights::WRITE) && self.machine.is_frozen(&frame)));
         if !self.leaves.contains_key(&(page >> LEAF_SHIFT)) {
-            self.add_leaf(page);
+            let (entries, frames) = (Page::zeroed(), vec![None; ENTRIES].into());
+            self.add_leaf(page, Leaf { entries, frames });
         }
         let (leaf, index) = (
             self.leaves
@@ -155,7 +177,7 @@ impl Tables {
         self.peak = self.peak.max(self.resident);
     }
 
-    fn add_leaf(&mut self, page: u64) {
+    fn add_leaf(&mut self, page: u64, leaf: Leaf) {
         for shift in [39, 30] {
             if !self.upper.contains_key(&(shift, page >> shift)) {
                 let table = Page::zeroed();
@@ -169,14 +191,9 @@ impl Tables {
                 self.upper.insert((shift, page >> shift), table);
             }
         }
-        let (entries, frames) = (Page::zeroed(), vec![None; ENTRIES].into());
-        link(
-            &self.upper[&(30, page >> 30)],
-            index(page, LEAF_SHIFT),
-            &entries,
-        );
-        self.leaves
-            .insert(page >> LEAF_SHIFT, Leaf { entries, frames });
+        let table = &self.upper[&(30, page >> 30)];
+        link(table, index(page, LEAF_SHIFT), &leaf.entries);
+        self.leaves.insert(page >> LEAF_SHIFT, leaf);
     }
 
     /// Replaces the rights of each mapped page in `range` by what `change` makes of them.

@@ -100,6 +100,7 @@ fn decode(address: &[u8]) -> Result<Endpoint> {
 impl Task<'_> {
     pub(super) fn inet_socket(&self, is_v6: bool, protocol: Protocol) -> Result<InetSocket> {
         let link = &self.kernel.link;
+        self.kernel.note_private_input();
         match link.call(Request::Socket { is_v6, protocol })? {
             Reply::Socket(handle) => Ok(InetSocket::new(self, link.adopt(handle), is_v6, protocol)),
             _ => Err(link.misfit()),

@@ -50,7 +50,7 @@ impl Kernel {
                 self.expect_changes();
                 // Its code and its empty address tell it from a fault, which Linux must not forge.
                 let info = Info::new(signal, SI_USER.cast_signed());
-                match (to, self.processes.first()) {
+                match (to, self.processes.first().filter(|_| self.admits(signal))) {
                     (_, None) => {}
                     (Recipient::FirstProcess, Some(first)) => self.signal_process(&first, info)?,
                     (Recipient::Group, Some(first)) => self.signal_group(first.group.get(), info),
@@ -63,7 +63,7 @@ impl Kernel {
                     }
                 }
             }
-            Event::Visitor(handle) => drop(link.adopt(handle)),
+            Event::Visitor(handle) => self.receive_visitor(link.adopt(handle))?,
             Event::Date(date) => {
                 link.believe(time::is_date(date), "the date is impossible")?;
                 self.clock.advance_date(date);

@@ -7,8 +7,8 @@ mod events;
 mod handle;
 
 use vmpl_outside::{
-    Event, Garbled, HandleId, MAX_HEADER, MAX_PAYLOAD, News, Position, Receiver, Reply, Request,
-    Sender, ToKernel, ToServer,
+    Event, Garbled, HandleId, MAX_HEADER, MAX_PAYLOAD, Message, News, OpenFlags, Position,
+    Receiver, Reply, Request, Sender, Target, ToKernel, ToServer,
 };
 
 pub use handle::{Connection, Handle};
@@ -29,6 +29,7 @@ pub struct Link {
     /// Whether the server has been sent anything since this was last cleared.
     has_posted: Cell<bool>,
     lie: Cell<Option<&'static str>>,
+    is_severed: Cell<bool>,
 }
 
 struct Wire {
@@ -45,6 +46,25 @@ struct Unsent {
     handle: HandleId,
     at: Position,
     len: usize,
+}
+
+/// In place of either ring.
+struct Severed;
+
+impl Sender for Severed {
+    fn reserve(&mut self, _: usize) -> core::result::Result<Option<&Bytes>, Garbled> {
+        Ok(None)
+    }
+
+    fn send(&mut self, _: &[u8], _: usize) {}
+}
+
+impl Receiver for Severed {
+    fn peek(&mut self) -> core::result::Result<Option<Message<'_>>, Garbled> {
+        Ok(None)
+    }
+
+    fn consume(&mut self) {}
 }
 
 impl Wire {
@@ -81,7 +101,16 @@ impl Link {
             newest_handle: Cell::new(HandleId(0)),
             has_posted: Cell::new(false),
             lie: Cell::new(None),
+            is_severed: Cell::new(false),
         })
+    }
+
+    /// For good. Every request then fails with EPERM, and nothing more is heard.
+    pub fn sever(&self) {
+        let mut wire = self.wire.borrow_mut();
+        (wire.sender, wire.receiver) = (Box::new(Severed), Box::new(Severed));
+        self.is_severed.set(true);
+        self.events.take();
     }
 
     pub fn lie(&self) -> Option<&'static str> {
@@ -205,6 +234,20 @@ impl Link {
         }
     }
 
+    /// For a file of the kernel's own, which it believes nothing of.
+    pub fn open(self: &Rc<Self>, path: &[u8], flags: OpenFlags) -> Result<Rc<Handle>> {
+        let request = Request::Open {
+            target: Target::Path(path),
+            flags,
+            mode: 0o600,
+            ahead: 0,
+        };
+        match self.call(request)? {
+            Reply::Opened(handle, _) => Ok(self.adopt(handle)),
+            _ => Err(self.misfit()),
+        }
+    }
+
     /// An error number that has come from outside.
     pub fn checked(&self, errno: Errno) -> Errno {
         match errno.is_real() && errno != EFAULT {
@@ -229,6 +272,7 @@ impl Link {
     }
 
     fn with_room(&self, wire: &mut Wire, len: usize, fill: impl FnOnce(&Bytes)) -> Result {
+        require(!self.is_severed.get(), EPERM)?;
         self.has_posted.set(true);
         while self.lie().is_none() {
             let room = wire
@@ -272,7 +316,9 @@ impl Link {
                     return Ok(Some(taken));
                 }
                 ToKernel::Event(event) => {
-                    if let Event::Handle(_, News::Accepted { handle, .. }) = event {
+                    if let Event::Handle(_, News::Accepted { handle, .. })
+                    | Event::Visitor(handle) = event
+                    {
                         self.admit(handle)?;
                     }
                     self.events

@@ -7,13 +7,13 @@ mod wait;
 
 use vmpl_abi::run::Regs;
 use vmpl_bare_metal::exception::Stop;
-use vmpl_outside::Request;
+use vmpl_outside::{Ending, Request};
 
 pub use wait::{Call, WAIT, WAIT_ALWAYS, WAIT_ONCE, WaitQueue};
 
-use crate::Extended;
 use crate::memory::Space;
 use crate::prelude::*;
+use crate::{Extended, Turn};
 
 /// Threads that only wake each other never run program code, and so would never meet a tick.
 const MAX_ROUNDS: usize = 256;
@@ -35,6 +35,8 @@ pub enum Next {
     },
     /// Come back when there is news, or after so many nanoseconds.
     Idle(Option<u64>),
+    /// Give this clone of a sealed service a turn, and then call [`Kernel::end_turn`].
+    Lend(usize, Turn),
     /// The server has been told how the program ended.
     Ended,
     /// The outside has told this lie.
@@ -87,7 +89,7 @@ pub struct Scheduler {
     carriers: Box<[Carrier]>,
     /// The one that is in the kernel.
     current: Cell<usize>,
-    has_ended: Cell<bool>,
+    pub has_ended: Cell<bool>,
 }
 
 impl Scheduler {
@@ -104,6 +106,11 @@ impl Scheduler {
         self.carriers.len()
     }
 
+    /// Has each carrier load its next root anew.
+    pub fn forget_spaces(&self) {
+        self.carriers.iter().for_each(|it| drop(it.space.take()));
+    }
+
     pub fn current(&self) -> usize {
         self.current.get()
     }
@@ -113,7 +120,13 @@ impl Kernel {
     /// Deals with whatever has stopped the program on carrier `index`, and says what comes next.
     /// `stop` is `None` unless the last answer was [`Next::Run`].
     pub fn step(&self, index: usize, regs: &mut Regs, stop: Option<Stop>) -> Next {
-        let carrier = &self.scheduler.carriers[index];
+        if self.is_serving() {
+            return self.serve(index);
+        }
+        // A service has the others for its clones.
+        let Some(carrier) = self.scheduler.carriers.get(index) else {
+            return Next::Idle(None);
+        };
         self.scheduler.current.set(index);
         carrier.is_busy.set(true);
         let mut current = carrier.thread.take();
@@ -136,17 +149,28 @@ impl Kernel {
         for _ in 0..MAX_ROUNDS {
             self.check_memory();
             self.take_events();
+            self.tend_bundle();
             if let Some(lie) = self.link.lie() {
                 return Next::Fooled(lie);
             }
             if self.ending.get().is_some() {
                 return self.finish();
             }
+            if self.is_due_for_snapshot() {
+                self.tick(current);
+                self.take_snapshot();
+                return self.tick(None);
+            }
             let Some(thread) = current.take().or_else(|| self.pick()) else {
                 carrier.is_busy.set(false);
                 self.close_recent();
                 self.link.flush();
-                let next = self.alarms.next();
+                let next = self
+                    .alarms
+                    .next()
+                    .into_iter()
+                    .chain(self.bundle_deadline())
+                    .min();
                 return Next::Idle(next.map(|it| it.saturating_sub(self.clock.now())));
             };
             let task = Task::new(self, &thread);
@@ -241,8 +265,13 @@ impl Kernel {
             .get()
             .filter(|_| !self.scheduler.has_ended.replace(true))
         {
+            // A clone has nothing to write back, and its memory is wiped as a whole.
+            let Some(ending) = self.seal_ending(ending) else {
+                return Next::Ended;
+            };
             self.end_all_processes();
             self.close_recent();
+            let ending = self.commit_all().map_or_else(Ending::Unsaved, |()| ending);
             // A queued thread and the queue hold each other.
             drop(self.scheduler.run_queue.threads.take());
             self.link.post(Request::End(ending));

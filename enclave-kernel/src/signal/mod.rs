@@ -57,6 +57,11 @@ impl Signal {
         set & self.bit() != 0
     }
 
+    /// Whether it ends a process that does not handle it.
+    pub fn is_fatal(self) -> bool {
+        !self.is_in(HARMLESS | STOPS)
+    }
+
     pub fn is_from_terminal(self) -> bool {
         self.is_in(set_of(&[
             SIGINT, SIGQUIT, SIGTSTP, SIGWINCH, SIGHUP, SIGCONT,

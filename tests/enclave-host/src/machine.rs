@@ -6,6 +6,7 @@ use std::rc::Rc;
 use std::sync::atomic::Ordering::Relaxed;
 
 use enclave_kernel::{Extended, Machine};
+use vmpl_abi::enclave::Service;
 use vmpl_shared::{Bytes, PAGE_SIZE, Page};
 
 use crate::{Outside, heap};
@@ -19,6 +20,8 @@ pub struct Host {
     pub clock: Cell<u64>,
     /// Since the current step began.
     pub effort: Cell<u64>,
+    /// What the monitor would vouch for.
+    pub service: Cell<Option<Service>>,
     outside: Rc<RefCell<Outside>>,
     random: RefCell<fastrand::Rng>,
     extended: RefCell<Extended>,
@@ -34,6 +37,7 @@ impl Host {
         Self {
             clock: Cell::new(1 << 40),
             effort: Cell::new(0),
+            service: Cell::new(None),
             outside,
             random: RefCell::new(fastrand::Rng::with_seed(1)),
             extended: RefCell::default(),
@@ -132,5 +136,19 @@ impl Machine for Host {
     fn wait_for_server(&self) {
         self.spend();
         self.outside.borrow_mut().be_awaited();
+    }
+
+    fn claim(&self, bundle: Option<&Service>) -> bool {
+        self.service.set(bundle.copied());
+        true
+    }
+
+    /// No clone is ever made of it: a test plays their part.
+    fn take_snapshot(&self, _: usize, _: u64) -> bool {
+        true
+    }
+
+    fn is_frozen(&self, _: &Bytes) -> bool {
+        false
     }
 }
