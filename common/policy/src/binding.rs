@@ -18,6 +18,10 @@ impl Source {
     /// Checks a policy for an image, where no directory gives a relative path its meaning.
     pub fn parse_for_image(&self) -> Result<Policy, Error> {
         let policy = Policy::parse(&self.text, &self.name)?;
+        if policy.enclave.is_some() {
+            let message = "an image's policy cannot have [enclave]; use `vmpl enclave build`";
+            return Err(Error::invalid(&self.name, None, message.to_owned()));
+        }
         let mut entries = policy.files.iter().flat_map(Files::entries);
         if let Some(entry) = entries.find(|entry| entry.path.is_relative()) {
             let line = entry.line;

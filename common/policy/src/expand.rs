@@ -53,7 +53,8 @@ impl Display for Policy {
         writeln!(f, "jit = {}", self.code.jit)?;
         write!(f, "{}", List::new("readable", &self.code.readable))?;
         writeln!(f, "\n[speed]\nhotcalls = {}", self.speed.hotcalls)?;
-        writeln!(f, "memory_pool = \"{}\"", Size(self.speed.memory_pool))
+        writeln!(f, "memory_pool = \"{}\"", Size(self.speed.memory_pool))?;
+        self.enclave.iter().try_for_each(|it| write!(f, "\n{it}"))
     }
 }
 

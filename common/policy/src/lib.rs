@@ -16,6 +16,7 @@ mod closure;
 mod code;
 mod compile;
 mod condition;
+mod enclave;
 mod endpoint;
 mod errno;
 mod error;
@@ -39,6 +40,7 @@ pub use args::unknown as unknown_argument;
 pub use call::{Abi, Call};
 pub use code::{Code, Escaped, ExecuteOnly, Readable};
 pub use condition::{Check, Condition, Op, write_args};
+pub use enclave::{Enclave, in_bundle, is_kernels, is_unsafe_to_pass, signal_names};
 pub use endpoint::{Endpoint, Host, Protocol};
 pub use errno::Errno;
 pub use error::{Error, nearest, quote};
@@ -70,6 +72,8 @@ pub struct Policy {
     pub code: Code,
     pub limits: Limits,
     pub speed: Speed,
+    /// Only a bundle enforces it: see [`Source::parse_for_sandbox`].
+    pub enclave: Option<Enclave>,
     image: Option<Box<Policy>>,
 }
 
@@ -89,6 +93,7 @@ impl Policy {
             code: Code::default(),
             limits: Limits::default(),
             speed: Speed::default(),
+            enclave: None,
             image: None,
         }
     }

@@ -76,7 +76,7 @@ pub(crate) fn speed(section: Value) -> Result<Speed> {
     })
 }
 
-fn size(value: Value) -> Result<u64> {
+pub(crate) fn size(value: Value) -> Result<u64> {
     match value.string().unwrap_or_default().parse() {
         Ok(Size(bytes)) => Ok(bytes),
         Err(SizeError::Expected(wanted)) => Err(value.expected(wanted)),
@@ -84,7 +84,7 @@ fn size(value: Value) -> Result<u64> {
     }
 }
 
-fn time(value: Value) -> Result<Duration> {
+pub(crate) fn time(value: Value) -> Result<Duration> {
     // In version 1 of the format, units have no case: "5M" is five minutes.
     let text = value.string().unwrap_or_default();
     time_with_unit(text).map_err(|wanted| value.expected(wanted))

@@ -5,7 +5,7 @@ use toml::de::DeTable;
 use crate::error::{Lines, Mistake};
 use crate::source::{MAX_SIZE, TOO_LARGE};
 use crate::value::{Result, Table};
-use crate::{Error, Policy, code, files, limits, net, syscalls_section};
+use crate::{Error, Policy, code, enclave, files, limits, net, syscalls_section};
 
 pub(crate) fn policy(text: &str, name: &str) -> std::result::Result<Policy, Error> {
     if text.len() > MAX_SIZE {
@@ -46,15 +46,15 @@ fn document(root: Table, name: &str, lines: &Lines) -> Result<Policy> {
         }
     }
     let keys = [
-        "version", "syscalls", "files", "net", "code", "limits", "speed",
+        "version", "syscalls", "files", "net", "code", "limits", "speed", "enclave",
     ];
-    let [version, syscalls, files, net, code, limits, speed] =
+    let [version, syscalls, files, net, code, limits, speed, enclave] =
         root.fields("at the top level", keys)?;
     if version.is_none() {
         let message = "the format version is missing; begin the file with `version = 1`".to_owned();
         return Err(Mistake { offset: 0, message });
     }
-    let policy = Policy {
+    let mut policy = Policy {
         name: name.to_owned(),
         image: None,
         own_syscalls: syscalls
@@ -65,7 +65,11 @@ fn document(root: Table, name: &str, lines: &Lines) -> Result<Policy> {
         code: code.map(code::section).transpose()?.unwrap_or_default(),
         limits: limits.map(limits::limits).transpose()?.unwrap_or_default(),
         speed: speed.map(limits::speed).transpose()?.unwrap_or_default(),
+        enclave: enclave.map(|s| enclave::section(s, lines)).transpose()?,
     };
+    if policy.enclave.is_some() {
+        enclave::reconcile(&mut policy, files, code)?;
+    }
     match syscalls {
         // Each rule that allows a call with closures gets its own copy of them.
         Some(section) if policy.compile().len() > vmpl_filter::MAX_SIZE => Err(section.mistake(

@@ -240,6 +240,21 @@ fn both_take_and_refuse_the_same_values() {
             "disk = 1; wall_time = '30'; tasks = 0; cpu = 1",
         ),
         (
+            "enclave = { _ }",
+            "command = ['a', '']",
+            "env = {}; command = []; command = 'a'",
+        ),
+        (
+            "enclave.command = ['a']\n_",
+            "net = {}; enclave.env.A = 'b'; enclave.signals = ['SIGHUP']; enclave.trusted = ['.']",
+            "files = {}; enclave.env.A = 1; enclave.signals = ['SIGKILL']; enclave.exclude = ['?a']",
+        ),
+        (
+            "enclave = { command = ['a'], _ }",
+            "untrusted = [{ path = 'a', from = 'b' }]; inline.a = ''; sealed = { clients = 64 }",
+            "untrusted = [{ path = 'a' }]; owner = 'ab'; sealed = { clients = 0 }; sealed.time = 1",
+        ),
+        (
             "speed._",
             "hotcalls = true; memory_pool = '0B'",
             "hotcalls = 'on'; pool = '1M'",

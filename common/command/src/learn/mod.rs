@@ -85,7 +85,7 @@ fn completed(bytes: Vec<u8>, name: &str, target: &Target) -> Result<Source> {
     });
     // A mistake is shown at its place in the file. Completing mends one: a `deny` that stands alone.
     if !completed.as_ref().is_ok_and(|it| it.parse().is_ok()) {
-        source.parse()?;
+        source.parse_for_sandbox()?;
     }
     completed
 }

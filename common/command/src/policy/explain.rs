@@ -116,7 +116,10 @@ fn explain(policy: &Policy, call: Call, given: &Given) -> String {
     );
     if action.passes() {
         let has_denials = policy.files.as_ref().is_some_and(|it| !it.deny.is_empty());
-        if policy.files.is_some() && params.iter().any(|param| param.kind == Kind::Path) {
+        let has_path = params.iter().any(|param| param.kind == Kind::Path);
+        if policy.enclave.is_some() && has_path {
+            lines.push("the bundle then has only the files that [enclave] gives it".to_owned());
+        } else if policy.files.is_some() && has_path {
             let first = if has_denials { ", by `deny` first" } else { "" };
             lines.push(format!("[files] then judges the file{first}"));
         } else if has_denials && call.name() == "connect" {
