@@ -37,12 +37,26 @@ pub const EXAMPLES: &[(&str, &[Example])] = &[
         ("Make a key, and print the public half for a policy's `owner`", "vmpl enclave keygen -o owner.key"),
         ("Print that half again", "vmpl enclave keygen --public owner.key"),
     ]),
+    ("vmpl enclave build", &[
+        ("Pack a program with all that it needs", "vmpl enclave build app.toml -o app.bundle"),
+        ("Make one that can be traced, and so hides nothing", "vmpl enclave build app.toml -o debug.bundle --debug"),
+    ]),
+    ("vmpl enclave show", &[
+        ("Review a bundle before you trust it", "vmpl enclave show app.bundle"),
+    ]),
     ("vmpl enclave provision", &[
         ("Give a secret to this bundle, and to nothing else", "vmpl enclave provision 127.0.0.1:7000 --bundle app.bundle --key owner.key --secret db-key=db.key"),
     ]),
     ("vmpl enclave call", &[
         ("Send stdin to a sealed service", "vmpl enclave call 127.0.0.1:7000 --bundle app.bundle"),
         ("Call one in the emulator", "vmpl enclave call 127.0.0.1:7000 --bundle app.bundle --root ~/.local/state/vmpl/test-chip/ark.pem"),
+    ]),
+    ("vmpl enclave encrypt", &[
+        ("Prepare the files that an enclave will start with", "vmpl enclave encrypt --key-file db.key plain data"),
+    ]),
+    ("vmpl enclave decrypt", &[
+        ("Read what an enclave has written", "vmpl enclave decrypt --key-file db.key data plain"),
+        ("Save what is left of a damaged directory", "vmpl enclave decrypt --key-file db.key --salvage data plain"),
     ]),
     ("vmpl enclave run", &[
         ("Run a bundle that has no secrets", "vmpl enclave run app.bundle"),

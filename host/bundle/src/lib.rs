@@ -2,11 +2,17 @@
 
 #![forbid(unsafe_code)]
 
+mod build;
+mod contents;
 mod read;
+mod review;
+mod rules;
 
 use std::path::Path;
 
+pub use build::{Built, build};
 pub use read::read_head;
+pub use review::Review;
 
 /// For a message.
 fn shown(path: &Path) -> String {

@@ -1,12 +1,16 @@
 //! Reads a bundle that anyone may have made.
 
+use std::ffi::OsStr;
 use std::fs::File;
 use std::io::Read;
-use std::os::unix::fs::OpenOptionsExt;
+use std::os::unix::ffi::OsStrExt;
+use std::os::unix::fs::{FileExt, OpenOptionsExt};
 use std::path::Path;
 
 use anyhow::{Context, Result, ensure};
-use vmpl_bundle::{HEADER_SIZE, Head};
+use sha2::{Digest, Sha256};
+use vmpl_bundle::{CHUNK, HASHES_PER_PAGE, HEADER_SIZE, Hash, Head, Kind};
+use vmpl_crypto::sha256;
 
 use crate::shown;
 
@@ -20,7 +24,6 @@ fn cannot_use(path: &Path) -> String {
     format!("cannot use the bundle {}", shown(path))
 }
 
-/// Leaves the file's position at the table.
 fn open(path: &Path) -> Result<(Head, File)> {
     // Otherwise a FIFO would wait for a writer.
     let file = (File::options().read(true).custom_flags(libc::O_NONBLOCK)).open(path)?;
@@ -45,4 +48,57 @@ fn open(path: &Path) -> Result<(Head, File)> {
         "it is damaged: it has {found} bytes, and should have {expected}"
     );
     Ok((head, file))
+}
+
+/// A bundle of which every byte is the one that its identity stands for.
+pub struct Checked {
+    pub head: Head,
+    /// The SHA-256 of each regular file, in their order.
+    pub digests: Vec<Hash>,
+}
+
+pub fn check(path: &Path) -> Result<Checked> {
+    let checked = open(path).and_then(|(head, file)| {
+        let digests = digests(&head, &file)?;
+        Ok(Checked { head, digests })
+    });
+    checked.with_context(|| cannot_use(path))
+}
+
+fn digests(head: &Head, file: &File) -> Result<Vec<Hash>> {
+    let (mut table_at, mut contents_at) = (head.len, head.contents_start());
+    let (mut pages, mut unread) = (head.manifest.table.iter(), head.manifest.chunks());
+    let mut next_page = || {
+        let mut page = vec![Hash::default(); unread.min(HASHES_PER_PAGE) as usize];
+        file.read_exact_at(page.as_flattened_mut(), table_at)?;
+        table_at += size_of_val(&page[..]) as u64;
+        unread -= page.len() as u64;
+        let is_sound = pages.next() == Some(&sha256(page.as_flattened()));
+        ensure!(is_sound, "its table of hashes is damaged");
+        Ok(page.into_iter())
+    };
+    let (mut digests, mut page) = (Vec::new(), Vec::new().into_iter());
+    let mut buffer = vec![0; CHUNK as usize];
+    for entry in &head.manifest.files {
+        let Kind::File { size, .. } = entry.kind else {
+            continue;
+        };
+        let mut digest = Sha256::new();
+        for start in (0..size).step_by(CHUNK as usize) {
+            let chunk = &mut buffer[..CHUNK.min(size - start) as usize];
+            file.read_exact_at(chunk, contents_at + start)?;
+            if page.len() == 0 {
+                page = next_page()?;
+            }
+            ensure!(
+                page.next() == Some(sha256(chunk)),
+                "its file {} is damaged",
+                shown(OsStr::from_bytes(&entry.path).as_ref())
+            );
+            digest.update(chunk);
+        }
+        contents_at += size;
+        digests.push(digest.finalize().into());
+    }
+    Ok(digests)
 }

@@ -138,6 +138,15 @@ impl Destination {
         result.map_err(|error| cannot_write(&self.name, error))
     }
 
+    /// The same for more than fits in memory. `fill` gets a new, empty file.
+    pub fn replace_with<T>(self, fill: impl FnOnce(&File) -> io::Result<T>) -> Result<T, Error> {
+        let result = match &self.target {
+            Target::Entry(it) => replace_by(&it.directory, &it.name, it.file.as_ref(), fill),
+            _ => Err(io::Error::other("it must be a regular file of its own")),
+        };
+        result.map_err(|error| cannot_write(&self.name, error))
+    }
+
     pub(super) fn put(&mut self, bytes: &[u8]) -> io::Result<()> {
         if let Target::Entry(entry) = &mut self.target {
             let old = entry.file.as_ref();
@@ -247,18 +256,28 @@ pub fn replace_in(
     old: Option<&File>,
     bytes: &[u8],
 ) -> io::Result<()> {
+    replace_by(directory, name, old, |mut file| file.write_all(bytes))
+}
+
+fn replace_by<T>(
+    directory: &File,
+    name: &OsStr,
+    old: Option<&File>,
+    fill: impl FnOnce(&File) -> io::Result<T>,
+) -> io::Result<T> {
     let nonce = std::time::UNIX_EPOCH.elapsed().unwrap_or_default();
     let draft = OsString::from(format!(".vmpl-{:x}", nonce.as_nanos()));
-    let mut file = create(directory, &draft)?;
-    let mut attempt = || {
+    let file = create(directory, &draft)?;
+    let attempt = || {
         if let Some(old) = old.map(File::metadata).transpose()? {
             // Only root may give a file away.
             let _ = fchown(&file, Some(old.uid()), Some(old.gid()));
             rustix::fs::fchmod(&file, Mode::from_raw_mode(old.mode() & 0o777))?;
         }
-        file.write_all(bytes)?;
+        let filled = fill(&file)?;
         file.sync_all()?;
-        Ok(rustix::fs::renameat(directory, &draft, directory, name)?)
+        rustix::fs::renameat(directory, &draft, directory, name)?;
+        Ok(filled)
     };
     attempt().inspect_err(|_| {
         let _ = rustix::fs::unlinkat(directory, &draft, AtFlags::empty());
