@@ -10,6 +10,7 @@ mod guest;
 mod image;
 mod import;
 mod place;
+mod trust;
 mod verify;
 
 use clap::{Parser, Subcommand};

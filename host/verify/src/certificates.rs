@@ -70,6 +70,12 @@ impl Certificate {
         }
     }
 
+    /// Anyone can say so, and it gains them nothing.
+    pub(crate) fn claims_emulation(&self) -> bool {
+        let subject = self.0.tbs_certificate.subject.to_string();
+        subject.contains("Emulated SEV-SNP")
+    }
+
     /// `None` for one that signs no reports. A VCEK names its chip, and a VLEK its cloud provider.
     pub(crate) fn kind(&self) -> Option<KeyKind> {
         match (self.chip_id(), self.amd_extension("5")) {

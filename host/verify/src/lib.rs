@@ -5,6 +5,7 @@
 
 #![forbid(unsafe_code)]
 
+mod bundle;
 mod certificates;
 mod chain;
 mod floor;
@@ -13,9 +14,11 @@ mod revocation;
 mod tcb;
 mod verify;
 
+pub use vmpl_abi::enclave::Service;
 pub use vmpl_evidence::{Evidence, Nonce};
 
+pub use bundle::{ExpectedBundle, Origin};
 pub use certificates::Certificate;
 pub use revocation::RevocationList;
 pub use tcb::Tcb;
-pub use verify::{Check, Expectations, Finding, verify};
+pub use verify::{Check, Expectations, Finding, Verdict, examine, verify};

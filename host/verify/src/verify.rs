@@ -6,8 +6,9 @@ use sha2::{Digest, Sha512};
 
 use crate::floor::{self, Floor, Floors};
 use crate::report::{KeyKind, Report, Versions};
-use crate::{Certificate, Evidence, Nonce, RevocationList, Tcb, chain};
+use crate::{Certificate, Evidence, ExpectedBundle, Nonce, RevocationList, Service, Tcb, chain};
 
+#[derive(Clone)]
 pub struct Expectations {
     /// The digests that hosts give for one image. The first is QEMU's.
     pub digests: Vec<[u8; 48]>,
@@ -46,37 +47,76 @@ impl Check {
     }
 }
 
-/// The file is to be believed if no check has failed.
+#[derive(Default)]
+pub struct Verdict {
+    /// The file is to be believed if none has failed.
+    pub checks: Vec<Check>,
+    /// The keys of the expected bundle, only if no check has failed.
+    pub service: Option<Service>,
+    /// These two are the file's own word, and serve only to explain a refusal.
+    pub claimed_digest: Option<[u8; 48]>,
+    pub claims_emulation: bool,
+}
+
+/// Checks the launch alone. The file is to be believed if no check has failed.
 pub fn verify(file: &[u8], expected: &Expectations) -> Vec<Check> {
+    examine(file, expected, None).checks
+}
+
+/// Checks the launch, and any bundle that the guest should run.
+pub fn examine(file: &[u8], expected: &Expectations, bundle: Option<&ExpectedBundle>) -> Verdict {
+    examine_well_formed(file, expected, bundle).unwrap_or_else(|why| {
+        let (name, finding) = ("format", Finding::Failure(why));
+        Verdict {
+            checks: vec![Check { name, finding }],
+            ..Verdict::default()
+        }
+    })
+}
+
+fn examine_well_formed(
+    file: &[u8],
+    expected: &Expectations,
+    bundle: Option<&ExpectedBundle>,
+) -> Result<Verdict, String> {
     let check = |name, finding| Check { name, finding };
-    let parsed = Evidence::parse(file).and_then(|file| Ok((Report::parse(&file.report)?, file)));
-    let (report, evidence) = match parsed {
-        Ok(parsed) => parsed,
-        Err(why) => return vec![check("format", Finding::Failure(why))],
-    };
+    let evidence = Evidence::parse(file)?;
+    let report = Report::parse(&evidence.report)?;
     let from_host = Certificate::from_table(&evidence.certificates);
     let certificates = [&expected.certificates[..], &from_host].concat();
     let (leaf, is_signed) = choose_leaf(&report, &certificates);
-    let versions = match report.versions(leaf) {
-        Ok(versions) => versions,
-        Err(why) => return vec![check("format", Finding::Failure(why))],
-    };
+    let versions = report.versions(leaf)?;
     let chain = check_chain(&report, versions.reported, leaf, &certificates, expected);
     let floors = Floors::of(leaf.and_then(Certificate::product), report.cpuid());
     let floor = floors.choose(expected.minimum_tcb, expected.mitigations);
 
-    vec![
+    let mut checks = vec![
         check("chain", chain.unwrap_or_else(Finding::Failure)),
         check("signature", check_signature(leaf, is_signed)),
         check("digest", check_digest(&report, &expected.digests)),
-        check("nonce", check_nonce(&report, &evidence, &expected.nonce)),
+        check(
+            "nonce",
+            check_nonce(&report, &evidence, expected.nonce, bundle),
+        ),
         check("vmpl", check_level(&report)),
         check("debug", check_debug(&report)),
         check("migration", check_migration(&report)),
         check("product", check_product(leaf, expected.product.as_deref())),
         check("tcb", check_tcb(versions, &floor, &floors.newest())),
         check("fixes", check_fixes(&report, &floor, &floors.newest())),
-    ]
+    ];
+    checks.extend(
+        bundle
+            .into_iter()
+            .flat_map(|it| it.check(&evidence, &expected.nonce)),
+    );
+    let is_proven = bundle.is_some() && !checks.iter().any(Check::failed);
+    Ok(Verdict {
+        checks,
+        service: evidence.service().ok().filter(|_| is_proven),
+        claimed_digest: Some(report.measurement),
+        claims_emulation: leaf.is_some_and(Certificate::claims_emulation),
+    })
 }
 
 /// Among the keys of the kind that the report names, the one that signed it, or else the first.
@@ -133,7 +173,7 @@ fn check_chain(
     })
 }
 
-fn judge(passed: bool, good: impl Into<String>, bad: impl Into<String>) -> Finding {
+pub(crate) fn judge(passed: bool, good: impl Into<String>, bad: impl Into<String>) -> Finding {
     match passed {
         true => Finding::Ok(good.into()),
         false => Finding::Failure(bad.into()),
@@ -158,11 +198,26 @@ fn check_digest(report: &Report, expected: &[[u8; 48]]) -> Finding {
     judge(expected.contains(&report.measurement), found, bad)
 }
 
-fn check_nonce(report: &Report, evidence: &Evidence, nonce: &Nonce) -> Finding {
+fn check_nonce(
+    report: &Report,
+    evidence: &Evidence,
+    nonce: Nonce,
+    bundle: Option<&ExpectedBundle>,
+) -> Finding {
+    let nonce = bundle.map_or(nonce, |it| it.report_nonce(evidence, nonce));
+    let subject = match (bundle, evidence.statement) {
+        (Some(_), Some(statement)) if statement.0 == nonce.0 => "statement",
+        _ => "nonce",
+    };
+    let cause = match (bundle, evidence.statement) {
+        (Some(_), _) => " and manifest: it is replayed, or the manifest is made up",
+        (None, Some(_)) => "; for a program's evidence, give --bundle or --identity",
+        (None, None) => "",
+    };
     judge(
-        report.report_data == report_data(evidence, nonce),
-        "the report was made for this nonce",
-        "the report was not made for this nonce",
+        report.report_data == report_data(evidence, &nonce),
+        format!("the report was made for this {subject}"),
+        format!("the report was not made for this {subject}{cause}"),
     )
 }
 

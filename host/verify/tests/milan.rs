@@ -192,7 +192,10 @@ fn the_file_has_a_version() {
     let json = evidence.to_json();
     assert_eq!(Evidence::parse(json.as_bytes()), Ok(evidence));
     let error = Evidence::parse(br#"{"version": 3, "quote": []}"#).unwrap_err();
-    assert_eq!(error, "the file has format 3, and this vmpl reads only 1 and 2");
+    assert_eq!(
+        error,
+        "the file has format 3, and this vmpl reads only 1 and 2"
+    );
 }
 
 #[test]

@@ -12,7 +12,7 @@ use crate::machine::Moment;
 use crate::psp::{self, Mishap};
 
 const NO_REPORT: u64 = 0x8000_1000;
-const MANIFEST: [u32; 6] = [0x6384_9ebb, 0x4670_3d92, 0xf958_ffa1, 0xbb87_4bc9, 24, 0];
+pub const MANIFEST: [u32; 6] = [0x6384_9ebb, 0x4670_3d92, 0xf958_ffa1, 0xbb87_4bc9, 24, 0];
 
 // The buffers of an operation, each of them an address and a length.
 const REPORT: usize = 0;
@@ -22,9 +22,9 @@ const CERTIFICATES: usize = 3;
 
 type Operation = [[u64; 2]; 4];
 
-struct Caller {
+pub struct Caller {
     guest: Guest,
-    cpu: Cpu,
+    pub cpu: Cpu,
     /// As Linux fills it in.
     usual: Operation,
 }
@@ -35,7 +35,7 @@ impl Caller {
         Self::on(guest, guest.first_cpu(), 0)
     }
 
-    fn on(guest: Guest, cpu: Cpu, first_page: u64) -> Self {
+    pub fn on(guest: Guest, cpu: Cpu, first_page: u64) -> Self {
         let at = |n| page(first_page + n).0;
         let usual = [
             [at(0), 0x1000],
@@ -63,14 +63,20 @@ impl Caller {
         self.guest.state().peek(Gpa(self.usual[buffer][0]), len)
     }
 
-    /// Checks that success brings the report about this very nonce, and failure none.
-    fn attest(&mut self, nonce: &[u8]) -> u64 {
+    /// That of the last call.
+    pub fn manifest(&self) -> Vec<u8> {
+        self.read(SERVICES, self.sizes()[0] as usize)
+    }
+
+    /// Checks that success brings the report about this very nonce and manifest, and failure none.
+    pub fn attest(&mut self, start: &[u8]) -> u64 {
         let before = self.read(REPORT, 0x4a0);
-        self.guest.state().poke(Gpa(self.usual[NONCE][0]), nonce);
-        let result = self.call(|operation| operation[NONCE][1] = nonce.len() as u64);
-        let data = Sha512::digest([nonce, MANIFEST.as_bytes()].concat());
+        let mut nonce = [0; 64];
+        nonce[..start.len()].copy_from_slice(start);
+        self.guest.state().poke(Gpa(self.usual[NONCE][0]), &nonce);
+        let result = self.call(|_| ());
         let expected = if result == OK {
-            psp::report(&data)
+            psp::report(&Sha512::digest([&nonce[..], &self.manifest()].concat()))
         } else {
             before
         };
@@ -100,12 +106,21 @@ impl Caller {
 #[test]
 fn the_report_is_about_the_nonce_and_the_manifest() {
     let mut linux = Caller::boot();
-    for nonce in [&[1; 64][..], &[], &[2; 1500]] {
+    for nonce in [&[1; 64][..], &[], &[2; 64]] {
         assert_eq!(linux.attest(nonce), OK);
         assert_eq!(linux.sizes(), [24, 0, 0x4a0]);
         assert_eq!(linux.read(SERVICES, 24), MANIFEST.as_bytes());
     }
     assert_eq!(linux.sequence_numbers(), [1, 3, 5]);
+}
+
+#[test]
+fn a_nonce_has_64_bytes() {
+    let mut linux = Caller::boot();
+    for len in [0, 63, 65, 64 + 128, 1500] {
+        assert_eq!(linux.call(|op| op[NONCE][1] = len), INVALID_PARAMETER);
+    }
+    assert_eq!(linux.sequence_numbers(), []);
 }
 
 #[test]

@@ -2,7 +2,7 @@
 
 use svsm_monitor::launch::Parameters;
 use svsm_monitor::layout;
-use vmpl_abi::enclave::kernel_call::{ACCEPT, ACCEPT_RING, FLUSH, RELEASE};
+use vmpl_abi::enclave::kernel_call::{ACCEPT, ACCEPT_RING, CLAIM_BUNDLE, FLUSH, RELEASE};
 use vmpl_abi::enclave::{CPUID, DIRECT_MAP, FACTS, KernelCall, RUN_PAGES, SLOTS};
 use vmpl_abi::monitor::{FEATURE_ENCLAVES, LIST_FLUSH};
 use vmpl_abi::proxy::IMAGE_BASE;
@@ -445,7 +445,8 @@ fn no_other_call_takes_a_page_that_was_given_away() {
     let given = rig.give_one_of_each();
     rig.guest.write_vmsa(page(0), |_| ());
     // The buffers for the report, the nonce, the manifest and the certificates.
-    let buffers = [1, 2, 3, 4].map(|n| [page(n).0, PAGE_SIZE]);
+    let mut buffers = [1, 2, 3, 4].map(|n| [page(n).0, PAGE_SIZE]);
+    buffers[1][1] = 64;
     let attest = |rig: &mut Rig, operation: [[u64; 2]; 4]| {
         rig.guest.state().poke(rig.cpu.list, operation.as_bytes());
         rig.cpu.call_list(ATTEST)
@@ -602,7 +603,7 @@ fn neither_side_can_make_the_others_calls() {
         for call in 7..16 {
             assert_eq!(rig.linux(QUERY + call, given.enclave, 1), UNSUPPORTED_CALL);
         }
-        for call in [0, FLUSH + 1, 1 << 32 | ACCEPT, DONATE, LEND, RECLAIM] {
+        for call in [0, CLAIM_BUNDLE + 1, 1 << 32 | ACCEPT, DONATE, LEND, RECLAIM] {
             for page in [page(0), given.donated] {
                 assert_eq!(rig.kernel(call, page, 1), UNSUPPORTED_CALL);
             }

@@ -12,3 +12,4 @@ mod machine;
 mod psp;
 mod races;
 mod random_calls;
+mod tenant;
