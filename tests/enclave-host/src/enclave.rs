@@ -6,7 +6,7 @@ use std::os::unix::fs::{MetadataExt, PermissionsExt};
 use std::path::PathBuf;
 use std::rc::Rc;
 
-use enclave_kernel::{Kernel, Next};
+use enclave_kernel::{Kernel, Next, Progress};
 use linux_raw_sys::general::{RLIMIT_NOFILE, RLIMIT_STACK};
 use syscalls::x86_64::Sysno;
 use tempfile::TempDir;
@@ -63,9 +63,14 @@ impl Default for Setup {
 }
 
 impl Setup {
+    /// Where the host has an outside file.
+    pub fn host_path(&self, path: &str) -> PathBuf {
+        self.root.path().join(&path[1..])
+    }
+
     /// Adds an outside file, which may be executed.
     pub fn file(self, path: &str, contents: &[u8]) -> Self {
-        let path = self.root.path().join(&path[1..]);
+        let path = self.host_path(path);
         fs::create_dir_all(path.parent().unwrap()).unwrap();
         fs::write(&path, contents).unwrap();
         fs::set_permissions(path, PermissionsExt::from_mode(0o755)).unwrap();
@@ -103,7 +108,7 @@ pub struct Enclave {
     /// Never [`Next::Yield`].
     pub next: Next,
     kernel: Kernel,
-    machine: Rc<Host>,
+    pub(crate) machine: Rc<Host>,
     outside: Rc<RefCell<Outside>>,
     root: TempDir,
     unused: u64,
@@ -142,7 +147,7 @@ impl Enclave {
             if self.next == Next::Run {
                 self.machine.check_tlb();
             }
-            if self.next == Next::Run || self.is_over() {
+            if matches!(self.next, Next::Run | Next::Lend(..)) || self.is_over() {
                 return self.next;
             }
             let mut outside = self.outside();
@@ -156,6 +161,17 @@ impl Enclave {
     /// Interrupts the running thread, or wakes the idle carrier.
     pub fn tick(&mut self) -> Next {
         self.step((self.next == Next::Run).then_some(Stop::Tick))
+    }
+
+    /// Plays a clone's part in the turn that has been lent, which takes `nanoseconds`.
+    pub fn end_turn(&mut self, progress: Progress, nanoseconds: u64) -> Next {
+        let Next::Lend(number, _) = self.next else {
+            panic!("nothing is lent: {:?}", self.next);
+        };
+        self.machine.clock.update(|it| it + nanoseconds);
+        self.next = self.kernel.end_turn(number, progress);
+        self.outside().send_news();
+        self.step(None)
     }
 
     /// Moves the host's clock, either way, and ticks.

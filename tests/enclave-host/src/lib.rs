@@ -4,6 +4,7 @@
 //! kernel, and reaches the program's memory through its page tables. The outside's `/` is a temporary
 //! directory, and no socket is real.
 
+mod bundle;
 pub mod elf;
 mod enclave;
 mod fence;
@@ -14,6 +15,7 @@ mod machine;
 mod outside;
 pub mod queue;
 
+pub use bundle::{Bundle, Visitor};
 pub use enclave::{Enclave, Setup};
 pub use heap::frames;
 pub use outside::{Outside, Silent};

@@ -161,7 +161,8 @@ impl Vault {
     }
 
     fn write_out(&self, kernel: &Kernel) -> Result {
-        for id in Vec::from_iter(self.changed.borrow().iter().copied()) {
+        let changed = self.changed.borrow().clone();
+        for id in changed {
             let node = self.nodes.borrow()[&id].upgrade();
             if let Some(node) = &node {
                 let done = self.write_node(kernel, node);

@@ -1,12 +1,15 @@
 //! The enclave kernel and its server, tested on the host.
 
+mod bundles;
 mod clock;
+mod encrypted;
 mod files;
 mod lies;
 mod loader;
 mod memory;
 mod policy;
 mod random;
+mod sealed;
 mod server;
 
 mod prelude {
@@ -14,7 +17,7 @@ mod prelude {
     pub use linux_raw_sys::general::*;
     pub use syscalls::x86_64::Sysno::*;
     pub use vmpl_enclave_host::queue::Packet;
-    pub use vmpl_enclave_host::{Enclave, Setup, frames};
+    pub use vmpl_enclave_host::{Bundle, Enclave, Setup, Visitor, frames};
     pub use vmpl_outside::errno::*;
     pub use vmpl_outside::{Ending, Event, HandleId, News, Reply, Request};
 
