@@ -12,6 +12,10 @@ use core::mem::MaybeUninit;
 use crate::State;
 
 // SAFETY: `export` defines them so. Only integers and pointers cross, which both targets pass alike.
+#[expect(
+    improper_ctypes,
+    reason = "one compiler lays out the slices of both sides"
+)]
 unsafe extern "C" {
     safe fn vmpl_sha256(bytes: &&[u8], hash: &mut [u8; 32]);
     safe fn vmpl_derive_key(secret: &&[u8], salt: &&[u8], purpose: &&[u8], key: &mut [u8; 32]);

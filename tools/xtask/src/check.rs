@@ -10,7 +10,7 @@ use crate::command::{self, Run};
 use crate::parts::Part;
 use crate::project::Project;
 use crate::setup::{bare_metal, packages};
-use crate::{compat, dist, file_server, fuzz};
+use crate::{compat, crypto, dist, file_server, fuzz};
 
 pub fn run(project: &Project, filter: Option<&str>) -> Result<()> {
     packages::install(&project.cache, &[packages::BUILD, packages::TEST].concat())?;
@@ -32,6 +32,8 @@ pub fn run(project: &Project, filter: Option<&str>) -> Result<()> {
     // Apart, since it alone has a heap, and would switch on features that need one.
     let mut enclave_kernel = bare_metal::cargo(project, "clippy", &["enclave-kernel"])?;
     enclave_kernel.args(["--", "-D", "warnings"]);
+    let mut kernel_crypto = crypto::cargo(project, "clippy")?;
+    kernel_crypto.args(["--", "-D", "warnings"]);
     let tests = |arguments| {
         let mut cargo = project.cargo(arguments);
         cargo.arg("--").args(filter);
@@ -67,6 +69,7 @@ pub fn run(project: &Project, filter: Option<&str>) -> Result<()> {
         ),
         ("clippy on the images", images),
         ("clippy on the enclave kernel", enclave_kernel),
+        ("clippy on its cryptography", kernel_crypto),
         (
             "rustfmt on tests/fuzz/",
             fuzz::cargo(project, "fmt --check")?,

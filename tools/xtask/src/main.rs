@@ -5,6 +5,7 @@ mod cache;
 mod check;
 mod command;
 mod compat;
+mod crypto;
 mod dist;
 mod file_server;
 mod files;

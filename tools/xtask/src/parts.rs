@@ -9,7 +9,7 @@ use crate::cache::Entry;
 use crate::command::{self, Run};
 use crate::project::{Project, path_from_env};
 use crate::setup::{bare_metal, qemu};
-use crate::{file_server, files, module, release};
+use crate::{crypto, file_server, files, module, release};
 
 #[derive(Clone, Copy, PartialEq, ValueEnum)]
 pub enum Part {
@@ -75,6 +75,7 @@ impl Part {
                     "--config=profile.release.lto=true",
                     "--config=profile.release.codegen-units=1",
                 ]);
+                cargo.env(crypto::VARIABLE, crypto::build(project, &out)?);
             }
             cargo.build()?;
             let built = release::output(project, bare_metal::TARGET, package);

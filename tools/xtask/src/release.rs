@@ -16,10 +16,14 @@ pub const HOST: &str = "x86_64-unknown-linux-gnu";
 /// `cargo VERB --release`. The target is named even for the host, or else the flags would reach the
 /// procedural macros, which the other builds share.
 pub fn cargo(project: &Project, verb: &str, target: &str) -> Result<Command> {
+    with_profile(project, verb, "release", target)
+}
+
+pub fn with_profile(project: &Project, verb: &str, profile: &str, target: &str) -> Result<Command> {
     let flags = prefixes(project)?.into_iter();
     let flags = flags.map(|(from, to)| format!("--remap-path-prefix={}={to}", from.display()));
     let flags = Vec::from_iter(flags);
-    let mut cargo = project.cargo(&format!("{verb} --release --target {target} --config"));
+    let mut cargo = project.cargo(&format!("{verb} --profile {profile} --target {target} --config"));
     cargo.arg(format!("target.{target}.rustflags = {flags:?}"));
     Ok(cargo)
 }

@@ -11,13 +11,14 @@ use crate::files;
 use crate::project::Project;
 
 const EMULATOR: &str = "snp-model";
-const SHIPPED: [&str; 7] = [
+const SHIPPED: [&str; 8] = [
     "vmpl-cli",
     "vmpl-guest",
     "vmpl-init",
     "libvmpl",
     "svsm-monitor",
     "proxy-kernel",
+    "enclave-kernel",
     EMULATOR,
 ];
 /// It re-exports a macro, and has no code of its own to link.

@@ -34,7 +34,7 @@ pub fn cargo(project: &Project, verb: &str, packages: &[&str]) -> Result<Command
 }
 
 /// Flags that are meant for the host would replace those in `.cargo/config.toml`.
-fn without_host_flags(cargo: &mut Command) -> &mut Command {
+pub fn without_host_flags(cargo: &mut Command) -> &mut Command {
     cargo
         .env_remove("RUSTFLAGS")
         .env_remove("CARGO_ENCODED_RUSTFLAGS")
