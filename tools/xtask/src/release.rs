@@ -23,7 +23,9 @@ pub fn with_profile(project: &Project, verb: &str, profile: &str, target: &str) 
     let flags = prefixes(project)?.into_iter();
     let flags = flags.map(|(from, to)| format!("--remap-path-prefix={}={to}", from.display()));
     let flags = Vec::from_iter(flags);
-    let mut cargo = project.cargo(&format!("{verb} --profile {profile} --target {target} --config"));
+    let mut cargo = project.cargo(&format!(
+        "{verb} --profile {profile} --target {target} --config"
+    ));
     cargo.arg(format!("target.{target}.rustflags = {flags:?}"));
     Ok(cargo)
 }
