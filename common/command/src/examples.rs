@@ -37,6 +37,10 @@ pub const EXAMPLES: &[(&str, &[Example])] = &[
         ("Make a key, and print the public half for a policy's `owner`", "vmpl enclave keygen -o owner.key"),
         ("Print that half again", "vmpl enclave keygen --public owner.key"),
     ]),
+    ("vmpl enclave learn", &[
+        ("Write the policy for a script that reads /run/secrets/token", "vmpl enclave learn -o app.toml --secret token=sample.txt -- python3 app.py"),
+        ("Write one for a sealed service", "vmpl enclave learn -o app.toml --sealed -- python3 score.py < request.txt"),
+    ]),
     ("vmpl enclave build", &[
         ("Pack a program with all that it needs", "vmpl enclave build app.toml -o app.bundle"),
         ("Make one that can be traced, and so hides nothing", "vmpl enclave build app.toml -o debug.bundle --debug"),

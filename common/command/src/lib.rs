@@ -8,7 +8,7 @@ pub mod bundle;
 pub mod completions;
 pub mod doctor;
 pub mod examples;
-mod learn;
+pub mod learn;
 pub mod policy;
 pub mod run;
 

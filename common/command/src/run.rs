@@ -171,7 +171,7 @@ impl Run {
     ) -> Result<Self> {
         let (mut policy, mut destinations) = (None, Destinations::default());
         if let Some(file) = &policy_file {
-            policy = Some(file.source.parse()?);
+            policy = Some(file.source.parse_for_sandbox()?);
             destinations.spare(what, &file.path)?;
         }
         let mut claim = |named: Option<PathBuf>, variable| {

@@ -90,6 +90,18 @@ pub enum Finding {
     Lacks(Entry),
     /// The policy lacks an entry for it. Which one is best shows only when the run is over.
     File(FileUse),
+    /// What was started. Like the next, it comes only for a sandbox that `learns_names`.
+    Program(Named),
+    /// A call has looked for it, with success or not.
+    Named(Named),
+}
+
+#[derive(Clone, Debug, PartialEq, Eq, PartialOrd, Ord, Serialize, Deserialize)]
+pub struct Named {
+    /// Absolute, but otherwise as the program gave it.
+    pub path: PathBuf,
+    /// Free of links. `None` if nothing is there.
+    pub real: Option<PathBuf>,
 }
 
 /// What only the guest knows about its paths. Links are resolved.

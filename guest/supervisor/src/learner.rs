@@ -9,7 +9,7 @@ use std::path::{Path, PathBuf};
 use vmpl_abi::device::Event;
 use vmpl_files::destinations::Sink;
 use vmpl_policy::{Call, Origin, Policy};
-use vmpl_wire::learned::{Entry, FileUse, Finding, Guest, Key, MAX_SIZE, Op, Widened};
+use vmpl_wire::learned::{Entry, FileUse, Finding, Guest, Key, MAX_SIZE, Named, Op, Widened};
 
 use super::incident::Verdict;
 use super::json::push_line;
@@ -25,17 +25,19 @@ pub struct Learner {
     known: BTreeSet<Finding>,
     text: Vec<u8>,
     flushed: usize,
+    learns_names: bool,
     /// Entries for which there was no room.
     pub dropped: u64,
 }
 
 impl Learner {
-    pub fn new(file: Sink) -> Self {
+    pub fn new(file: Sink, learns_names: bool, program: Option<&Path>) -> Self {
         let mut learner = Self {
             file,
             known: BTreeSet::new(),
             text: Vec::new(),
             flushed: 0,
+            learns_names,
             dropped: 0,
         };
         let real = |path: PathBuf| path.canonicalize().ok().filter(|it| it.to_str().is_some());
@@ -44,6 +46,11 @@ impl Learner {
             home: super::resources::home().and_then(real),
             toolchains: toolchains.filter_map(|it| real(it.into())).collect(),
         }));
+        let own = Task::waiting(std::process::id());
+        let program = program.filter(|_| learns_names);
+        if let Some(named) = program.and_then(|it| named(&own, libc::AT_FDCWD, it)) {
+            learner.note(Finding::Program(named));
+        }
         learner
     }
 
@@ -86,6 +93,13 @@ impl Learner {
     /// The kinds of socket, whatever the verdict: while `allow` lacks the call, `[net]` is not asked.
     pub fn add_call(&mut self, task: &Task, call: Call, args: &[u64; 6]) {
         const TYPE_MASK: i32 = 0xf;
+        if let Some(named) = self
+            .learns_names
+            .then(|| sought(task, call, args))
+            .flatten()
+        {
+            self.note(Finding::Named(named));
+        }
         let [first, kind, protocol, ..] = args.map(|arg| (arg as u32).cast_signed());
         let (key, text) = match (call.name(), first, kind & TYPE_MASK) {
             ("socket", libc::AF_INET | libc::AF_INET6, libc::SOCK_STREAM) => return,
@@ -112,6 +126,32 @@ impl Learner {
         let flushed = std::mem::replace(&mut self.flushed, self.text.len());
         self.file.write_all(&self.text[flushed..])
     }
+}
+
+/// The file that the call opens, runs or asks about.
+fn sought(task: &Task, call: Call, args: &[u64; 6]) -> Option<Named> {
+    let (dirfd, address) = match call.name() {
+        "open" | "stat" | "lstat" | "access" | "readlink" | "execve" | "chdir" => {
+            (libc::AT_FDCWD, args[0])
+        }
+        "openat" | "openat2" | "newfstatat" | "statx" | "faccessat" | "faccessat2"
+        | "readlinkat" | "execveat" => ((args[0] as u32).cast_signed(), args[1]),
+        _ => return None,
+    };
+    let path = task.path(address)?;
+    (!path.as_os_str().is_empty()).then(|| named(task, dirfd, &path))?
+}
+
+fn named(task: &Task, dirfd: i32, path: &Path) -> Option<Named> {
+    let whole = match path.is_absolute() {
+        true => path.to_owned(),
+        false => task.descriptor(dirfd)?.join(path),
+    };
+    let real = task.resolve(dirfd, path, true);
+    whole.to_str().is_some().then(|| Named {
+        path: whole,
+        real: real.filter(|it| it.to_str().is_some() && it.exists()),
+    })
 }
 
 /// `None` where nothing but `remedy` will do.

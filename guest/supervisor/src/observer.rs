@@ -91,10 +91,11 @@ impl Observer {
             probes: options.probes.clone(),
             auditor,
             sockets: Sockets::default(),
+            learner: (outputs.learned)
+                .map(|file| Learner::new(file, options.learns_names, program.as_deref())),
             program,
             has_succeeded: false,
             unseen: 0,
-            learner: outputs.learned.map(Learner::new),
             running: BTreeMap::new(),
             sweep_at: MAX_DEAD,
         })

@@ -4,6 +4,7 @@
 
 mod build;
 mod contents;
+pub mod learn;
 mod read;
 mod review;
 mod rules;

@@ -58,9 +58,9 @@ fn ports(ranges: &[RangeInclusive<u16>]) -> Vec<String> {
 
 fn mode(kind: &Kind) -> &'static str {
     match kind {
-        Kind::File { is_executable, .. } if !is_executable => "0444",
+        Kind::File { is_executable, .. } if !is_executable => "0644",
         Kind::Link(_) => "0777",
-        _ => "0555",
+        _ => "0755",
     }
 }
 

@@ -19,10 +19,10 @@ const GRACE: Duration = Duration::from_secs(10);
 pub struct Anywhere {
     /// Run in this guest from `vmpl guest start`, and boot none
     #[arg(long = "guest", value_name = "NAME")]
-    staying: Option<Name>,
+    pub staying: Option<Name>,
 
     #[command(flatten)]
-    guest: Options,
+    pub guest: Options,
 }
 
 impl Anywhere {

@@ -138,6 +138,8 @@ impl Boot {
         let etc = std::mem::take(&mut self.etc.nodes).into_iter();
         let mut nodes =
             BTreeMap::from_iter(etc.map(|(path, it)| (Path::new("/etc").join(path), it)));
+        let files = self.options.files.clone().into_iter();
+        nodes.extend(files.map(|(path, bytes)| (path, Node::File(bytes))));
         for (path, target) in &shares.links {
             nodes.insert(path.clone(), Node::Link(target.into()));
         }

@@ -74,6 +74,10 @@ pub struct Options {
     #[arg(skip)]
     pub enclave: bool,
 
+    /// Files that a new guest starts with, by their paths there.
+    #[arg(skip)]
+    pub files: std::collections::BTreeMap<PathBuf, Vec<u8>>,
+
     /// Boot this IGVM file, from `vmpl image build`
     #[arg(long, value_name = "FILE")]
     pub image: Option<PathBuf>,
@@ -155,6 +159,7 @@ impl Options {
             env: _,
             timeout: _,
             enclave: _,
+            files: _,
         } = self;
         let given = [
             ("--cpus", cpus.is_some()),

@@ -84,7 +84,8 @@ fn comment(reason: Widened) -> &'static str {
     }
 }
 
-fn edit(text: &str, change: impl FnOnce(&mut DocumentMut) -> Result<()>) -> Result<String> {
+/// Keeps the byte order mark and the line endings.
+pub fn edit(text: &str, change: impl FnOnce(&mut DocumentMut) -> Result<()>) -> Result<String> {
     let mut document: DocumentMut = text.trim_start_matches(BOM).parse()?;
     change(&mut document)?;
     let mut changed = document.to_string();

@@ -44,6 +44,8 @@ pub struct Sandbox {
     pub execute_only: Option<ExecuteOnly>,
     pub time_limit: Option<Duration>,
     pub trace: bool,
+    /// In [`Mode::Learn`], also tell each path that the program looks for, as a bundle needs its links.
+    pub learns_names: bool,
     pub probes: Vec<Probe>,
     /// For the program alone. In the supervisor's environment, `LD_PRELOAD` and the like would run
     /// the program's libraries unconfined.

@@ -24,7 +24,7 @@ use crate::shown;
 pub use libraries::CACHE;
 pub use programs::DEFAULT_PATH;
 pub use python::source_of;
-pub use refusals::is_owner_key;
+pub use refusals::{holds_key, is_owner_key};
 
 const PART: Kind = Kind::Directory { is_whole: false };
 
@@ -118,6 +118,11 @@ impl<'a> Contents<'a> {
             let mut steps = way.steps.iter();
             steps.all(|(place, _)| self.files.contains_key(place.as_os_str()))
         })
+    }
+
+    /// Whether the directory at `place` has been packed with its entries.
+    pub fn has_whole(&self, place: &Path) -> bool {
+        self.walked.contains(place)
     }
 
     /// Call it last. Returns what the user should know.

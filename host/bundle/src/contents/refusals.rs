@@ -26,6 +26,13 @@ pub fn is_owner_key(path: &Path) -> io::Result<bool> {
     Ok(version.is_some_and(u8::is_ascii_digit))
 }
 
+/// Whether the file is that, or begins with a private key in PEM.
+pub fn holds_key(path: &Path) -> bool {
+    let start = start_of(path).unwrap_or_default();
+    String::from_utf8_lossy(&start).contains("PRIVATE KEY-----")
+        || is_owner_key(path).unwrap_or(false)
+}
+
 impl Contents<'_> {
     pub(super) fn refuse_secret(&self, place: &Path) -> Result<()> {
         const ADVICE: &str = "and a bundle is public; move it, or add it to `exclude`";

@@ -4,6 +4,7 @@ mod build;
 mod call;
 mod convert;
 mod keygen;
+mod learn;
 mod provision;
 mod run;
 mod show;
@@ -16,6 +17,8 @@ use vmpl_command::bundle;
 pub enum Command {
     /// Make an owner's key, and print its public half
     Keygen(keygen::Args),
+    /// Run a program, and write the policy for its bundle
+    Learn(Box<learn::Args>),
     /// Pack a policy and its trusted files into a bundle, and print its identity
     Build(build::Args),
     /// Check every byte of a bundle, and print what it holds
@@ -35,6 +38,7 @@ pub enum Command {
 pub fn main(command: Command) -> Result<u8> {
     match command {
         Command::Keygen(args) => keygen::main(args),
+        Command::Learn(args) => learn::main(*args),
         Command::Build(args) => build::main(&args),
         Command::Show(args) => show::main(&args),
         Command::Start(command) => bundle::main(command),

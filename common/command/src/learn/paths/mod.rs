@@ -19,6 +19,7 @@ use vmpl_wire::learned::{Entry, FileUse, Key, Op, Widened};
 
 use super::select::Additions;
 pub use places::Places;
+pub use secrets::looks_secret;
 
 /// Any other path gets a `?`.
 #[rustfmt::skip]

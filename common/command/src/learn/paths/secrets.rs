@@ -43,6 +43,14 @@ pub fn is_in_one(path: &Path, root: &Path) -> bool {
     names.any(|name| name.to_str().is_some_and(is_secret))
 }
 
+/// The same for any file, by all that is known of `home` and the system too.
+pub fn looks_secret(path: &Path, project: &Path, home: Option<&Path>) -> bool {
+    let in_home = home.iter().flat_map(|home| IN_HOME.map(|it| home.join(it)));
+    let mut known = in_home.chain(IN_SYSTEM.map(PathBuf::from));
+    let root = Some(project).filter(|it| path.starts_with(it));
+    is_in_one(path, root.unwrap_or("/".as_ref())) || known.any(|it| path.starts_with(it))
+}
+
 /// Those beneath `directory`. It does not look into what the run has `made`.
 pub fn beneath(directory: &Path, made: &BTreeSet<&Path>, places: &Places) -> Vec<PathBuf> {
     let in_home = places
