@@ -126,7 +126,7 @@ fn main() -> io::Result<()> {
     let (sender, receiver) = (Box::new(liar), Box::new(Reader::new(requests)));
     let streams = (0..).zip(streams).collect();
     let server = Server::new(sender, receiver, launch, streams, Box::new(Nobody))?;
-    let Err(error) = vmpl_enclave::carry(enclave, server, |conclusion| {
+    let Err(error) = vmpl_enclave::carry(enclave, server, Default::default(), |conclusion| {
         eprintln!("{conclusion:?}");
         0
     });
