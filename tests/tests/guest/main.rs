@@ -29,6 +29,7 @@ mod machines;
 mod module;
 mod network;
 mod observation;
+mod operator;
 mod oracle;
 mod peers;
 mod policy;
@@ -63,6 +64,7 @@ fn main() -> std::process::ExitCode {
         attestation::trials(),
         bad_host::trials(),
         enclaves::trials(),
+        operator::trials(),
         observation::trials(),
         supervisor::trials(),
         harness::trials(),

@@ -130,7 +130,6 @@ fn why_unopened(errno: Errno) -> String {
     match errno.0.into() {
         libc::EAGAIN => "another run is using it".into(),
         libc::EPROTONOSUPPORT => "it has the format of a later vmpl".into(),
-        libc::EIO => "its key is another, or it is damaged".into(),
         other => io::Error::from_raw_os_error(other).to_string(),
     }
 }
@@ -160,6 +159,7 @@ impl Herald {
     fn announce(&mut self, notice: Notice) {
         let Bundle {
             manifest,
+            attester,
             door,
             signals,
             ..
@@ -167,6 +167,11 @@ impl Herald {
         let address = door.as_ref().map_or(String::new(), |it| it.1.to_string());
         match notice {
             Notice::Attested => {
+                // The operator should hear of a failure first. And an emulator makes its root
+                // certificate only for the first report, while a visitor needs it beforehand.
+                if let Some(Err(why)) = door.as_ref().map(|_| attester.gather(&Nonce([0; 64]))) {
+                    say(format_args!("visitors may get no evidence: {why}"));
+                }
                 if let Some(Err(error)) = door.as_ref().map(|it| it.0.clone().open()) {
                     say(format_args!("cannot listen on {address}: {error}"));
                     vmpl_process::exit_child(exit::FAILURE);
@@ -200,7 +205,7 @@ impl Herald {
                 ));
             }
             Notice::Changed(path) => self.complain(format!(
-                "{} is not what the bundle was built with, and gives EIO: the bundle's file has changed",
+                "{} is not what the bundle was built with: the bundle's file is changed or damaged",
                 shown(path)
             )),
             Notice::Damaged(path) => self.complain(format!(

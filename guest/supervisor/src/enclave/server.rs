@@ -273,7 +273,7 @@ fn conclude(
             "the program ended with status {status} before it read stdin, so there is nothing to serve"
         )),
         Ending::NotLoaded => {
-            fail("the service cannot start, since not all of its files could be loaded")
+            fail("the enclave stopped, because it could not load one of its files")
         }
         Ending::Unsaved(errno) => fail(format_args!(
             "not all that the program wrote to its encrypted directories was stored: {}",
