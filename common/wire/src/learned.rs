@@ -63,6 +63,7 @@ pub enum Widened {
     EndingVaries,
     /// For `deny`, which takes back what another entry allows.
     Secret,
+    InBundle,
 }
 
 /// What a policy lacks.

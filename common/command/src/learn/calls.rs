@@ -29,6 +29,9 @@ const WITH_OUTPUTS: [&str; 30] = [
     "unlink", "unlinkat", "utimensat", "write",
 ];
 
+/// A bundle needs those too, since it lacks caches that the run found. And its user is another.
+const IN_BUNDLE: [&str; 4] = ["getegid", "geteuid", "getgid", "getuid"];
+
 /// A program falls back from the first of a pair to the second, which can do no more. `mv` does
 /// when the target exists, as it will on the second run.
 const OLDER_FORMS: [(&str, &str); 5] = [
@@ -41,7 +44,7 @@ const OLDER_FORMS: [(&str, &str); 5] = [
 
 /// Adds to `new` the calls that `policy` lacks, and those that the same run may make next time.
 pub fn select(policy: &Policy, seen: &BTreeSet<String>, has_outputs: bool, new: &mut Additions) {
-    let mut calls = BTreeMap::from_iter(foreseen(seen, has_outputs));
+    let mut calls = BTreeMap::from_iter(foreseen(seen, has_outputs, policy.enclave.is_some()));
     // A guess must not lead round one of the user's rules.
     calls.retain(|name, why| {
         let gets_round = Call::from_name(name).is_some_and(|it| policy.stops_relative_of(it));
@@ -67,10 +70,16 @@ pub fn select(policy: &Policy, seen: &BTreeSet<String>, has_outputs: bool, new: 
         }));
 }
 
-fn foreseen(seen: &BTreeSet<String>, has_outputs: bool) -> Vec<(&'static str, Option<Widened>)> {
+fn foreseen(
+    seen: &BTreeSet<String>,
+    has_outputs: bool,
+    is_bundle: bool,
+) -> Vec<(&'static str, Option<Widened>)> {
     let has_threads = seen.contains("clone") || seen.contains("clone3");
     let groups = [
         (has_outputs, &WITH_OUTPUTS[..], Widened::Leftovers),
+        (is_bundle, &WITH_OUTPUTS, Widened::InBundle),
+        (is_bundle, &IN_BUNDLE, Widened::InBundle),
         (!seen.is_empty(), &BY_CHANCE, Widened::Timing),
         (has_threads, &BY_CHANCE_WITH_THREADS, Widened::Timing),
     ];

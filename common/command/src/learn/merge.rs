@@ -80,6 +80,7 @@ fn comment(reason: Widened) -> &'static str {
         Widened::Outputs => "the run wrote all that it holds",
         Widened::EndingVaries => "the rest of the name differs from run to run",
         Widened::Cache => "a cache; this allows all beneath it",
+        Widened::InBundle => "not seen, but a bundle has other files and another user",
         Widened::Secret => "it looks like a secret, and the run did not use it",
     }
 }

@@ -51,9 +51,7 @@ pub fn select(
         let places = Places::new(guest, policy_directory, directory);
         paths::select(old, &uses, &files, &places, &mut new);
     }
-    // A bundle lacks files that the run found, such as caches, and so takes other paths too.
-    let has_outputs =
-        policy.enclave.is_some() || new.entries.iter().any(|it| it.key == Key::Create);
+    let has_outputs = new.entries.iter().any(|it| it.key == Key::Create);
     calls::select(policy, &calls, has_outputs, &mut new);
     for entry in endpoints.into_values().filter(|it| lacks(policy, it)) {
         match entry.text.as_str() {

@@ -253,7 +253,9 @@ impl Chooser<'_> {
         let (run, place) = (self.run, self.run.place(directory));
         let is_own = directory.starts_with(&run.project);
         let is_cache = directory.ends_with("__pycache__");
-        if run.project.starts_with(directory) || is_cache || !directory.is_dir() {
+        // Even an empty one: the next build would pack whatever was installed since.
+        let is_store = PACKAGES.iter().any(|it| directory.ends_with(it));
+        if run.project.starts_with(directory) || is_cache || is_store || !directory.is_dir() {
             return;
         }
         // On this machine, the guest's own directories hold other things, or will tomorrow.

@@ -123,9 +123,17 @@ pub fn revise(
     let (mut new, mut notes) = (old.clone().unwrap_or_default(), Vec::new());
     new.owner = new.owner.or(asked.owner);
     start::choose(&run, asked, &mut new, &mut notes)?;
-    let was_starved = secrets(&run, asked, &mut new, &mut notes);
+    // It is about this run alone, and so stays out of the policy.
+    let mut advice = Vec::new();
+    let was_starved = secrets(&run, asked, &mut new, &mut advice);
     let written = outputs::choose(&run, asked, &mut new, &mut notes);
     let trusted = inputs::choose(&run, asked, &written, &mut new, &mut notes)?;
+    // The run had these, and without them programs ask `/etc/passwd`.
+    for (name, value) in [("HOME", "/tmp"), ("USER", "app")] {
+        if !new.pass_env.contains(name) {
+            new.env.entry(name.into()).or_insert(value.into());
+        }
+    }
 
     let mut text = text::add(&source.text, old.as_ref(), &new, &trusted, asked.is_sealed)?;
     // Rules from a run that has only begun would stop the program once it has its secret.
@@ -138,9 +146,9 @@ pub fn revise(
     let policy = Policy::parse(&text, &source.name);
     let policy = policy.context("what was learned makes no valid policy")?;
     if policy.has_built_in_syscalls() {
-        notes.push("the program failed early, so [syscalls] and [net] are left open".into());
+        advice.push("the program failed early, so [syscalls] and [net] are left open".into());
     }
-    notes.extend(more);
+    notes.extend(more.into_iter().chain(advice));
     Ok(Learned { text, notes })
 }
 

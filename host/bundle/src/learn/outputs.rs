@@ -41,9 +41,9 @@ pub(super) fn choose(
         let is_beneath = |top: &Path| !is_own && path.starts_with(top);
         // Unless they were shared, the guest's home directory and its `/tmp` are gone with it.
         let is_gone = !path.exists() || directory == Path::new("/tmp");
-        if is_gone && run.guest.home.as_deref().is_some_and(is_beneath) {
-            new.env.entry("HOME".into()).or_insert("/tmp".into());
-        } else if !(is_gone && is_beneath("/tmp".as_ref())) {
+        let is_scratch =
+            is_beneath("/tmp".as_ref()) || run.guest.home.as_deref().is_some_and(is_beneath);
+        if !(is_gone && is_scratch) {
             directories.entry(directory).or_default().push(path);
         }
     }

@@ -130,13 +130,14 @@ fn secrets_are_listed_and_never_trusted() {
         secrets: [].into(),
         ..asked
     };
-    let (text, enclave) = learn(
+    let learned = try_learn(
         &project,
         "",
         &asked,
         "start:/bin/true stat:/run/secrets/token",
-    );
-    assert!(enclave.secrets.is_empty() && text.contains("need an owner"));
+    )
+    .unwrap();
+    assert!(!learned.text.contains("token") && learned.notes[0].contains("need an owner"));
 }
 
 #[test]
@@ -183,7 +184,7 @@ fn rules_wait_for_a_run_that_had_its_secrets_and_the_users_text_stays() {
     );
     let mut rest = second.chars();
     assert!(old.chars().all(|c| rest.any(|it| it == c)), "{second}");
-    assert!(second.contains("\"tcp:80\"") && second.contains("\"read\""));
+    assert!(second.contains("\"tcp:80\"") && second.contains("\"getuid\""));
 
     let refused = try_learn(&project, "version = 1", &asked, "start:/bin/true");
     assert!(

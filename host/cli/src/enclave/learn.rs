@@ -23,6 +23,7 @@ const MAX_STAND_IN: u64 = 1 << 20;
 const FILLER: [u8; 64] = [b'0'; 64];
 
 #[derive(clap::Args)]
+#[group(skip)]
 pub struct Args {
     /// The public key that may provision [default: that of owner.key, if it is here]
     #[arg(long, value_name = "HEX", value_parser = parse_owner, conflicts_with = "key")]
