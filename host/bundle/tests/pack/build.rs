@@ -138,6 +138,13 @@ fn secrets_and_special_files_are_refused_and_the_old_bundle_stays() {
 }
 
 #[test]
+fn another_private_key_is_pointed_out() {
+    let project = Project::new("echo '-----BEGIN PRIVATE KEY-----' >tls");
+    let notes = project.build("trusted = ['.']").unwrap().notes;
+    assert_eq!(notes, ["tls holds a private key, and a bundle is public"]);
+}
+
+#[test]
 fn the_output_is_never_an_input_or_a_key() {
     let project = Project::new("mkdir d; echo mine >d/a");
     project.write("key", KEY);
