@@ -20,23 +20,17 @@ const MAX_SIZE: u64 = 16 << 20;
 const MAX_NAMED: usize = 10;
 /// Of a run that has failed, so many of the last are named although they are not here either.
 const LAST: usize = 3;
-/// Programs look for these, and do as well without. Each is a part of a path.
-const NOISE: [&str; 15] = [
-    "/etc/ld.so.",
-    "/glibc-hwcaps",
-    "/locale",
-    "/gconv",
-    "__pycache__",
-    "pyvenv.cfg",
-    "/sitecustomize",
-    "/etc/localtime",
-    "/etc/nsswitch.conf",
-    "/etc/passwd",
-    "/etc/group",
-    "/openssl.cnf",
-    "/nscd",
-    "/selinux",
-    "/sys/",
+/// Every run looks for these, and none needs them. Each is a part of a path, with a slash at its end.
+#[rustfmt::skip]
+const NOISE: [&str; 11] = [
+    "/etc/ld.so.", "/glibc-hwcaps/", "/tls/", "/x86_64/", "/haswell/", "/avx512_1/", "/xeon_phi/",
+    "/nscd/", "__pycache__/", "pyvenv.cfg/", "/sitecustomize.",
+];
+/// Most do as well without these, so they are named only for a failure that nothing else explains.
+#[rustfmt::skip]
+const OPTIONAL: [&str; 10] = [
+    "/usr/lib/locale/", "/usr/share/locale/", "/gconv/", "/etc/localtime/", "/etc/nsswitch.conf/",
+    "/etc/passwd/", "/etc/group/", "/openssl.cnf/", "/selinux/", "/sys/",
 ];
 
 pub struct Missed(File);
@@ -74,14 +68,22 @@ fn spelling(path: &Path) -> &Path {
 }
 
 fn summary(paths: &[PathBuf], has_failed: bool, exists: impl Fn(&Path) -> bool) -> Vec<String> {
-    let is_noise = |path: &Path| NOISE.iter().any(|it| path.to_string_lossy().contains(it));
+    let is_among = |parts: &[&str], path: &Path| {
+        let text = format!("{}/", path.display());
+        parts.iter().any(|it| text.contains(it))
+    };
+    // Python looks for each directory of packages, whether it imports from there or not.
+    let is_optional =
+        |it: &Path| is_among(&OPTIONAL, it) || it.to_string_lossy().ends_with("-packages");
+    let paths = paths.iter().filter(|it| !is_among(&NOISE, it));
     let (present, absent): (Vec<_>, Vec<_>) =
-        (paths.iter().map(|it| spelling(it))).partition(|it| exists(it));
-    // The last is the likeliest cause.
-    let (noise, mut present): (Vec<_>, Vec<_>) = present.into_iter().partition(|it| is_noise(it));
+        paths.map(|it| spelling(it)).partition(|it| exists(it));
+    let (optional, mut present): (Vec<_>, Vec<_>) =
+        present.into_iter().partition(|it| is_optional(it));
     if has_failed && present.is_empty() {
-        present = noise;
+        present = optional;
     }
+    // The last are the likeliest cause.
     let list = |paths: &[&Path], most: usize| {
         let last = &paths[paths.len().saturating_sub(most)..];
         Vec::from_iter(last.iter().map(|it| it.display().to_string())).join(", ")
@@ -96,10 +98,10 @@ fn summary(paths: &[PathBuf], has_failed: bool, exists: impl Fn(&Path) -> bool) 
             more.unwrap_or_default()
         ));
     }
-    let absent = Vec::from_iter(absent.into_iter().filter(|it| !is_noise(it)));
+    let absent = Vec::from_iter(absent.into_iter().filter(|it| !is_optional(it)));
     if has_failed && !absent.is_empty() {
         lines.push(format!(
-            "the last that it missed and this machine lacks too: {}",
+            "the last paths that the program missed, and that this machine lacks too: {}",
             list(&absent, LAST)
         ));
     }
@@ -117,7 +119,12 @@ mod tests {
 
     #[test]
     fn a_success_names_only_what_could_be_added() {
-        let noise = ["/etc/ld.so.cache", "/app/__pycache__/a.pyc", "/no/a"];
+        let noise = [
+            "/etc/ld.so.cache",
+            "/app/__pycache__/a.pyc",
+            "/usr/dist-packages",
+            "/no/a",
+        ];
         assert_eq!(lines(&noise, false), [""; 0]);
         let found = lines(
             &[&noise[..], &["/app/model.bin", "/usr/lib/x"]].concat(),
@@ -128,6 +135,12 @@ mod tests {
             found[0].contains("for model.bin, /usr/lib/x, which"),
             "{found:?}"
         );
+    }
+
+    #[test]
+    fn the_loaders_probes_explain_no_failure() {
+        let probes = ["/etc/ld.so.cache", "/no/x86_64", "/no/tls/libc.so.6"];
+        assert_eq!(lines(&probes, true), [""; 0]);
     }
 
     #[test]
