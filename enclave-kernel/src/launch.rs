@@ -126,7 +126,7 @@ fn fetch(link: &Link) -> Result<Launch> {
     }
     let launch = postcard::from_bytes::<Launch>(&encoded).ok().filter(|it| {
         (2..process::MAX_PID).contains(&it.pid)
-            && it.uptime < 1 << 62
+            && it.uptime < 1 << 61
             && it.umask <= 0o777
             && it.limits.iter().all(|(soft, hard)| soft <= hard)
             && time::is_date(it.date)

@@ -64,6 +64,10 @@ impl Manifest {
             words.all(|it| !it.contains(&0)),
             "an argument or a variable has a NUL",
         )?;
+        require(
+            (self.pass_env.iter()).all(|it| !it.is_empty() && !it.contains(['=', '\0'])),
+            "a name in pass_env cannot be a variable's",
+        )?;
         let fixed = (self.environment.iter()).filter_map(|it| it.split(|&it| it == b'=').next());
         require(
             are_distinct(fixed.chain(self.pass_env.iter().map(|it| it.as_bytes()))),

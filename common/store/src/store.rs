@@ -175,6 +175,11 @@ impl<D: Disk> Store<D> {
         self.with_tree(id, |tree, blocks| tree.write(blocks, first_block, from))
     }
 
+    /// Fails if damage to the index would keep `block` from being written.
+    pub fn check_writable(&mut self, id: Id, block: u64) -> Result<()> {
+        self.with_tree(id, |tree, blocks| tree.load_index(blocks, block))
+    }
+
     /// Drops all but the first `blocks` blocks.
     pub fn truncate(&mut self, id: Id, blocks: u64) -> Result<()> {
         self.with_tree(id, |tree, disk| tree.truncate(disk, blocks))

@@ -103,8 +103,9 @@ impl Branch {
             let keep = keep.saturating_sub(slot as u64 * span(height));
             if height > 0 {
                 match self.child(blocks, slot) {
-                    // A damaged file can still be removed. The blocks under the damage are lost.
-                    Err(Error::Damaged) if keep == 0 => {}
+                    // The blocks under it are lost. But a damaged file can be removed, and a cut never
+                    // fails half way, which would leave holes where the file still has data.
+                    Err(_) if keep == 0 => {}
                     child => child?.cut(blocks, height - 1, keep)?,
                 }
             }
@@ -199,6 +200,10 @@ impl Tree {
         }
         let pointers = &mut branch.pointers[index as usize % FAN_OUT..];
         Ok(Found::Pointers(pointers))
+    }
+
+    pub fn load_index(&mut self, blocks: &mut Blocks<impl Disk>, index: u64) -> Result<()> {
+        self.find(blocks, index, false).map(drop)
     }
 
     /// The pointers from `index` to the end of its branch, to be changed.

@@ -25,6 +25,8 @@ impl Object for Attestation {
         self.statement.set(statement);
         bundle.statement.set(statement);
         self.evidence.take();
+        // Whoever believes the evidence may send private data, by any way.
+        task.kernel.note_private_input();
         from.sent(written.len());
         Ok(())
     }

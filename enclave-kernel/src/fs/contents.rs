@@ -172,6 +172,7 @@ impl Kernel {
     pub(super) fn page_to_write(&self, node: &Inode, index: u64) -> Result<Frame> {
         let frame = self.private_page(node, index)?;
         if let Some(vault) = self.fs.stored.vault(node) {
+            vault.check_writable(self, node, index)?;
             vault.note_dirty(self, node, index);
         }
         Ok(node.contents().get_own(self, node, index).unwrap_or(frame))

@@ -31,6 +31,8 @@ pub enum Body {
         /// Whether the outside has chosen where it leads.
         is_foreign: bool,
     },
+    /// In an encrypted directory: its text cannot be read.
+    DamagedLink,
     Fifo(RefCell<Weak<Pipe>>),
     Socket(RefCell<Weak<UnixSocket>>),
     Device(Device),

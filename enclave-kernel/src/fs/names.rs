@@ -308,6 +308,18 @@ impl Task<'_> {
             .ok_or(EINVAL)?;
         let is_empty = self.get::<u8>(path)? == 0;
         let (_, node) = self.find(start, path, AT_SYMLINK_NOFOLLOW | AT_EMPTY_PATH)?;
+        match &node.body {
+            Body::DamagedLink => return Err(EIO),
+            // A program that resolves a path itself must not be led out of the mount either.
+            Body::Link {
+                target,
+                is_foreign: true,
+            } if self.kernel.bundle.is_some() => {
+                let climbs = target.split(|&it| it == b'/').any(|it| it == b"..");
+                require(!climbs && !target.starts_with(b"/"), EXDEV)?;
+            }
+            _ => {}
+        }
         let mut text = node
             .link_text()
             .ok_or(if is_empty { ENOENT } else { EINVAL })?;

@@ -117,6 +117,7 @@ impl Regular {
             // What is replaced whole need not be fetched, but must not be lost to a fault half way.
             if within == 0 && from.left() >= PAGE as usize && contents.get(index).is_none() {
                 kernel.reserve_memory()?;
+                vault.check_writable(kernel, node, index)?;
                 let (frame, before) = (Frame::zeroed(), from.done());
                 if from.take_into(&frame)? < frame.len() {
                     from.sent(before);

@@ -110,6 +110,7 @@ impl<'a> Walk<'a> {
                     (path, position) = ([target, after].concat(), 0);
                     continue;
                 }
+                Some(Body::DamagedLink) if follows => return Err(EIO),
                 Some(Body::Jump(at, node)) if follows => (at.clone(), Some(node.clone())),
                 _ => (at, node),
             };

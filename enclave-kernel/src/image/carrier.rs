@@ -13,7 +13,7 @@ use core::sync::atomic::Ordering::{Acquire, Relaxed, Release, SeqCst};
 
 use enclave_kernel::{Extended, physical};
 use vmpl_abi::enclave::{
-    EXIT_CONTENDED, EXIT_FAILED, EXIT_STOPPED, FLAG_HOLDS_LOCK, Order, Outcome,
+    EXIT_CONTENDED, EXIT_FAILED, EXIT_STOPPED, EXIT_TICK, FLAG_HOLDS_LOCK, Order, Outcome,
 };
 use vmpl_abi::monitor::MAX_VCPUS;
 use vmpl_outside::ring;
@@ -250,6 +250,13 @@ impl Current {
 
     pub fn is_slice_over(&self) -> bool {
         self.with_cpu(|cpu| cpu.host.has_rung())
+    }
+
+    /// Leaves if the slice is over.
+    pub fn give_way(&self) {
+        if self.is_slice_over() {
+            self.leave(outcome(EXIT_TICK, 0));
+        }
     }
 
     /// Waits to be the one carrier in the kernel.

@@ -128,8 +128,6 @@ impl Place {
         }
 
         let (started, original) = (current.enclave().nanoseconds(), current.enclave());
-        let give_way =
-            || _ = (current.is_slice_over()).then(|| current.leave(outcome(EXIT_TICK, 0)));
         // SAFETY: the runs are zeroed and this place's alone. They have room for all of this, which is
         // mapped nowhere else.
         unsafe {
@@ -141,14 +139,14 @@ impl Place {
             {
                 let page = clone.map_page(address, || (*pool).take());
                 page_at(page.expect("its runs have room")).copy_from(page_at(from));
-                give_way();
+                current.give_way();
             }
             self.clone.set(clone);
         }
         self.progress.set(Progress::Unfinished);
         loop {
             match self.run(current) {
-                EXIT_TICK => give_way(),
+                EXIT_TICK => current.give_way(),
                 EXIT_CALL => {
                     return Progress::Renewed(original.nanoseconds().saturating_sub(started));
                 }

@@ -44,8 +44,24 @@ struct CpuidPage {
     leaves: [Leaf; 64],
 }
 
-/// Zeros for a leaf that the firmware has not checked.
+/// The firmware lets the host hide a feature. Every processor with SNP has these, and without them the kernel
+/// would drop two guards, and programs would take to ciphers that leak through the caches.
 pub fn cpuid(leaf: u32, subleaf: u32) -> [u32; 4] {
+    /// With SSE3, SSSE3, SSE4.1, SSE4.2 and RDRAND.
+    const AES_AND_CLMUL: u32 = 0x4218_0203;
+    const FXSR_SSE_AND_SSE2: u32 = 7 << 24;
+    const SMEP_AND_SMAP: u32 = 1 << 7 | 1 << 20;
+    let [eax, ebx, ecx, edx] = offered(leaf, subleaf);
+    match (leaf, subleaf) {
+        (0, _) => [eax.max(7), ebx, ecx, edx],
+        (1, _) => [eax, ebx, ecx | AES_AND_CLMUL, edx | FXSR_SSE_AND_SSE2],
+        (7, 0) => [eax, ebx | SMEP_AND_SMAP, ecx, edx],
+        _ => [eax, ebx, ecx, edx],
+    }
+}
+
+/// Zeros for a leaf that the firmware has not checked.
+fn offered(leaf: u32, subleaf: u32) -> [u32; 4] {
     // SAFETY: the monitor has mapped a copy of the page, which nobody writes.
     let page: &CpuidPage = unsafe { &*core::ptr::with_exposed_provenance(CPUID as usize) };
     let has_subleaves = matches!(

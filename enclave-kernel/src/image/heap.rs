@@ -210,6 +210,11 @@ static HEAP: Heap = Heap;
 // another enclave. The same layout leads to the same place each time.
 unsafe impl GlobalAlloc for Heap {
     unsafe fn alloc(&self, layout: Layout) -> *mut u8 {
+        // Most long work allocates, and Linux can time by how much a clone overruns its slice.
+        let current = Current::get();
+        if current.enclave().clone_number.is_some() {
+            current.give_way();
+        }
         if layout == PAGE {
             take_page()
         } else {

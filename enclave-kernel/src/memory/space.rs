@@ -72,6 +72,7 @@ impl Area {
 }
 
 pub struct Space {
+    machine: Rc<dyn Machine>,
     pub(super) tables: RefCell<Tables>,
     /// By start. They never overlap, and lie between [`BOTTOM`] and [`TOP`].
     pub areas: RefCell<BTreeMap<u64, Area>>,
@@ -89,7 +90,8 @@ pub struct Space {
 impl Space {
     pub fn new(machine: Rc<dyn Machine>) -> Self {
         Self {
-            tables: RefCell::new(Tables::new(machine)),
+            tables: RefCell::new(Tables::new(machine.clone())),
+            machine,
             areas: RefCell::default(),
             heap: Cell::default(),
             ceiling: Cell::new(TOP),
@@ -140,6 +142,7 @@ impl Space {
         self.areas
             .borrow()
             .iter()
+            .inspect(|_| self.machine.relax())
             .map(|(&start, area)| clamp(area.end) - clamp(start))
             .sum()
     }
@@ -194,6 +197,7 @@ impl Space {
                 break;
             }
             end = start;
+            self.machine.relax();
         }
         end.checked_sub(len)
             .filter(|&start| start >= BOTTOM)
@@ -302,6 +306,7 @@ impl Space {
     /// Makes the pages that map these bytes of `inode` fault again. Private copies go only with `all`.
     pub fn unmap_file(&self, inode: &Inode, bytes: &Range<u64>, all: bool) {
         for (&start, area) in self.areas.borrow().iter() {
+            self.machine.relax();
             if let Some((mapping, offset)) = &area.file
                 && core::ptr::eq(&*mapping.file.inode, inode)
                 && (all || mapping.is_shared)

@@ -141,6 +141,8 @@ impl Kernel {
         let (slots, mut all) = (&service.slots, service.slots.all.borrow_mut());
         let mailbox = &service.mailboxes.borrow()[number];
         all[number].is_lent = false;
+        // In any case: each reading moves a clock that the host has stalled, so Linux could count them.
+        let now = self.clock.now();
         match (&mut all[number].state, progress) {
             (_, Progress::Unfinished) => {}
             (state, Progress::Renewed(_)) => *state = State::Fresh,
@@ -151,7 +153,7 @@ impl Kernel {
                 };
                 // One that has ended in good order has said how.
                 mailbox.conclude(how, 0);
-                let taken = self.clock.now() - *started;
+                let taken = now - *started;
                 let quantum = service.terms.quantum.unwrap_or(service.terms.time);
                 *due = (*due).min(*started + taken.next_multiple_of(quantum));
             }

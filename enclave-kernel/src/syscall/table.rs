@@ -99,6 +99,7 @@ impl Task<'_> {
             sendfile(a, b, c, d) => self.sys_sendfile(a, b, c, d),
             copy_file_range(a, b, c, d, e, f) => self.sys_copy_file_range(a, b, c, d, e, f),
             fsync | syncfs(a) => self.sys_fsync(a, Durability::All),
+            sync() => self.kernel.commit_all(),
             fdatasync | sync_file_range(a) => self.sys_fsync(a, Durability::Data),
             fadvise64(a, b, c, d) => self.sys_fadvise64(a, b, c, d),
             getrandom(a, b, c) => self.sys_getrandom(a, b, c),

@@ -39,9 +39,8 @@ pub struct Vault {
 /// A store that a key has been tried on, and that is not mounted yet.
 pub struct Unlocked(Opened);
 
-/// No inode has the number 0.
 fn id_of(node: &Inode) -> Id {
-    Id(node.attributes.borrow().inode - 1)
+    Id(node.attributes.borrow().inode)
 }
 
 fn metadata_of(node: &Inode) -> Metadata {
@@ -61,7 +60,7 @@ impl Vault {
     /// Takes a new inode in, and gives it its number.
     pub fn add(&self, kernel: &Kernel, node: &Rc<Inode>) {
         let id = self.store.borrow_mut().add(metadata_of(node));
-        node.attributes.borrow_mut().inode = id.0 + 1;
+        node.attributes.borrow_mut().inode = id.0;
         self.nodes.borrow_mut().insert(id, Rc::downgrade(node));
         self.note_change(kernel, node);
     }
@@ -109,6 +108,12 @@ impl Vault {
             } => require(end <= vmpl_store::MAX_SIZE, EFBIG),
             _ => Ok(()),
         }
+    }
+
+    /// Before a page changes: one that could not be written out would make every commit fail.
+    pub fn check_writable(&self, kernel: &Kernel, node: &Inode, index: u64) -> Result {
+        let done = self.store.borrow_mut().check_writable(id_of(node), index);
+        done.map_err(|it| self.explain(kernel, it))
     }
 
     pub(super) fn files(&self) -> Vec<Rc<Inode>> {
@@ -236,6 +241,12 @@ impl Kernel {
         };
         let root = store.and_then(|mut store| {
             let nodes = self.read_tree(&mut store, device)?;
+            if nodes
+                .values()
+                .any(|it| matches!(it.body, Body::DamagedLink))
+            {
+                self.notify(Notice::Damaged(path));
+            }
             let vault = Vault {
                 path: path.into(),
                 store: RefCell::new(store),
@@ -305,14 +316,17 @@ impl Kernel {
             S_IFREG => Body::File(Contents::default()),
             S_IFLNK => {
                 let mut block = self.fs.stored.scratch(PAGE);
-                store.read(id, 0, &mut block)?;
-                Body::link(&block[..stored.size.min(MAX_PATH as u64 - 1) as usize])
+                let len = stored.size.min(MAX_PATH as u64 - 1) as usize;
+                match store.read(id, 0, &mut block) {
+                    Ok(()) => Body::link(&block[..len]),
+                    Err(_) => Body::DamagedLink,
+                }
             }
             S_IFIFO => Body::Fifo(RefCell::default()),
             _ => Body::Socket(RefCell::default()),
         };
         let attributes = Attributes {
-            inode: id.0 + 1,
+            inode: id.0,
             links: (kind(stored.mode) == S_IFDIR).into(),
             uid: self.system.owner.0,
             gid: self.system.owner.1,
