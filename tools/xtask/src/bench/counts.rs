@@ -29,6 +29,9 @@ pub struct Counters {
     /// Older results lack it.
     #[serde(default)]
     pub granted_pages: [u64; 4],
+    /// Since the boot. It is no part of a sample.
+    #[serde(default, skip_serializing)]
+    pub granted_peak: [u64; 4],
 }
 
 fn lower(counts: [u64; 4]) -> f64 {
@@ -68,6 +71,7 @@ impl Counters {
             granted_pages: array::from_fn(|i| {
                 self.granted_pages[i].saturating_sub(before.granted_pages[i])
             }),
+            granted_peak: self.granted_peak,
         }
     }
 

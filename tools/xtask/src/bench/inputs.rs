@@ -92,7 +92,7 @@ impl Inputs {
 }
 
 /// Static and at a fixed address, since the emulator's speed depends on where code lies.
-fn gcc(dir: &Path, sources: &str, output: &Path) -> Command {
+pub fn gcc(dir: &Path, sources: &str, output: &Path) -> Command {
     let mut gcc = command::new("gcc");
     gcc.args("-std=gnu2x -O2 -Wall -Wextra -Werror -static -pthread -o".split(' '))
         .arg(output)
@@ -154,6 +154,9 @@ mod tests {
         let dir = tempfile::tempdir().unwrap();
         let program = dir.path().join("program");
         gcc(&sources, FILTER, &program).run().unwrap();
+        // It links only with the enclave kernel's object.
+        let mut bundled = gcc(&sources, "bundled.c", &program);
+        bundled.arg("-c").run().unwrap();
         gcc(&sources, WORK, &program).run().unwrap();
         let known = Command::new(program).read().unwrap();
         for workload in REFERENCES.iter().chain(WORKLOADS) {

@@ -2,6 +2,7 @@
 //!
 //! The workloads themselves are the C programs in `tools/bench/`. docs/performance.md has the method.
 
+mod bundles;
 mod catalog;
 mod chart;
 mod counts;
@@ -63,7 +64,7 @@ pub struct Options {
     /// Run nothing, and report on the results.json of an earlier run
     #[arg(long, value_name = "FILE", conflicts_with_all = ["filters", "config", "samples", "cpus", "runs", "cold"])]
     from: Option<PathBuf>,
-    /// Rewrite the figures of docs/performance.md, and its chart. With the filter `enclave::` or `run-start`, only those
+    /// Rewrite the figures of docs/performance.md, and its chart. With the filter `enclave::`, `bundle::`, `large-file` or `run-start`, only those
     #[arg(long, conflicts_with = "config")]
     update_docs: bool,
 }
@@ -90,7 +91,8 @@ impl Options {
 
 pub fn run(project: &Project, options: &Options) -> Result<()> {
     let names = catalog::WORKLOADS.iter().map(|workload| workload.name);
-    let names = Vec::from_iter(names.chain([IDLE_ENCLAVE, BOOT, START, POLICY, FOOTPRINT]));
+    let names = names.chain([IDLE_ENCLAVE]).chain(bundles::NAMES);
+    let names = Vec::from_iter(names.chain([BOOT, START, POLICY, FOOTPRINT]));
     if options.list {
         println!("{}", names.join("\n"));
         return Ok(());
@@ -101,13 +103,16 @@ pub fn run(project: &Project, options: &Options) -> Result<()> {
             "no workload's name contains `{filter}`: `cargo xtask bench --list` names them"
         );
     }
+    let alone = [ENCLAVE, bundles::GROUP, bundles::LARGE, START];
     ensure!(
         !options.update_docs
             || options
                 .filters
                 .iter()
-                .all(|filter| [ENCLAVE, START].contains(&filter.trim_end_matches(':'))),
-        "--update-docs takes a whole run, or the filter `{ENCLAVE}::` or `{START}`"
+                .all(|filter| alone.contains(&filter.trim_end_matches(':'))),
+        "--update-docs takes a whole run, or the filter `{ENCLAVE}::`, `{}::`, `{}` or `{START}`",
+        bundles::GROUP,
+        bundles::LARGE
     );
 
     let out = project.target.join("bench");
@@ -117,6 +122,7 @@ pub fn run(project: &Project, options: &Options) -> Result<()> {
     };
     let (sections, chart) = (report::sections(&results), chart::draw(&results));
     let mut parts = report::enclave_sections(&results);
+    parts.extend(report::bundle_sections(&results));
     parts.extend(report::start_sections(&results));
     let markdown = report::markdown(sections.iter().chain(&parts));
     print!("{markdown}");
@@ -131,8 +137,10 @@ pub fn run(project: &Project, options: &Options) -> Result<()> {
         let only_parts = !parts.is_empty() && results.workloads.is_empty();
         ensure!(
             (only_parts || results.is_whole(Guest::Stock))
-                && enclaves.is_none_or(|part| part.is_whole(Guest::Enclaves)),
-            "the docs take only the results of a whole run, or of all of `{ENCLAVE}::`"
+                && enclaves.is_none_or(|part| part.is_whole(Guest::Enclaves))
+                && !results.bundles.is_partial(results.host.gigahertz),
+            "the docs take only the results of a whole run, or of all of `{ENCLAVE}::` or `{}::`",
+            bundles::GROUP
         );
         let page = project.root.join("docs/performance.md");
         let mut text = report::splice(&files::read_text(&page)?, &parts)?;
@@ -152,6 +160,7 @@ fn take(project: &Project, options: &Options, file: &Path) -> Result<Results> {
     for guest in [Guest::Stock, Guest::Enclaves] {
         take_in(guest, project, options, &mut results, file)?;
     }
+    bundles::measure(project, options, &mut results, |it| it.write(file))?;
     if options.selects(BOOT) {
         eprintln!("xtask: {BOOT}");
         results.boot = startup::warm(project, options.runs.get())?;

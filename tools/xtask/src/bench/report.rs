@@ -77,6 +77,21 @@ pub fn enclave_sections(results: &Results) -> Vec<Section> {
     ])
 }
 
+pub fn bundle_sections(results: &Results) -> Vec<Section> {
+    let (bundles, gigahertz) = (&results.bundles, results.host.gigahertz);
+    let mut sections = with_figures(bundles.tables(gigahertz));
+    if !sections.is_empty() {
+        let verdicts = verdicts(&bundles.targets(gigahertz));
+        sections.extend(with_figures([
+            ("bundle-machine", "Bundles: machine", machine(results)),
+            ("bundle-targets", "Bundles: targets", verdicts),
+        ]));
+    }
+    let large = ("large-file", "A large trusted file", bundles.large.table());
+    sections.extend(with_figures([large]));
+    sections
+}
+
 /// Keeps those that the run has figures for.
 fn with_figures(
     sections: impl IntoIterator<Item = (&'static str, &'static str, String)>,
@@ -143,7 +158,7 @@ pub fn progress(results: &Results, workload: &Workload) -> String {
 }
 
 /// Nothing, if there is no row.
-fn table(header: &[String], rows: impl IntoIterator<Item = Vec<String>>) -> String {
+pub fn table(header: &[String], rows: impl IntoIterator<Item = Vec<String>>) -> String {
     let line = |cells: &[String]| format!("| {} |\n", cells.join(" | "));
     let body: String = rows.into_iter().map(|row| line(&row)).collect();
     match body.is_empty() {
@@ -380,7 +395,9 @@ mod tests {
     #[test]
     fn the_docs_have_a_region_for_every_section() {
         let names = "machine times counts projection slices targets boot start cold footprint \
-                     enclave-machine enclave-times enclave-counts enclave-projection enclave-targets";
+                     enclave-machine enclave-times enclave-counts enclave-projection enclave-targets \
+                     bundle-machine bundle-targets bundle-files bundle-sealed bundle-clients bundle-clone \
+                     large-file";
         let page = include_str!("../../../../docs/performance.md");
         splice(page, &Vec::from_iter(names.split(' ').map(section))).unwrap();
     }

@@ -26,6 +26,8 @@ pub struct Results {
     pub policy_checks: Vec<f64>,
     #[serde(default)]
     pub starts: Vec<super::start::Start>,
+    #[serde(default)]
+    pub bundles: super::bundles::Bundles,
     pub footprints: Vec<Footprint>,
     pub cold: Option<Cold>,
     /// What was measured in the guest for enclaves, which has references of its own.
@@ -290,7 +292,9 @@ mod tests {
         let mut results = Results::empty();
         results.add_times("w", Config::Vmpl, &[7.0]);
         let json = serde_json::to_string(&results).unwrap();
+        let bundles = serde_json::to_string(&results.bundles).unwrap();
         let old = json
+            .replace(&format!(r#","bundles":{bundles}"#), "")
             .replace(r#","enclaves":null,"idle_enclave":null"#, "")
             .replace(r#","granted_pages":[0,0,0,0]"#, "");
         assert!(

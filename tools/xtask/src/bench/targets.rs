@@ -32,14 +32,14 @@ const IO: [&str; 9] = [
 const FLAT: f64 = 1.25;
 
 #[derive(Clone, Copy)]
-enum Bound {
+pub enum Bound {
     AtMost(f64),
     AtLeast(f64),
     Under(f64),
 }
 
 /// A label, and a figure unless it was not measured.
-type Figure = (String, Option<f64>);
+pub type Figure = (String, Option<f64>);
 
 pub struct Target {
     pub claim: &'static str,
@@ -98,7 +98,7 @@ fn each(names: &[&str], figure: impl Fn(&str) -> Option<f64>) -> Vec<Figure> {
         .collect()
 }
 
-fn target(claim: &'static str, figures: Vec<Figure>, decimals: usize, bound: Bound) -> Target {
+pub fn target(claim: &'static str, figures: Vec<Figure>, decimals: usize, bound: Bound) -> Target {
     Target {
         claim,
         figures,
