@@ -35,6 +35,10 @@ impl Place for BundleHere {
         &self.env
     }
 
+    fn passes_environment(&self) -> bool {
+        true
+    }
+
     fn shares(&self) -> Vec<PathBuf> {
         self.share.clone()
     }

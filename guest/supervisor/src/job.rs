@@ -4,7 +4,7 @@ use std::ffi::OsString;
 use std::os::fd::{OwnedFd, RawFd};
 use std::path::PathBuf;
 
-use anyhow::Context;
+use anyhow::{Context, ensure};
 use vmpl_files::destinations::Sink;
 use vmpl_handoff::attester::Sockets;
 use vmpl_policy::{ExecuteOnly, Policy};
@@ -14,7 +14,7 @@ use vmpl_wire::plan::{self, Mode, Outputs};
 
 use super::enclave::Bundle;
 use super::program::Program;
-use super::{Supervisor, resources};
+use super::{Supervisor, records, resources};
 
 const AUDITING: &str = "audit: the policy is not enforced, but for its guards and limits";
 const LEARNING: &str = "learning: nothing is enforced but the guards and the policy's limits";
@@ -54,6 +54,11 @@ impl Job {
         let bundle = options.bundle.take().zip(self.sockets);
         let bundle = bundle.map(|(plan, sockets)| Bundle::new(plan, sockets));
         let bundle = bundle.transpose().context("cannot start the bundle")?;
+        // Its kernel takes no rule from Linux, since a refused call can change a program too.
+        ensure!(
+            bundle.is_none() || records::image_policy()?.is_none(),
+            "this image has a policy, which cannot bind a bundle; use one without"
+        );
         // A bundle's files are those that it names.
         policy.files.take_if(|_| bundle.is_some());
         let (name, args) = self.command.split_first().context("no program to run")?;

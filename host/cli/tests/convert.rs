@@ -100,7 +100,7 @@ fn assert_same(a: &Path, b: &Path) {
 fn a_tree_comes_back_as_it_was() {
     let place = Place::new();
     fs::create_dir_all(place.path("plain/closed/empty")).unwrap();
-    for size in [0, 1, 4096, 4097, 1_300_000] {
+    for size in [0_u32, 1, 4096, 4097, 1_300_000] {
         let bytes = Vec::from_iter((0..size).map(|it| (it % 251) as u8));
         place.write(&format!("plain/closed/{size}"), bytes);
     }

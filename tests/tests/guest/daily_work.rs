@@ -11,6 +11,9 @@ pub fn trials() -> Vec<Trial> {
         an_untrusted_install_changes_nothing_and_gets_no_secret,
         a_grader_tells_its_submissions_apart,
         a_web_server_answers_on_the_hosts_loopback,
+        a_ledger_grows_unseen_by_its_operator,
+        a_tls_server_is_trusted_by_its_evidence_alone,
+        a_sealed_search_finds_its_paragraphs,
     ]
 }
 
@@ -31,6 +34,7 @@ fn in_example(t: &Test, name: &str, script: &str) -> Output {
     command.env("PATH", format!("{}/bin:/usr/bin:/bin", t.dist().display()));
     command
         .env("XDG_RUNTIME_DIR", t.dir())
+        .env("XDG_STATE_HOME", t.dir())
         .env_remove("VIRTUAL_ENV");
     t.run(command.current_dir(t.dir()), b"")
 }
@@ -108,4 +112,59 @@ fn a_web_server_answers_on_the_hosts_loopback(t: &Test) {
         page.ends_with("<p>Served from a sandbox.</p>\n\n143\n"),
         "{page}"
     );
+}
+
+/// Makes the test chip, whose root a client must be given before it first connects.
+const TRUST: &str = "vmpl boot --timeout 200 -- vmpl attest --nonce 00 -o /dev/null 2>/dev/null
+    root=\"--root $XDG_STATE_HOME/vmpl/test-chip/ark.pem\"";
+
+fn a_ledger_grows_unseen_by_its_operator(t: &Test) {
+    let script = format!(
+        "{TRUST}; ./run.sh $root; echo dentist,80 >entries.csv; ./run.sh $root
+        if grep -aq -e landlord -e dentist ledger.bundle data/*; then exit 1; fi
+        vmpl enclave decrypt --key-file db.key data plain; sqlite3 plain/ledger.db 'select * from ledger'"
+    );
+    assert_eq!(
+        in_example(t, "database", &script).exits(0).out(),
+        "2 entries\n3 entries\nlandlord|1200\npharmacy|35\ndentist|80\n"
+    );
+}
+
+fn a_tls_server_is_trusted_by_its_evidence_alone(t: &Test) {
+    let script = format!(
+        "./run.sh >/dev/null & server=$!
+        root=\"--root $XDG_STATE_HOME/vmpl/test-chip/ark.pem\"
+        until ./fetch.sh $root 2>/dev/null; do kill -0 $server; sleep 1; done
+        kill $server; wait $server || :
+        # Another server, with its own key and the enclave's evidence.
+        mkdir other; cp evidence.json index.html other; cd other
+        openssl req -x509 -newkey ed25519 -noenc -subj /CN=localhost -keyout key -out cert 2>/dev/null
+        openssl s_server -WWW -accept 127.0.0.1:8443 -key key -cert cert >log & cd ..
+        until grep -q ACCEPT other/log; do sleep 0.1; done
+        ./fetch.sh $root || echo refused"
+    );
+    let output = in_example(t, "tls", &script).exits(0);
+    assert!(
+        output
+            .out()
+            .ends_with("<p>Served from an enclave.</p>\nrefused\n"),
+        "{output:?}"
+    );
+    assert!(
+        output.err().ends_with("is refused: statement\n"),
+        "{output:?}"
+    );
+}
+
+fn a_sealed_search_finds_its_paragraphs(t: &Test) {
+    let script = "./run.sh 2>log &
+        until grep -qs 'serving on' log; do kill -0 $!; sleep 0.2; done
+        for words in 'patent litigation' 'warranty merchantability'; do
+            echo $words | sqlite3 :memory: '.read search.sql' >expected; test -s expected
+            echo $words | vmpl enclave call 127.0.0.1:7000 --bundle search.bundle \\
+                --root $XDG_STATE_HOME/vmpl/test-chip/ark.pem | tee found
+            cmp expected found
+        done";
+    let found = in_example(t, "search", script).exits(0).out();
+    assert!(found.contains("[patent] [litigation]"), "{found}");
 }

@@ -7,6 +7,7 @@ mod bad_linux;
 mod bad_programs;
 mod boot;
 mod broken_proxy;
+mod bundles;
 mod cases;
 mod confinement;
 mod daily_work;
@@ -29,7 +30,6 @@ mod machines;
 mod module;
 mod network;
 mod observation;
-mod operator;
 mod oracle;
 mod peers;
 mod policy;
@@ -64,7 +64,7 @@ fn main() -> std::process::ExitCode {
         attestation::trials(),
         bad_host::trials(),
         enclaves::trials(),
-        operator::trials(),
+        bundles::trials(),
         observation::trials(),
         supervisor::trials(),
         harness::trials(),

@@ -19,8 +19,13 @@ pub fn run(project: &Project, filter: Option<&str>) -> Result<()> {
     let mut shellcheck = command::new("shellcheck");
     let scripts = [
         ".ci/run",
+        "examples/database/run.sh",
         "examples/grader/run.sh",
         "examples/install/run.sh",
+        "examples/search/run.sh",
+        "examples/tls/fetch.sh",
+        "examples/tls/run.sh",
+        "examples/tls/server.sh",
         "examples/web/run.sh",
         "tools/bench/servers.sh",
         "tools/xtask/src/test_install/dkms.sh",

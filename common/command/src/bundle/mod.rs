@@ -16,6 +16,7 @@ use vmpl_bundle::Manifest;
 use vmpl_files::destinations::Sink;
 use vmpl_policy::Source;
 use vmpl_process::exit::Exit;
+use vmpl_process::message::say;
 use vmpl_wire::plan::{Bundle, Variable};
 
 use crate::run::{self, PolicyFile, Run};
@@ -32,6 +33,9 @@ pub trait Place: clap::Args {
 
     /// Those of `--env`.
     fn variables(&self) -> &[Variable];
+
+    /// Whether `vmpl run` gives a program the caller's variables here. A bundle's author gets no more.
+    fn passes_environment(&self) -> bool;
 
     /// The directories of `--share`.
     fn shares(&self) -> Vec<PathBuf>;
@@ -190,6 +194,12 @@ impl<P: Place> Args<P> {
                 value: None,
             };
             let last = given.iter().rfind(|it| it.name == callers.name);
+            if last.is_none() && !self.place.passes_environment() && callers.resolve().is_some() {
+                say(format_args!(
+                    "the bundle can take {name}, but gets yours only with --env {name}"
+                ));
+                return None;
+            }
             last.unwrap_or(&callers).resolve()
         };
         Ok(passed.iter().filter_map(value).collect())

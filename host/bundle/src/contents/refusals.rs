@@ -5,11 +5,15 @@ use std::io::{self, Read};
 use std::path::Path;
 
 use anyhow::{Context, Result, ensure};
+use vmpl_bundle::DIRECTORY;
+use vmpl_command::learn::looks_secret;
 
 use super::{Contents, is_own};
 
 /// With these, a file of the project still counts as named like a secret.
 const ENDINGS: [&str; 6] = ["", ".bin", ".hex", ".key", ".secret", ".txt"];
+
+const PACKAGES: [&str; 3] = ["site-packages", "dist-packages", "node_modules"];
 
 /// The first bytes of a regular file.
 pub(super) fn start_of(path: &Path) -> io::Result<Vec<u8>> {
@@ -44,7 +48,22 @@ impl Contents<'_> {
             "{} is named like one of `secrets`, {ADVICE}",
             name()
         );
+        let is_listed = self.enclave.trusted.iter().any(|it| it.path == place);
+        ensure!(
+            is_listed || !self.may_be_secret(place),
+            "{} looks like a secret, {ADVICE}; if it is none, list it in `trusted` by itself",
+            name()
+        );
         Ok(())
+    }
+
+    /// Packages come with sample keys, which are no secret of the user's.
+    fn may_be_secret(&self, place: &Path) -> bool {
+        let is_packaged = place.starts_with("/usr")
+            || PACKAGES.iter().any(|dir| place.iter().any(|it| it == *dir));
+        !is_packaged
+            && (looks_secret(place, DIRECTORY.as_ref(), None)
+                || is_own(place) && holds_key(&self.on_host(place)))
     }
 
     pub fn is_named_like_secret(&self, place: &Path) -> bool {

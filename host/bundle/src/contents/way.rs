@@ -10,7 +10,7 @@ use anyhow::{Context, Result, bail, ensure};
 use vmpl_bundle::{DIRECTORY, Kind};
 use vmpl_policy::in_bundle;
 
-use super::{Contents, PART, holds_key, is_own};
+use super::{Contents, PART, is_own};
 
 /// Linux's limit.
 const MAX_LINKS: usize = 40;
@@ -157,12 +157,6 @@ impl Contents<'_> {
         }
         if let Kind::File { .. } = kind {
             self.refuse_secret(place)?;
-            if is_own(place) && holds_key(&self.on_host(place)) {
-                let name = self.name(place);
-                (self.notes).insert(format!(
-                    "{name} holds a private key, and a bundle is public"
-                ));
-            }
         }
         if self.stands_for_project(place) {
             self.notes.insert(

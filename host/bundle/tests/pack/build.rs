@@ -138,10 +138,23 @@ fn secrets_and_special_files_are_refused_and_the_old_bundle_stays() {
 }
 
 #[test]
-fn another_private_key_is_pointed_out() {
-    let project = Project::new("echo '-----BEGIN PRIVATE KEY-----' >tls");
-    let notes = project.build("trusted = ['.']").unwrap().notes;
-    assert_eq!(notes, ["tls holds a private key, and a bundle is public"]);
+fn what_looks_like_a_secret_is_packed_only_by_its_own_name() {
+    for (name, text) in [
+        ("tls", "-----BEGIN PRIVATE KEY-----"),
+        ("db.key", ""),
+        (".env", ""),
+    ] {
+        let project = Project::new("mkdir node_modules; touch node_modules/sample.key");
+        project.write(name, text);
+        let error = format!("{:#}", project.build("trusted = ['.']").err().unwrap());
+        assert!(
+            error.contains(&format!("{name} looks like a secret")),
+            "{error}"
+        );
+        project
+            .build(&format!("trusted = ['.', '{name}']"))
+            .unwrap();
+    }
 }
 
 #[test]

@@ -74,6 +74,10 @@ impl Place for BundleAnywhere {
         &self.guest.env
     }
 
+    fn passes_environment(&self) -> bool {
+        vmpl_device::in_snp_guest()
+    }
+
     fn shares(&self) -> Vec<PathBuf> {
         self.guest.share.iter().map(|it| it.path.clone()).collect()
     }

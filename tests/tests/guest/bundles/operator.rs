@@ -1,9 +1,11 @@
 //! `vmpl enclave run` and `serve`, as their operator meets them.
 
-use std::net::TcpListener;
+use std::net::{TcpListener, TcpStream};
 
-use vmpl_tests::{Test, Trial, trials};
+use rustix::process::Signal;
+use vmpl_tests::{Test, Trial, trials, wait_until};
 
+use super::{KEY, Listening, secret};
 use crate::boot::assert_message;
 use crate::host_shell::{read, sh};
 
@@ -14,38 +16,20 @@ pub fn trials() -> Vec<Trial> {
         secrets_arrive_past_silent_visitors_and_a_listed_signal_after_them,
         a_service_names_its_port_and_ends_as_a_process_does,
         a_guest_runs_one_bundle_and_its_sandboxes_get_no_evidence,
+        an_image_with_a_policy_runs_no_bundle,
     ]
 }
 
 const SEALED: &str = "[enclave.sealed]\nrequest = '1KiB'\nreply = '1KiB'\ntime = '5s'\n\
                       quantum = '10ms'\nclients = 2\nmemory = '8MiB'";
 
-/// `start WORD ARGS…` returns once the command has said WORD, with its address in `$at`.
-const START: &str = r#"start() {
-    vmpl enclave "${@:2}" --listen 127.0.0.1:0 --timeout 200 >out 2>err &
-    trap 'kill $! 2>/dev/null || :' EXIT
-    until grep -qs $1 err; do kill -0 $! || { cat err >&2; exit 1; }; sleep 0.1; done
-    at=$(grep -om1 '127.0.0.1:[0-9]*' err)
-}
-trust='--bundle app.bundle --root state/vmpl/test-chip/ark.pem'
-"#;
-
 /// Makes `NAME.bundle`, in which `sh` runs `script`. `more` follows in `[enclave]`.
 #[track_caller]
 fn build(t: &Test, name: &str, script: &str, more: &str) {
-    let policy = format!(
-        "version = 1\n[enclave]\ncommand = ['/bin/sh', '-c', '''{script}''']\n\
-         trusted = ['/bin/sh', '/bin/cat', '/bin/mkdir']\n{more}"
+    let lines = format!(
+        "command = ['/bin/sh', '-c', '''{script}''']\ntrusted = ['/bin/cat', '/bin/mkdir']\n{more}"
     );
-    t.write("app.toml", policy);
-    sh(t, &format!("vmpl enclave build app.toml -o {name}.bundle")).exits(0);
-}
-
-/// The lines of `[enclave]` for one secret, which is `key`.
-fn secret(t: &Test) -> String {
-    let owner = sh(t, "vmpl enclave keygen -o owner.key").exits(0).out();
-    t.write("key", "0123456789abcdef0123456789abcdef");
-    format!("owner = '{}'\nsecrets = ['key']\n", owner.trim())
+    super::build(t, name, &lines);
 }
 
 fn what_cannot_work_is_refused_before_the_boot(t: &Test) {
@@ -96,17 +80,17 @@ fn what_cannot_work_is_refused_before_the_boot(t: &Test) {
 }
 
 fn a_bundle_gets_its_directories_and_variables_and_no_more(t: &Test) {
-    let script = r#"cat >/var/out/copy; echo "$A $B ${C-none}"
+    let script = r#"cat >/var/out/copy; echo "$A $B ${C-none} ${D-none}"
         mkdir /var/out/.git || echo guarded; cat model nowhere; test -e /var/out/../../etc || exit 3"#;
-    let more = "pass_env = ['A', 'B']\nuntrusted = [{ path = '/var/out', from = 'new/out' }]";
+    let more = "pass_env = ['A', 'B', 'D']\nuntrusted = [{ path = '/var/out', from = 'new/out' }]";
     build(t, "app", script, more);
     let output = sh(
         t,
         "mkdir work; cd work; git init -q; echo >model
-        echo input | A=a B=b C=c vmpl enclave run ../app.bundle --env B=given --report report --timeout 200",
+        echo input | A=a B=b C=c D=d vmpl enclave run ../app.bundle --env A --env B=given --report report --timeout 200",
     );
     let output = output.exits(3);
-    assert_eq!(output.out(), "a given none\nguarded\n");
+    assert_eq!(output.out(), "a given none none\nguarded\n");
     assert_eq!(read(t, "work/new/out/copy"), "input\n");
     assert!(read(t, "work/report").contains("\"status\":3"));
     let err = output.err();
@@ -122,25 +106,23 @@ fn secrets_arrive_past_silent_visitors_and_a_listed_signal_after_them(t: &Test) 
         echo x >/dev/attestation; echo; echo ready; while :; do :; done";
     let more = "signals = ['SIGTERM']\nencrypted = [{ path = '/data', from = 'data', key = 'key' }]\n[net]";
     build(t, "app", script, &(secret(t) + more));
-    let script = "start waiting run app.bundle
-        for _ in {1..70}; do exec {fd}<>/dev/tcp/${at/://}; done
-        vmpl enclave provision $at $trust --key owner.key --secret key=key
-        until grep -q ready out; do kill -0 $!; sleep 0.1; done; kill $!; wait $!";
-    sh(t, &format!("{START}{script}")).exits(7);
-    assert_eq!(read(t, "out"), read(t, "key") + "\nready\n");
-    assert!(read(t, "err").contains("the secrets are in"));
+    let enclave = Listening::start(t, "run app.bundle");
+    let _silent = Vec::from_iter((0..70).map(|_| TcpStream::connect(&enclave.address).unwrap()));
+    enclave.provision();
+    wait_until("the program is ready", || read(t, "out").contains("ready"));
+    enclave.process.signal(Signal::TERM);
+    let (out, err) = enclave.exits(7);
+    assert_eq!(out, format!("{KEY}\nready\n"));
+    assert!(err.contains("the secrets are in"));
     assert!(t.dir().join("data/store").exists());
 }
 
 fn a_service_names_its_port_and_ends_as_a_process_does(t: &Test) {
     build(t, "app", "read name; echo hello $name", SEALED);
-    let script = "start serving serve app.bundle --report report
-        echo you | vmpl enclave call $at $trust; kill $!; wait $!";
-    assert_eq!(
-        sh(t, &format!("{START}{script}")).exits(143).out(),
-        "hello you\n"
-    );
-    let err = read(t, "err");
+    let service = Listening::start(t, "serve app.bundle --report report");
+    assert_eq!(service.call("you\n").expect_success(), "hello you\n");
+    service.process.signal(Signal::TERM);
+    let err = service.exits(143).1;
     assert!(
         err.contains(": 2 clients at once; ") && err.contains(" shared, 8 MiB for each"),
         "{err}"
@@ -164,4 +146,19 @@ fn a_guest_runs_one_bundle_and_its_sandboxes_get_no_evidence(t: &Test) {
     }
     let attest = guest.sh("vmpl run vmpl attest --nonce 00 -o evidence");
     assert!(attest.exits(125).err().contains("only root can attest"));
+}
+
+fn an_image_with_a_policy_runs_no_bundle(t: &Test) {
+    build(t, "app", "echo ran", "");
+    t.write("image.toml", "version = 1\n[syscalls]\ndefault = 'allow'\n");
+    sh(
+        t,
+        "vmpl image build --enclave --policy image.toml -o own.igvm",
+    )
+    .exits(0);
+    let output = sh(
+        t,
+        "vmpl enclave run app.bundle --image own.igvm --timeout 200",
+    );
+    assert_message(output, 125, "cannot bind a bundle");
 }
