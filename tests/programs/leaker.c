@@ -168,9 +168,10 @@ int main(void)
 		while (clock() < number * (CLOCKS_PER_SEC / 1000))
 			;
 	} else if (!strcmp(how, "memory")) {
-		char *volatile memory = malloc(number << 20);
+		volatile char *memory = malloc(number << 20);
 
-		memset(memory, 1, number << 20);
+		for (long at = 0; at < number << 20; at += PAGE)
+			memory[at] = 1;
 	} else if (!strcmp(how, "mark")) {
 		// Fills pages with what no request or file has, and holds them until its time is over.
 		unsigned long *volatile words = malloc(256 * PAGE);

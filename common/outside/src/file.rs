@@ -23,6 +23,8 @@ bitflags::bitflags! {
         const DIRECTORY = 1 << 6;
         /// Make a file with no name in this directory.
         const UNNAMED = 1 << 7;
+        /// It is a bundle or a store, which the kernel moves in large parts and caches itself.
+        const BULK = 1 << 8;
     }
 }
 

@@ -2,7 +2,7 @@
 //!
 //! No syscall and no pointer crosses, and neither side trusts the other. A message is a header, in
 //! postcard's encoding, and a payload of plain bytes. The kernel sends each [`Request`] either as a
-//! *call*, whose [`Reply`] it awaits before the next, or *posted*, with no reply. The server obeys them
+//! *call*, which gets a [`Reply`], or *posted*, with no reply. The server obeys them
 //! in order. It also sends an [`Event`] when it has news, as far as the [windows](RECEIVE_WINDOW) allow.
 
 #![no_std]

@@ -5,7 +5,8 @@
 //! one stays within the ring.
 
 use alloc::vec::Vec;
-use core::sync::atomic::Ordering::{Acquire, Relaxed, Release};
+use core::sync::atomic::Ordering::{Acquire, Relaxed, Release, SeqCst};
+use core::sync::atomic::fence;
 
 use vmpl_shared::Bytes;
 
@@ -16,6 +17,8 @@ pub const SIZE: usize = 256 << 10;
 // The two positions have a cache line each.
 const WRITTEN: usize = 0;
 const READ: usize = 64;
+/// Beside the reader's position: not 0 while it keeps looking for messages.
+const POLLED: usize = READ + 4;
 const LAST_WORDS: core::ops::Range<usize> = 128..512;
 const FIRST: usize = LAST_WORDS.end;
 
@@ -80,6 +83,12 @@ impl Sender for Writer<'_> {
         self.position += extent(len, header.len());
         publish(self.ring, WRITTEN, self.position);
     }
+
+    fn is_polled(&self) -> bool {
+        // Either the reader's last look finds what has been sent, or we find that it has stopped.
+        fence(SeqCst);
+        self.ring.u32_at(POLLED).load(Relaxed) != 0
+    }
 }
 
 pub struct Reader<'a> {
@@ -133,6 +142,11 @@ impl Receiver for Reader<'_> {
         self.position = self.next;
         publish(self.ring, READ, self.position);
     }
+}
+
+/// For the reader. It must look once more after it has cleared this.
+pub fn set_polled(ring: &Bytes, is_polled: bool) {
+    ring.u32_at(POLLED).store(is_polled.into(), SeqCst);
 }
 
 /// Leaves the reason why the writer has stopped. This needs neither room nor a heap.

@@ -22,6 +22,11 @@ pub trait Sender {
 
     /// Sends the first `len` bytes of the last reservation, with `header`.
     fn send(&mut self, header: &[u8], len: usize);
+
+    /// Whether the receiver says that it will find messages without being told.
+    fn is_polled(&self) -> bool {
+        false
+    }
 }
 
 pub trait Receiver {

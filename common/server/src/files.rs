@@ -9,7 +9,7 @@ use vmpl_outside::{
 };
 use vmpl_shared::Bytes;
 
-use crate::handles::{Handles, path_of};
+use crate::handles::{Bulk, Handles, path_of};
 use crate::{Answer, Breach, errno, raw};
 
 fn open_flags(flags: OpenFlags) -> OFlags {
@@ -77,7 +77,12 @@ impl Handles {
         if is_generated {
             check_not_a_process(&fd)?;
         }
+        let bulk = match flags.contains(OpenFlags::BULK) {
+            true if fs::fstatfs(&fd)?.f_type == libc::FUSE_SUPER_MAGIC => Some(Bulk::Direct),
+            is_bulk => is_bulk.then_some(Bulk::Cached),
+        };
         let id = self.add_file(fd, &attributes);
+        self.get(id)?.bulk = bulk;
         if flags.contains(OpenFlags::TRUNCATE) {
             self.note_size(id, 0);
         }
@@ -95,6 +100,21 @@ impl Handles {
             Reply::Opened(id, attributes),
             self.read_at(id, 0, ahead).unwrap_or(0),
         ))
+    }
+
+    /// Counts what a bulk file moves. Its reads go through Linux's cache, which also reads ahead.
+    fn begin_transfer(&mut self, id: HandleId, len: usize, writes: bool) -> Result<()> {
+        let handle = self.get(id)?;
+        if handle.bulk == Some(Bulk::Direct) {
+            let flags = if writes {
+                OFlags::DIRECT
+            } else {
+                OFlags::empty()
+            };
+            fs::fcntl_setfl(&handle.fd, flags)?;
+        }
+        self.bulk_bytes += handle.bulk.map_or(0, |_| len as u64);
+        Ok(())
     }
 
     /// It stops short only at the end of the file.
@@ -122,6 +142,7 @@ impl Handles {
                 .inspect_err(|_| self.await_input(id))?;
             return Ok((Reply::Done, len));
         };
+        self.begin_transfer(id, into.len(), false)?;
         let len = self.read_at(id, offset, into)?;
         Ok((self.stat(Target::Handle(id))?.0, len))
     }
@@ -145,7 +166,8 @@ impl Handles {
         if is_channel {
             return self.send(id, bytes);
         }
-        if let Err(error) = self.guarded_write(id, at, bytes) {
+        let begun = self.begin_transfer(id, bytes.len(), true);
+        if let Err(error) = begun.and_then(|()| self.guarded_write(id, at, bytes)) {
             self.note_failure(id, error);
         }
         Ok(())

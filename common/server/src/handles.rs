@@ -22,9 +22,20 @@ pub struct Handle {
     /// For what can make a reader or a writer wait.
     pub channel: Option<Channel>,
     pub listing: Option<Dir>,
+    /// For a bundle or a store.
+    pub bulk: Option<Bulk>,
+}
+
+#[derive(Clone, Copy, PartialEq)]
+pub enum Bulk {
+    Cached,
+    /// It lies in a share, which takes direct writes at any alignment, and much faster than others.
+    Direct,
 }
 
 pub struct Handles {
+    /// How much has been read from and written to bulk files.
+    pub bulk_bytes: u64,
     pub all: BTreeMap<HandleId, Handle>,
     last: u64,
     pub mounts: Mounts,
@@ -51,6 +62,7 @@ impl Handles {
     pub fn new() -> Result<Self> {
         Ok(Self {
             all: BTreeMap::new(),
+            bulk_bytes: 0,
             last: 0,
             mounts: Mounts::default(),
             places: Places::default(),
@@ -93,6 +105,7 @@ impl Handles {
                 failure: None,
                 channel,
                 listing: None,
+                bulk: None,
             },
         );
         HandleId(self.last)

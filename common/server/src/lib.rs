@@ -187,6 +187,11 @@ impl Server {
         Ok(std::mem::take(&mut outbox.has_sent))
     }
 
+    /// How much has been read from and written to a bundle and its stores.
+    pub fn bulk_bytes(&self) -> u64 {
+        self.state.handles.bulk_bytes
+    }
+
     /// Readable when [`Self::collect_news`] would find any.
     pub fn news(&self) -> BorrowedFd<'_> {
         self.state.handles.epoll.as_fd()

@@ -191,6 +191,9 @@ impl Object for Regular {
         if from.left() == 0 {
             return Ok(());
         }
+        if node.is_outside() {
+            task.kernel.link.check_not_severed()?;
+        }
         // Otherwise a program that fills a disk would never hear of it.
         if let Some(handle) = file
             .at

@@ -82,39 +82,6 @@ impl Handle {
         self.link.write(self.id, at, pieces)
     }
 
-    pub fn write_at(&self, offset: u64, bytes: &[u8]) {
-        self.has_written.set(true);
-        for (at, part) in (offset..)
-            .step_by(MAX_PAYLOAD)
-            .zip(bytes.chunks(MAX_PAYLOAD))
-        {
-            let (handle, at) = (self.id, Position::At(at));
-            self.link.post_with(Request::Write { handle, at }, part);
-        }
-    }
-
-    /// It stops short only where Linux says that the file ends.
-    pub fn read_at(&self, offset: u64, into: &mut [u8]) -> Result<usize> {
-        let mut done = 0;
-        for part in into.chunks_mut(MAX_PAYLOAD) {
-            let (handle, offset, len) = (self.id, Some(offset + done as u64), part.len());
-            let request = Request::Read {
-                handle,
-                offset,
-                len,
-            };
-            let got = self.link.exchange(request, &[], len, |_, bytes| {
-                bytes.read(&mut part[..bytes.len()]);
-                Ok(bytes.len())
-            })?;
-            done += got;
-            if got < len {
-                break;
-            }
-        }
-        Ok(done)
-    }
-
     /// Waits for the posted writes, and returns the error of any that has failed.
     pub fn flush(&self, durability: Durability) -> Result {
         if !self.has_written.take() && durability == Durability::None {
@@ -130,6 +97,7 @@ impl Handle {
 
     /// Posts as much of `from` as the send window takes.
     pub fn send(&self, from: &mut Buffer) -> Result {
+        self.link.check_not_severed()?;
         while from.left() > 0 {
             // A small write to a pipe must not be split.
             require(self.send_room() >= from.left().min(PAGE as usize), EAGAIN)?;

@@ -3,14 +3,18 @@
 //! Everything from the server passes through here first. Once it has said something that no honest
 //! Linux could, every request fails and no program code runs again.
 
+mod bulk;
 mod events;
 mod handle;
 
+use core::cell::OnceCell;
+
 use vmpl_outside::{
-    Event, Garbled, HandleId, MAX_HEADER, MAX_PAYLOAD, Message, News, OpenFlags, Position,
-    Receiver, Reply, Request, Sender, Target, ToKernel, ToServer,
+    Event, Garbled, HandleId, MAX_HEADER, MAX_PAYLOAD, Message, News, Position, Receiver, Reply,
+    Request, Sender, ToKernel, ToServer,
 };
 
+pub use bulk::BulkFile;
 pub use handle::{Connection, Handle};
 
 use crate::Machine;
@@ -32,12 +36,17 @@ pub struct Link {
     is_severed: Cell<bool>,
 }
 
+/// The payload of a reply, once that has come.
+type Pending = OnceCell<Result<Vec<u8>>>;
+
 struct Wire {
     sender: Box<dyn Sender>,
     receiver: Box<dyn Receiver>,
     /// The private copy of a header, on its way in or out.
     header: Box<[u8]>,
     calls: u64,
+    /// The calls that nobody is waiting for yet, in order.
+    early: VecDeque<(u64, Rc<Pending>)>,
     /// The last write is not sent yet, so that the next can join it.
     unsent: Option<Unsent>,
 }
@@ -94,6 +103,7 @@ impl Link {
                 receiver,
                 header: vec![0; MAX_HEADER].into(),
                 calls: 0,
+                early: VecDeque::new(),
                 unsent: None,
             }),
             events: RefCell::default(),
@@ -111,6 +121,11 @@ impl Link {
         (wire.sender, wire.receiver) = (Box::new(Severed), Box::new(Severed));
         self.is_severed.set(true);
         self.events.take();
+    }
+
+    /// A write asks first, since what it has taken from the program counts as written.
+    pub fn check_not_severed(&self) -> Result {
+        require(!self.is_severed.get(), EPERM)
     }
 
     pub fn lie(&self) -> Option<&'static str> {
@@ -136,10 +151,11 @@ impl Link {
         self.caught("a reply does not fit its request")
     }
 
-    /// Sends what is held back. Returns whether the server has been given work since the last time.
+    /// Sends what is held back. Returns whether the server must be told that it has work.
     pub fn flush(&self) -> bool {
-        self.wire.borrow_mut().send_write();
-        self.has_posted.take()
+        let mut wire = self.wire.borrow_mut();
+        wire.send_write();
+        self.has_posted.take() && !wire.sender.is_polled()
     }
 
     pub fn post(&self, request: Request) {
@@ -217,7 +233,7 @@ impl Link {
         self.send(wire, Some(expected), request, payload)?;
         let mut take = Some(take);
         loop {
-            self.machine.wait_for_server();
+            self.wait_for_server(wire);
             let outcome = self.receive(wire, |call, result, payload| {
                 self.believe(call == expected, "a reply is out of turn")?;
                 self.believe(payload.len() <= limit, "a reply is longer than its buffer")?;
@@ -234,17 +250,32 @@ impl Link {
         }
     }
 
-    /// For a file of the kernel's own, which it believes nothing of.
-    pub fn open(self: &Rc<Self>, path: &[u8], flags: OpenFlags) -> Result<Rc<Handle>> {
-        let request = Request::Open {
-            target: Target::Path(path),
-            flags,
-            mode: 0o600,
-            ahead: 0,
-        };
-        match self.call(request)? {
-            Reply::Opened(handle, _) => Ok(self.adopt(handle)),
-            _ => Err(self.misfit()),
+    /// Makes a call whose reply is a payload, and does not wait for that.
+    fn call_early(&self, request: Request) -> Rc<Pending> {
+        let (wire, pending) = (&mut *self.wire.borrow_mut(), Rc::new(Pending::new()));
+        wire.calls += 1;
+        match self.send(wire, Some(wire.calls), request, &[]) {
+            Ok(()) => wire.early.push_back((wire.calls, pending.clone())),
+            Err(errno) => drop(pending.set(Err(errno))),
+        }
+        pending
+    }
+
+    fn wait_for<'a>(&self, pending: &'a Pending) -> Result<&'a [u8]> {
+        let wire = &mut *self.wire.borrow_mut();
+        loop {
+            self.take_events(wire)?;
+            match pending.get() {
+                Some(result) => return result.as_deref().map_err(|it| *it),
+                None => self.wait_for_server(wire),
+            }
+        }
+    }
+
+    fn wait_for_server(&self, wire: &Wire) {
+        match wire.sender.is_polled() {
+            true => self.machine.relax(),
+            false => self.machine.wait_for_server(),
         }
     }
 
@@ -272,7 +303,7 @@ impl Link {
     }
 
     fn with_room(&self, wire: &mut Wire, len: usize, fill: impl FnOnce(&Bytes)) -> Result {
-        require(!self.is_severed.get(), EPERM)?;
+        self.check_not_severed()?;
         self.has_posted.set(true);
         while self.lie().is_none() {
             let room = wire
@@ -284,7 +315,7 @@ impl Link {
                 return Ok(());
             }
             // The server may in turn be waiting for room.
-            self.machine.wait_for_server();
+            self.wait_for_server(wire);
             self.take_events(wire)?;
         }
         Err(EIO)
@@ -310,6 +341,14 @@ impl Link {
             message.header.read(header);
             let decoded = postcard::from_bytes(header);
             match decoded.map_err(|_| self.caught("a message is malformed"))? {
+                ToKernel::Reply { call, result }
+                    if wire.early.front().is_some_and(|it| it.0 == call) =>
+                {
+                    let payload = result.map(|_| message.payload.to_vec());
+                    let (_, pending) = wire.early.pop_front().expect("it has one");
+                    drop(pending.set(payload.map_err(|errno| self.checked(errno))));
+                    wire.receiver.consume();
+                }
                 ToKernel::Reply { call, result } => {
                     let taken = take(call, result, message.payload);
                     wire.receiver.consume();

@@ -17,6 +17,7 @@ use vmpl_process::signals::{block_only, is_ignored, suffer};
 use vmpl_server::Server;
 
 use crate::door::Door;
+use crate::poller;
 use crate::signals::Signals;
 
 /// How an enclave has ended.
@@ -57,6 +58,10 @@ struct State {
     wakeups: u32,
     /// The earliest by which any idle carrier was asked to come back.
     deadline: Option<Instant>,
+    /// The count of bulk bytes at which the poller next starts. `None` while it runs.
+    poll_at: Option<u64>,
+    /// The poller has sent the kernel something, which an idle carrier may not have seen.
+    has_polled_news: bool,
 }
 
 /// Runs `enclave` to its end, and then exits with the status that `conclude` gives.
@@ -82,6 +87,8 @@ pub fn carry(
             awake: 1,
             wakeups: 0,
             deadline: None,
+            poll_at: Some(poller::AFTER),
+            has_polled_news: false,
         }),
         wakeup: Condvar::new(),
         conclude: Box::new(conclude),
@@ -155,6 +162,8 @@ impl Carriers {
                 if flags & FLAG_WANTS_CARRIER != 0 {
                     self.wake_another(&mut state);
                 }
+                self.start_poller(&mut state);
+                let has_sent = has_sent || exit == EXIT_IDLE && std::mem::take(&mut state.has_polled_news);
                 return match exit {
                     EXIT_IDLE if !has_sent && !state.server.has_backlog() => {
                         self.idle(state, value)
@@ -187,6 +196,29 @@ impl Carriers {
         for visitor in door.iter().flat_map(|it| it.take()) {
             state.server.introduce(visitor);
         }
+    }
+
+    fn start_poller(self: &Arc<Self>, state: &mut State) {
+        let is_due = state
+            .poll_at
+            .is_some_and(|it| it <= state.server.bulk_bytes());
+        if !is_due || state.awake >= self.enclave.carriers {
+            return;
+        }
+        let this = self.clone();
+        let poll = move || {
+            let lock = || this.state.lock().expect("a panic ends the process");
+            poller::poll(this.enclave.rings[0], || {
+                let mut state = lock();
+                // A breach stays in the ring, for a carrier to find.
+                state.has_polled_news |= state.server.serve().unwrap_or(true);
+                state.server.bulk_bytes()
+            });
+            let mut state = lock();
+            state.poll_at = Some(state.server.bulk_bytes() + poller::AFTER);
+        };
+        // Without it the enclave is only slower.
+        state.poll_at = thread::Builder::new().spawn(poll).err().map(|_| u64::MAX);
     }
 
     fn wake_another(self: &Arc<Self>, state: &mut State) {

@@ -6,6 +6,7 @@
 mod carriers;
 mod door;
 mod launch;
+mod poller;
 mod signals;
 
 pub use carriers::{Conclusion, Entrances, carry};

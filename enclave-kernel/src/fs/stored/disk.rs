@@ -3,10 +3,10 @@
 use vmpl_outside::{Change, Durability, LockKind, Locking, OpenFlags, RenameMode, Request, Target};
 use vmpl_store::{Error, FILE, Store};
 
-use crate::outside::Handle;
+use crate::outside::BulkFile;
 use crate::prelude::*;
 
-pub struct Disk(Rc<Handle>);
+pub struct Disk(BulkFile);
 
 impl vmpl_store::Disk for Disk {
     fn read(&mut self, offset: u64, into: &mut [u8]) -> Result<usize> {
@@ -15,16 +15,16 @@ impl vmpl_store::Disk for Disk {
 
     fn write(&mut self, offset: u64, from: &[u8]) -> Result {
         self.0.write_at(offset, from);
-        self.0.error.get().map_or(Ok(()), Err)
+        self.0.handle.error.get().map_or(Ok(()), Err)
     }
 
     fn sync(&mut self) -> Result {
-        self.0.flush(Durability::Data)
+        self.0.handle.flush(Durability::Data)
     }
 
     fn set_len(&mut self, len: u64) -> Result {
-        let change = Request::Change(Target::Handle(self.0.id), Change::Size(len));
-        self.0.link.call(change).map(drop)
+        let change = Request::Change(Target::Handle(self.0.handle.id), Change::Size(len));
+        self.0.handle.link.call(change).map(drop)
     }
 }
 
@@ -35,12 +35,12 @@ fn path_in(directory: &[u8], ending: &str) -> Vec<u8> {
 impl Kernel {
     /// The lock only keeps an honest operator from running two enclaves on one store.
     fn open_disk(&self, path: &[u8], flags: OpenFlags) -> Result<Disk> {
-        let handle = self.link.open(path, flags | OpenFlags::READ)?;
+        let file = self.link.open(path, flags)?;
         self.link.order(Request::Lock {
-            handle: handle.id,
+            handle: file.handle.id,
             action: Locking::File(Some(LockKind::Exclusive)),
         })?;
-        Ok(Disk(handle))
+        Ok(Disk(file))
     }
 
     pub(super) fn open_store(&self, directory: &[u8], key: &[u8]) -> Opened {
@@ -61,8 +61,8 @@ impl Kernel {
         let store = Store::create(disk, key, self.random())?;
         let mode = RenameMode::Keep;
         (self.link.order(Request::Rename { from, to, mode }))
-            .and_then(|()| self.link.open(directory, OpenFlags::READ))
-            .and_then(|it| it.flush(Durability::All))
+            .and_then(|()| self.link.open(directory, OpenFlags::empty()))
+            .and_then(|it| it.handle.flush(Durability::All))
             .map_err(Error::Io)?;
         Ok(store)
     }

@@ -14,14 +14,14 @@ use super::to_frames;
 use crate::fs::contents::{Contents, MAX_FILL};
 use crate::fs::inode::{Directory, Kind};
 use crate::fs::{Body, Volume};
-use crate::outside::Handle;
+use crate::outside::BulkFile;
 use crate::prelude::*;
 
 pub const CHUNK_PAGES: u64 = CHUNK / PAGE;
 const _: () = assert!(MAX_FILL.is_multiple_of(CHUNK_PAGES));
 
 pub struct Trusted {
-    bundle: Rc<Handle>,
+    bundle: BulkFile,
     /// By the number of the inode.
     files: BTreeMap<u64, Extent>,
     /// Where the table of hashes starts, and how many it has.
@@ -79,7 +79,7 @@ impl Trusted {
 
 impl Kernel {
     pub(crate) fn mount_trusted(&self, head: &Head) -> Result {
-        let bundle = self.link.open(BUNDLE_PATH.as_bytes(), OpenFlags::READ)?;
+        let bundle = self.link.open(BUNDLE_PATH.as_bytes(), OpenFlags::empty())?;
         let (mut files, mut offset, mut first_chunk) = (BTreeMap::new(), head.contents_start(), 0);
         for entry in head.manifest.files.iter().filter(|it| it.path != b"/tmp") {
             self.reserve_memory()?;
