@@ -128,7 +128,7 @@ static long time_verb(const char *verb, long size, int fd)
 	return time_cipher(size, !strcmp(verb, "open"));
 }
 
-/* The files stay open, as a bundle and a store do: Linux forgets a shared file's pages at each open. */
+/* The files stay open, as a bundle and a store do. */
 static void serve_files(char **paths)
 {
 	int fds[2] = { -1, -1 };

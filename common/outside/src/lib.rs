@@ -93,7 +93,7 @@ pub enum Request<'a> {
         handle: HandleId,
         reset: bool,
     },
-    /// At an offset, it also gets [`Reply::Attributes`]. It never waits, and after EAGAIN it acts
+    /// At an offset, it also gets [`Reply::Attributes`], unless the file is a bulk one. It never waits, and after EAGAIN it acts
     /// as [`Self::Watch`] does.
     Read {
         handle: HandleId,

@@ -9,7 +9,7 @@ use vmpl_outside::{
 };
 use vmpl_shared::Bytes;
 
-use crate::handles::{Bulk, Handles, path_of};
+use crate::handles::{Handles, path_of};
 use crate::{Answer, Breach, errno, raw};
 
 fn open_flags(flags: OpenFlags) -> OFlags {
@@ -77,12 +77,16 @@ impl Handles {
         if is_generated {
             check_not_a_process(&fd)?;
         }
-        let bulk = match flags.contains(OpenFlags::BULK) {
-            true if fs::fstatfs(&fd)?.f_type == libc::FUSE_SUPER_MAGIC => Some(Bulk::Direct),
-            is_bulk => is_bulk.then_some(Bulk::Cached),
-        };
+        // A share takes direct requests at any alignment, and filling Linux's cache would halve their speed.
+        let is_bulk = flags.contains(OpenFlags::BULK);
+        if is_bulk
+            && attributes.mode & libc::S_IFMT == libc::S_IFREG
+            && fs::fstatfs(&fd)?.f_type == libc::FUSE_SUPER_MAGIC
+        {
+            fs::fcntl_setfl(&fd, OFlags::DIRECT)?;
+        }
         let id = self.add_file(fd, &attributes);
-        self.get(id)?.bulk = bulk;
+        self.get(id)?.is_bulk = is_bulk;
         if flags.contains(OpenFlags::TRUNCATE) {
             self.note_size(id, 0);
         }
@@ -102,19 +106,11 @@ impl Handles {
         ))
     }
 
-    /// Counts what a bulk file moves. Its reads go through Linux's cache, which also reads ahead.
-    fn begin_transfer(&mut self, id: HandleId, len: usize, writes: bool) -> Result<()> {
-        let handle = self.get(id)?;
-        if handle.bulk == Some(Bulk::Direct) {
-            let flags = if writes {
-                OFlags::DIRECT
-            } else {
-                OFlags::empty()
-            };
-            fs::fcntl_setfl(&handle.fd, flags)?;
-        }
-        self.bulk_bytes += handle.bulk.map_or(0, |_| len as u64);
-        Ok(())
+    /// Returns whether it is a bulk file, whose transfers are counted.
+    fn count_transfer(&mut self, id: HandleId, len: usize) -> bool {
+        let is_bulk = self.get(id).is_ok_and(|it| it.is_bulk);
+        self.bulk_bytes += if is_bulk { len as u64 } else { 0 };
+        is_bulk
     }
 
     /// It stops short only at the end of the file.
@@ -142,8 +138,10 @@ impl Handles {
                 .inspect_err(|_| self.await_input(id))?;
             return Ok((Reply::Done, len));
         };
-        self.begin_transfer(id, into.len(), false)?;
         let len = self.read_at(id, offset, into)?;
+        if self.count_transfer(id, len) {
+            return Ok((Reply::Done, len));
+        }
         Ok((self.stat(Target::Handle(id))?.0, len))
     }
 
@@ -166,8 +164,8 @@ impl Handles {
         if is_channel {
             return self.send(id, bytes);
         }
-        let begun = self.begin_transfer(id, bytes.len(), true);
-        if let Err(error) = begun.and_then(|()| self.guarded_write(id, at, bytes)) {
+        self.count_transfer(id, bytes.len());
+        if let Err(error) = self.guarded_write(id, at, bytes) {
             self.note_failure(id, error);
         }
         Ok(())

@@ -22,15 +22,8 @@ pub struct Handle {
     /// For what can make a reader or a writer wait.
     pub channel: Option<Channel>,
     pub listing: Option<Dir>,
-    /// For a bundle or a store.
-    pub bulk: Option<Bulk>,
-}
-
-#[derive(Clone, Copy, PartialEq)]
-pub enum Bulk {
-    Cached,
-    /// It lies in a share, which takes direct writes at any alignment, and much faster than others.
-    Direct,
+    /// It is a bundle or a store.
+    pub is_bulk: bool,
 }
 
 pub struct Handles {
@@ -105,7 +98,7 @@ impl Handles {
                 failure: None,
                 channel,
                 listing: None,
-                bulk: None,
+                is_bulk: false,
             },
         );
         HandleId(self.last)

@@ -12,6 +12,8 @@ use vmpl_shared::Bytes;
 /// It starts after so many bytes, and stops once none has moved for so long.
 pub const AFTER: u64 = 1 << 20;
 const PATIENCE: Duration = Duration::from_millis(5);
+/// Between two looks. It leaves the vCPU to Linux's own part of the I/O.
+const PAUSE: Duration = Duration::from_micros(200);
 
 /// `serve` obeys what has come through `requests`, and returns how many bytes have moved in all.
 pub fn poll(requests: &Bytes, mut serve: impl FnMut() -> u64) {
@@ -20,8 +22,7 @@ pub fn poll(requests: &Bytes, mut serve: impl FnMut() -> u64) {
     while progress.1.elapsed() < PATIENCE {
         match serve() {
             moved if moved > progress.0 => progress = (moved, Instant::now()),
-            // A carrier may be waiting for the server, or for this vCPU.
-            _ => thread::yield_now(),
+            _ => thread::sleep(PAUSE),
         }
     }
     // What the kernel has sent while it still relied on us is served now.

@@ -170,6 +170,10 @@ fn a_link_of_the_outsides_stays_in_its_mount() {
         let name = format!("/out/{number}");
         symlink(target, it.host_path(&name)).unwrap();
         assert_eq!(whole(it, &name), expected, "{target}");
+        // Or `realpath` would lead where the kernel does not.
+        let (path, into) = (it.text(&name), it.map(1));
+        let text = it.call(readlink, &[path, into, 100]);
+        assert_eq!(text, if target == "a" { Ok(1) } else { Err(EXDEV) });
     }
     let path = it.text("/out/a");
     assert_eq!(it.call(execve, &[path, 0, 0]), Err(EACCES));

@@ -219,3 +219,50 @@ fn a_write_that_fails_is_never_taken_for_stored() {
         b"old"
     );
 }
+
+/// A store with `/data/a`, which has two blocks of index.
+fn with_large_file() -> Vec<u8> {
+    let it = &mut start(None);
+    let fd = create(it, "/data/a", b"x");
+    (0..8).for_each(|_| _ = it.send(fd, &[b'x'; 100_000]).unwrap());
+    it.call(sync, &[]).unwrap();
+    store(it)
+}
+
+#[test]
+fn a_truncation_that_linux_disturbs_leaves_no_zeros_for_data() {
+    let good = with_large_file();
+    for honest in 0..4 {
+        let it = &mut start(Some(&good));
+        let (fd, mut reads) = (it.open("/data/a", O_RDWR).unwrap(), 0);
+        it.outside().hook = Box::new(move |request, reply| {
+            reads += usize::from(matches!(request, Request::Read { .. }));
+            match reply.as_reply().filter(|_| reads == honest + 1) {
+                Some((call, _)) => vec![Packet::reply(call, Err(EIO))],
+                None => vec![reply],
+            }
+        });
+        let result = it.call(ftruncate, &[fd, 0]);
+        it.outside().hook = Box::new(|_, reply| vec![reply]);
+        let left = whole(it, "/data/a").unwrap();
+        assert_eq!(left.len(), result.map_or(800_001, |_| 0));
+        assert!(left.iter().all(|&it| it == b'x'));
+    }
+}
+
+#[test]
+fn a_file_with_a_damaged_index_keeps_no_other_from_being_synced() {
+    let (good, mut refused) = (with_large_file(), 0);
+    // The index is written after the data.
+    for at in (good.len() - 8 * 4096..good.len()).step_by(4096) {
+        let mut changed = good.clone();
+        changed[at] ^= 1;
+        let it = &mut start(Some(&changed));
+        if let Ok(fd) = it.open("/data/a", O_RDWR) {
+            refused += usize::from(it.send(fd, &[0; 4096]) == Err(EIO));
+            let other = create(it, "/data/b", b"text");
+            assert_eq!(it.call(fsync, &[other]), Ok(0), "{at}");
+        }
+    }
+    assert_ne!(refused, 0);
+}

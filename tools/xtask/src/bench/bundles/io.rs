@@ -18,12 +18,10 @@ const FILE_MIB: u32 = 256;
 const ALONE_MIB: u32 = 32;
 
 /// The label, the verb of `bundled files`, the index of the bundle's file, and the verb for the baseline.
-const WORK: [(&str, &str, usize, &str); 4] = [
+const WORK: [(&str, &str, usize, &str); 3] = [
     ("trusted read", "read", 0, "sha256"),
     ("encrypted write", "write", 1, "seal"),
-    // After a write, Linux may fetch a shared file's pages from the host again.
     ("encrypted read", "read", 1, "open"),
-    ("the same read again", "read", 1, "open"),
 ];
 
 #[derive(Default, Deserialize, Serialize)]
@@ -99,10 +97,10 @@ fn start_bundle(site: &Site) -> Result<Talk> {
 }
 
 impl Files {
-    /// The first sample, and the others.
-    fn of(&self, label: &str) -> (&[Speeds], &[Speeds]) {
-        let split = |label| self.samples.get(label)?.split_at_checked(1);
-        split(label).unwrap_or_default()
+    /// All samples but the first.
+    fn of(&self, label: &str) -> &[Speeds] {
+        let samples = self.samples.get(label).and_then(|it| it.get(1..));
+        samples.unwrap_or_default()
     }
 
     pub fn table(&self) -> String {
@@ -115,9 +113,7 @@ impl Files {
             ];
             columns.map(|column| cell(samples.iter().map(column)))
         };
-        let warm = WORK.map(|(label, ..)| (label.to_owned(), cells(self.of(label).1)));
-        let label = WORK[0].0;
-        let cold = format!("the first {label}, with Linux's cache cold");
+        let all = WORK.map(|(label, ..)| (label, cells(self.of(label))));
         let header = [
             "Emulated",
             "In a bundle, MiB/s",
@@ -125,8 +121,7 @@ impl Files {
             "Share, %",
             "A plain file, unconfined, MiB/s",
         ];
-        let cold = (cold, cells(self.of(label).0));
-        match rows(&header, warm.into_iter().chain([cold])) {
+        match rows(&header, all) {
             table if table.is_empty() => table,
             table => format!(
                 "{table}\nBefore a read of {FILE_MIB} MiB, the whole enclave had at most {:.1} MiB.\n",
@@ -136,7 +131,7 @@ impl Files {
     }
 
     pub fn target(&self) -> Target {
-        let share = |label| median(self.of(label).1.iter().map(Speeds::percent));
+        let share = |label| median(self.of(label).iter().map(Speeds::percent));
         target(
             "Files go at 70% or more of the speed of their hash or cipher alone, emulated",
             WORK.map(|(label, ..)| (label.into(), share(label))).into(),
