@@ -8,7 +8,7 @@ use vmpl_outside::{MAX_PAYLOAD, OpenFlags, Position, Reply, Request, Target};
 use super::{Handle, Link, Pending};
 use crate::prelude::*;
 
-/// So many parts are asked for ahead: what a ring holds.
+/// So many parts are asked for beyond the one that is being read.
 const DEPTH: usize = 2;
 const PART: u64 = MAX_PAYLOAD as u64;
 

@@ -10,8 +10,8 @@ mod handle;
 use core::cell::OnceCell;
 
 use vmpl_outside::{
-    Event, Garbled, HandleId, MAX_HEADER, MAX_PAYLOAD, Message, News, Position, Receiver, Reply,
-    Request, Sender, ToKernel, ToServer,
+    Ending, Event, Garbled, HandleId, MAX_HEADER, MAX_PAYLOAD, Message, News, Position, Receiver,
+    Reply, Request, Sender, ToKernel, ToServer,
 };
 
 pub use bulk::BulkFile;
@@ -119,6 +119,7 @@ impl Link {
     pub fn sever(&self) {
         let mut wire = self.wire.borrow_mut();
         (wire.sender, wire.receiver) = (Box::new(Severed), Box::new(Severed));
+        wire.early.clear();
         self.is_severed.set(true);
         self.events.take();
     }
@@ -155,7 +156,15 @@ impl Link {
     pub fn flush(&self) -> bool {
         let mut wire = self.wire.borrow_mut();
         wire.send_write();
-        self.has_posted.take() && !wire.sender.is_polled()
+        // The server stops at a call whose reply it has no room for, and must be told again.
+        (self.has_posted.take() || !wire.early.is_empty()) && !wire.sender.is_polled()
+    }
+
+    /// The last request. No reply may be left to hold it up, since nobody will make room for one.
+    pub fn end(&self, ending: Ending) {
+        let last = self.wire.borrow().early.back().map(|it| it.1.clone());
+        last.inspect(|it| _ = self.wait_for(it));
+        self.post(Request::End(ending));
     }
 
     pub fn post(&self, request: Request) {
@@ -265,6 +274,7 @@ impl Link {
         let wire = &mut *self.wire.borrow_mut();
         loop {
             self.take_events(wire)?;
+            require(self.lie().is_none(), EIO)?;
             match pending.get() {
                 Some(result) => return result.as_deref().map_err(|it| *it),
                 None => self.wait_for_server(wire),

@@ -7,7 +7,7 @@ mod wait;
 
 use vmpl_abi::run::Regs;
 use vmpl_bare_metal::exception::Stop;
-use vmpl_outside::{Ending, Request};
+use vmpl_outside::Ending;
 
 pub use wait::{Call, WAIT, WAIT_ALWAYS, WAIT_ONCE, WaitQueue};
 
@@ -274,7 +274,7 @@ impl Kernel {
             let ending = self.commit_all().map_or_else(Ending::Unsaved, |()| ending);
             // A queued thread and the queue hold each other.
             drop(self.scheduler.run_queue.threads.take());
-            self.link.post(Request::End(ending));
+            self.link.end(ending);
         }
         self.link.lie().map_or(Next::Ended, Next::Fooled)
     }

@@ -5,7 +5,7 @@
 //! With a quantum, the one exception is which multiple of that the reply leaves at.
 
 use vmpl_channel::{Answer, MAX_PLAIN, ending};
-use vmpl_outside::{Notice, Request};
+use vmpl_outside::{Ending, Notice};
 
 use super::mailbox::Mailbox;
 use super::{Phase, Service};
@@ -107,7 +107,7 @@ impl Kernel {
         }
         if let Some(ending) = self.ending.get() {
             if !self.scheduler.has_ended.replace(true) {
-                self.link.post(Request::End(ending));
+                self.link.end(ending);
             }
             return Next::Ended;
         }
@@ -158,7 +158,7 @@ impl Kernel {
                 *due = (*due).min(*started + taken.next_multiple_of(quantum));
             }
             // It has had no client yet, and the next would fail alike.
-            _ => self.end(vmpl_outside::Ending::OutOfMemory),
+            _ => self.end(Ending::OutOfMemory),
         }
 
         let unfinished = all.iter().filter(|it| it.state != State::Fresh).count();

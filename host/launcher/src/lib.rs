@@ -112,6 +112,18 @@ pub fn run(options: &Options, job: Job, mut destinations: Destinations) -> Resul
     if run.job.confined.is_some() {
         boot.protect(&run.own_files(&destinations))?;
     }
+    let directories = run.job.bundle().into_iter().flat_map(|it| &it.directories);
+    for path in directories
+        .map(std::path::Path::new)
+        .filter(|it| !it.exists())
+    {
+        let is_writable = boot.setting.shares.is_writable(path);
+        ensure!(
+            is_writable,
+            "{} is missing, and lies in a share that is not to be changed",
+            path.display()
+        );
+    }
     run.job.bundle().map(Bundle::make_directories).transpose()?;
     let system = boot.system(&run.tools, Runs::One);
     let Boot {

@@ -150,10 +150,12 @@ impl<P: Place> Args<P> {
             (false, _, false) if has_secrets => {
                 bail!("{name} has secrets, and needs --listen ADDR:PORT for them to arrive at")
             }
-            (false, _, true) if !has_secrets => bail!(
-                "{name} has no secrets to wait for, so leave --listen out; \
-                 --publish leads to a port of the program's own"
-            ),
+            (false, _, true) if !has_secrets => {
+                say(format_args!(
+                    "{name} has no secrets to wait for; --publish leads to a port of the program's own"
+                ));
+                Ok(())
+            }
             _ => Ok(()),
         }
     }

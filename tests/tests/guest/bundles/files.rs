@@ -15,6 +15,7 @@ use crate::processes::{descendants, is_alive};
 pub fn trials() -> Vec<Trial> {
     trials![
         a_trusted_file_larger_than_the_guest_is_read_up_to_a_changed_byte,
+        a_program_may_end_while_parts_are_still_being_read_ahead,
         sqlite_keeps_each_commit_through_a_kill,
         a_changed_block_gives_eio_and_the_rest_is_a_file_system,
     ]
@@ -52,6 +53,17 @@ fn a_trusted_file_larger_than_the_guest_is_read_up_to_a_changed_byte(t: &Test) {
     fs::remove_file(t.dir().join("app.bundle")).unwrap();
     assert_eq!(output.out(), "mark");
     assert!(output.err().contains("/app/model"), "{output:?}");
+}
+
+fn a_program_may_end_while_parts_are_still_being_read_ahead(t: &Test) {
+    t.write("file", vec![b'x'; 2 << 20]);
+    let lines = "command = ['head', '-c', '300000', 'file']\ntrusted = ['file']";
+    build(t, "app", lines);
+    let output = sh(t, "vmpl enclave run app.bundle --cpus 1 --timeout 200 >out").exits(0);
+    assert_eq!(
+        (output.err(), read(t, "out").len()),
+        (String::new(), 300_000)
+    );
 }
 
 /// Prints each row's number once it is committed.

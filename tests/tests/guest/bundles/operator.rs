@@ -57,7 +57,7 @@ fn what_cannot_work_is_refused_before_the_boot(t: &Test) {
         ),
         ("serve sealed.bundle", "needs --listen"),
         ("run secret.bundle", "needs --listen"),
-        ("run plain.bundle --listen 0", "has no secrets"),
+        ("run plain.bundle --share .:ro", "not to be changed"),
         (&taken, "Address already in use"),
         ("run plain.bundle --trace", "--debug"),
         ("run plain.bundle --log log", "--debug"),
