@@ -40,20 +40,6 @@ static _Alignas(PAGE) struct {
 } block;
 #define BLOCK ((long)sizeof(block))
 
-void fail(const char *file, int line, const char *what)
-{
-	fprintf(stderr, "%s:%d: not true: %s (errno %d)\n", basename(file), line, what, errno);
-	_exit(1);
-}
-
-long now(void)
-{
-	struct timespec time;
-
-	check(!clock_gettime(CLOCK_MONOTONIC, &time));
-	return time.tv_sec * 1000000000 + time.tv_nsec;
-}
-
 static long time_reading(int fd, long size)
 {
 	long began = now();

@@ -22,20 +22,6 @@
 
 static long duration, began;
 
-void fail(const char *file, int line, const char *what)
-{
-	fprintf(stderr, "%s:%d: not true: %s (errno %d)\n", basename(file), line, what, errno);
-	_exit(1);
-}
-
-long now(void)
-{
-	struct timespec time;
-
-	check(!clock_gettime(CLOCK_MONOTONIC, &time));
-	return time.tv_sec * 1000000000 + time.tv_nsec;
-}
-
 /* The host sends nothing unasked, so one read takes its whole line and none of the shell's. */
 static long ask(const char *line)
 {

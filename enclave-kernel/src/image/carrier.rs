@@ -153,27 +153,26 @@ impl Carrier {
                 clone.carriers[0].resume(cpu, order);
                 self.resume(cpu, order);
             }
+            // Before we say that the carrier is parked, since its root may then be freed.
+            cpu::write_cr3(cpu.idle_root);
         }
         let outcome = self.outcome.get();
         self.state.store(PARKED, SeqCst);
         Some(outcome)
     }
 
-    /// Runs it until it leaves.
+    /// Runs it until it leaves. Its root stays loaded.
     ///
     /// # Safety
     ///
     /// Call it on the vCPU's own stack, for a carrier that has one too and that nobody else runs.
     unsafe fn resume(&self, cpu: &mut Cpu, order: &Order) {
-        let idle_root = cpu.idle_root;
         self.cpu.set(cpu);
         self.order.set(order);
-        // SAFETY: every root of the enclave maps this stack and the carrier's. We leave it before we say
-        // that the carrier is parked, since it may then be freed.
+        // SAFETY: every root of the enclave maps this stack and the carrier's.
         unsafe {
             cpu::write_cr3(self.root.get());
             swap_stacks(self.other_stack.as_ptr());
-            cpu::write_cr3(idle_root);
         }
     }
 

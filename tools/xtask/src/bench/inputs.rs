@@ -27,7 +27,7 @@ const ON_THE_HOST: [&str; 4] = [
 /// Debian 12's runsc has only the ptrace platform, which is much slower than gVisor is today.
 const RUNSC_SUITE: &str = "trixie";
 
-const WORK: &str = "work.c calls.c clients.c files.c kernels.c memory.c programs.c tasks.c";
+const WORK: &str = "work.c check.c calls.c clients.c files.c kernels.c memory.c programs.c tasks.c";
 const FILTER: &str = "filter.c allowed.c";
 
 pub struct Inputs {
@@ -66,7 +66,7 @@ impl Inputs {
             .any(|workload| workload.group() == "wolfssl")
         {
             work.step("wolfssl", &key, || {
-                gcc(&sources, "work.c wolfssl.c", &out.join("wolfssl"))
+                gcc(&sources, "work.c check.c wolfssl.c", &out.join("wolfssl"))
                     .args(["-DWOLFSSL", "-lwolfssl", "-lm"])
                     .arg(format!("--sysroot={}", root.display()))
                     .arg("-isystem")

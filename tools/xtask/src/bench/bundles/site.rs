@@ -31,10 +31,14 @@ impl<'a> Site<'a> {
         let scratch = project.work.lock("bench-bundles")?;
         scratch.clear()?;
         let sources = project.root.join("tools/bench");
-        inputs::gcc(&sources, "bundled.c kernels.c", &scratch.path(PROGRAM))
-            .arg(Part::Enclave.output(project, "crypto.o"))
-            .args(["-z", "noexecstack"])
-            .run()?;
+        inputs::gcc(
+            &sources,
+            "bundled.c check.c kernels.c",
+            &scratch.path(PROGRAM),
+        )
+        .arg(Part::Enclave.output(project, "crypto.o"))
+        .args(["-z", "noexecstack"])
+        .run()?;
         Ok(Self {
             project,
             scratch,
