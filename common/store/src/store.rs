@@ -211,7 +211,7 @@ impl<D: Disk> Store<D> {
         let removed = take(&mut self.catalog.removed).into_iter();
         self.released.extend(removed.flat_map(Tree::new));
         while let Some(tree) = self.released.last_mut() {
-            tree.truncate(&mut self.blocks, 0)?;
+            tree.free(&mut self.blocks)?;
             self.released.pop();
         }
         self.flush_trees()?;

@@ -94,7 +94,13 @@ impl Branch {
     }
 
     /// Drops all but the first `keep` blocks under this branch, whose pointers have `height`.
-    fn cut(&mut self, blocks: &mut Blocks<impl Disk>, height: u8, keep: u64) -> Result<()> {
+    fn cut(
+        &mut self,
+        blocks: &mut Blocks<impl Disk>,
+        height: u8,
+        keep: u64,
+        is_live: bool,
+    ) -> Result<()> {
         for slot in (keep / span(height)) as usize..self.pointers.len() {
             if !self.has(slot) {
                 continue;
@@ -103,10 +109,10 @@ impl Branch {
             let keep = keep.saturating_sub(slot as u64 * span(height));
             if height > 0 {
                 match self.child(blocks, slot) {
-                    // The blocks under it are lost. But a damaged file can be removed, and a cut never
-                    // fails half way, which would leave holes where the file still has data.
-                    Err(_) if keep == 0 => {}
-                    child => child?.cut(blocks, height - 1, keep)?,
+                    // The blocks under it are lost. But a damaged file can be removed, and the cut of a live
+                    // one never fails half way, which would leave holes where it still has data.
+                    Err(error) if keep == 0 && (is_live || error == Error::Damaged) => {}
+                    child => child?.cut(blocks, height - 1, keep, is_live)?,
                 }
             }
             if keep == 0 {
@@ -289,11 +295,16 @@ impl Tree {
     }
 
     pub fn truncate(&mut self, blocks: &mut Blocks<impl Disk>, keep: u64) -> Result<()> {
-        self.top.cut(blocks, self.height, keep)?;
+        self.top.cut(blocks, self.height, keep, true)?;
         if keep == 0 {
             self.height = 0;
         }
         Ok(())
+    }
+
+    /// For a tree that nobody reads again. After a failure it can be tried again.
+    pub fn free(&mut self, blocks: &mut Blocks<impl Disk>) -> Result<()> {
+        self.top.cut(blocks, self.height, 0, false)
     }
 
     /// Queues the changed blocks of the index.

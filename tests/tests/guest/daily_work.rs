@@ -131,8 +131,7 @@ fn a_ledger_grows_unseen_by_its_operator(t: &Test) {
 }
 
 fn a_tls_server_is_trusted_by_its_evidence_alone(t: &Test) {
-    let script = format!(
-        "./run.sh >/dev/null & server=$!
+    let script = "./run.sh >/dev/null & server=$!
         root=\"--root $XDG_STATE_HOME/vmpl/test-chip/ark.pem\"
         until ./fetch.sh $root 2>/dev/null; do kill -0 $server; sleep 1; done
         kill $server; wait $server || :
@@ -141,9 +140,8 @@ fn a_tls_server_is_trusted_by_its_evidence_alone(t: &Test) {
         openssl req -x509 -newkey ed25519 -noenc -subj /CN=localhost -keyout key -out cert 2>/dev/null
         openssl s_server -WWW -accept 127.0.0.1:8443 -key key -cert cert >log & cd ..
         until grep -q ACCEPT other/log; do sleep 0.1; done
-        ./fetch.sh $root || echo refused"
-    );
-    let output = in_example(t, "tls", &script).exits(0);
+        ./fetch.sh $root || echo refused";
+    let output = in_example(t, "tls", script).exits(0);
     assert!(
         output
             .out()

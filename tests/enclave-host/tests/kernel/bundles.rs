@@ -103,7 +103,8 @@ fn a_large_file_is_checked_as_it_is_read_and_one_changed_byte_ends_the_enclave()
     let head = bundle.setup().launch.bundle.unwrap().len();
     let (offset, contents) = (5 << 20, head + 289 * 32);
     let flip = |at: usize| move |it: &mut Vec<u8>| it[at] ^= 1;
-    let changes: [&dyn Fn(&mut Vec<u8>); 4] = [
+    type Change<'a> = &'a dyn Fn(&mut Vec<u8>);
+    let changes: [Change; 4] = [
         &flip(contents + offset + 9),
         // The chunk's hash, with the chunk to match.
         &|it| {
