@@ -150,7 +150,7 @@ impl Kernel {
             .vault(node)
             .filter(|_| durability != Durability::None)
         {
-            return vault.commit(self);
+            return vault.sync(self, node);
         }
         if !node.is_claimed() {
             return Ok(());

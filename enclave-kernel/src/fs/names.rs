@@ -222,7 +222,7 @@ impl Task<'_> {
             self.kernel.remove_name(&parent, &at.name, &node);
             self.kernel
                 .relink(&node, if is_directory { -2 } else { -1 });
-            Ok(())
+            self.kernel.settle_names(&node)
         })
     }
 
@@ -292,7 +292,7 @@ impl Task<'_> {
         }
         kernel.add_name(&target, &new.at.name, &node);
         kernel.relink(&node, 0);
-        Ok(())
+        kernel.settle_names(&node)
     }
 
     pub fn sys_readlinkat(

@@ -30,6 +30,8 @@ pub struct Vault {
     nodes: RefCell<BTreeMap<Id, Weak<Inode>>>,
     /// Those that the store has an older state of, and those that are only open.
     changed: RefCell<BTreeSet<Id>>,
+    /// Those that the program has synced.
+    synced: RefCell<BTreeSet<Id>>,
     unwritten: Cell<u64>,
     /// When to commit.
     due: Cell<Option<u64>>,
@@ -158,7 +160,12 @@ impl Vault {
         }
     }
 
-    pub fn commit(&self, kernel: &Kernel) -> Result {
+    pub fn sync(&self, kernel: &Kernel, node: &Inode) -> Result {
+        self.synced.borrow_mut().insert(id_of(node));
+        self.commit(kernel)
+    }
+
+    fn commit(&self, kernel: &Kernel) -> Result {
         self.due.set(None);
         self.write_out(kernel)?;
         let done = self.store.borrow_mut().commit();
@@ -174,6 +181,7 @@ impl Vault {
                 done.map_err(|it| self.explain(kernel, it))?;
             } else {
                 self.nodes.borrow_mut().remove(&id);
+                self.synced.borrow_mut().remove(&id);
                 self.store.borrow_mut().release(id);
             }
             if node.is_none_or(|it| it.attributes.borrow().links > 0) {
@@ -257,6 +265,7 @@ impl Kernel {
                         .collect(),
                 ),
                 changed: RefCell::default(),
+                synced: RefCell::default(),
                 unwritten: Cell::new(0),
                 due: Cell::new(None),
                 has_told_of_damage: Cell::new(false),
@@ -335,6 +344,14 @@ impl Kernel {
             ..self.fs.attributes(device, stored.mode, stored.modified)
         };
         Ok(Inode::private(attributes, body))
+    }
+
+    /// `node` has just lost a name. If the program has synced it, that is committed at once: SQLite ends a
+    /// transaction by removing its journal, and counts on Linux to remember that if the process is killed.
+    pub(in crate::fs) fn settle_names(&self, node: &Inode) -> Result {
+        let vault = self.fs.stored.vault(node);
+        let vault = vault.filter(|it| it.synced.borrow().contains(&id_of(node)));
+        vault.map_or(Ok(()), |it| it.commit(self))
     }
 
     /// When an encrypted directory is next to be committed.

@@ -169,6 +169,19 @@ fn a_change_that_nobody_syncs_is_committed_soon() {
 }
 
 #[test]
+fn renaming_or_removing_a_synced_file_needs_no_further_sync() {
+    let it = &mut start(None);
+    let fd = create(it, "/data/a", b"text");
+    it.call(fsync, &[fd]).unwrap();
+    let names = [it.text("/data/a"), it.text("/data/b")];
+    it.call(rename, &names).unwrap();
+    let after_a_kill = |it: &Enclave| whole(&mut start(Some(&store(it))), "/data/b");
+    assert_eq!(after_a_kill(it).unwrap(), b"text");
+    it.call(unlink, &names[1..]).unwrap();
+    assert_eq!(after_a_kill(it), Err(ENOENT));
+}
+
+#[test]
 fn a_changed_block_gives_eio_and_a_notice_or_is_of_no_use() {
     let (it, text) = (&mut start(None), vec![b'x'; 20_000]);
     let fd = create(it, "/data/a", &text);
