@@ -146,7 +146,14 @@ fn a_debug_bundle_gets_no_secret_unless_its_owner_insists(t: &Test) {
 fn old_firmware_gets_no_secret(t: &Test) {
     t.write("note", "a");
     build(t, "app", &printer(&secret(t)));
-    let enclave = Listening::start(t, "run app.bundle --machine firmware=old");
+    // The first report makes the chip.
+    sh(
+        t,
+        "vmpl boot --timeout 200 -- vmpl attest --nonce 00 -o /dev/null",
+    )
+    .exits(0);
+    t.write("state/vmpl/test-chip/firmware", "old");
+    let enclave = Listening::start(t, "run app.bundle");
     let options = format!("{ROOT} --key owner.key --bundle app.bundle");
     assert_refused(t, &enclave.address, &options, "is below");
 }

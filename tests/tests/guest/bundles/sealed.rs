@@ -52,7 +52,7 @@ const WAYS: [[(&str, i32, &str); 2]; 8] = [
 ];
 
 fn linux_and_the_network_see_the_same_for_any_secret(t: &Test) {
-    const TIME: u32 = 700;
+    const TIME: u32 = 1500;
     build_leaker(
         t,
         &format!("time = '{}ms'\nclients = 1", TIME * vmpl_tests::slowdown()),
