@@ -26,7 +26,8 @@ pub fn is_within(path: &[u8], top: &[u8]) -> bool {
     matches!(rest, Some([] | [b'/', ..]))
 }
 
-fn is_name(name: &[u8]) -> bool {
+/// Whether an entry of a directory can have it.
+pub fn is_name(name: &[u8]) -> bool {
     !matches!(name, b"" | b"." | b"..")
         && name.len() <= 255
         && !name.iter().any(|it| matches!(it, 0 | b'/'))

@@ -18,7 +18,7 @@ mod manifest;
 
 use alloc::vec::Vec;
 
-pub use check::{DIRECTORY, SECRETS, is_within};
+pub use check::{DIRECTORY, SECRETS, is_name, is_within};
 pub use manifest::*;
 
 pub type Hash = [u8; 32];

@@ -1,10 +1,10 @@
 //! An open directory. Its entries are listed once, when it is read from the start.
 
 use linux_raw_sys::general::{DT_DIR, DT_SOCK, SEEK_CUR, SEEK_SET};
+use vmpl_bundle::is_name;
 use vmpl_outside::{Listed, Request};
 
 use super::inode::Kind;
-use super::walk::is_name;
 use crate::outside::Handle;
 use crate::prelude::*;
 

@@ -169,7 +169,7 @@ impl Namespace {
         let mut names = path
             .split(|&byte| byte == b'/')
             .filter(|name| !name.is_empty());
-        names.clone().all(walk::is_name).then_some(())?;
+        names.clone().all(vmpl_bundle::is_name).then_some(())?;
         let (last, mut parent) = (names.next_back()?, self.root.clone());
         for name in names {
             let existing = parent.directory().ok()?.child(name);

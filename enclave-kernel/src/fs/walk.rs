@@ -4,6 +4,7 @@
 //! `/tmp/key`, and have the program read its own secret aloud.
 
 use linux_raw_sys::general::{AT_EMPTY_PATH, AT_FDCWD, AT_SYMLINK_NOFOLLOW, S_ISVTX};
+use vmpl_bundle::is_name;
 use vmpl_outside::{Attributes, MAX_PATH};
 
 use super::inode::{Kind, Life};
@@ -42,12 +43,6 @@ impl Found {
         require(!self.wants_directory || node.is_directory(), ENOTDIR)?;
         Ok((self.at, node))
     }
-}
-
-pub fn is_name(name: &[u8]) -> bool {
-    !matches!(name, b"" | b"." | b"..")
-        && name.len() <= MAX_NAME
-        && !name.iter().any(|it| matches!(it, 0 | b'/'))
 }
 
 pub(super) struct Walk<'a> {

@@ -8,6 +8,7 @@ use core::ops::RangeInclusive;
 
 use syscalls::x86_64::Sysno;
 use vmpl_abi::device::{ACTION_ALLOW, ACTION_DENY, ACTION_KILL, ACTION_LOG};
+use vmpl_bundle::is_within;
 use vmpl_filter::{Action, Filter, Verdict};
 use vmpl_outside::{Disclosure, Ending, FileOp, Grant, Rules, Used};
 
@@ -20,11 +21,6 @@ pub fn is_unjudged(number: u32) -> bool {
     [clock_gettime, clock_getres, gettimeofday, time, getcpu]
         .iter()
         .any(|&it| it as u32 == number)
-}
-
-fn is_within(path: &[u8], top: &[u8]) -> bool {
-    let rest = path.strip_prefix(top.strip_suffix(b"/").unwrap_or(top));
-    rest.is_some_and(|it| matches!(it, [] | [b'/', ..]))
 }
 
 fn allows(grant: &Grant, op: FileOp, path: &[u8]) -> bool {
