@@ -17,10 +17,14 @@ pub enum Tenant {
 impl Tenant {
     /// Returns whether `next` may run.
     pub fn admit(&mut self, next: Self) -> bool {
-        let may = matches!(
-            (*self, next),
-            (Self::Nobody, _) | (Self::Plain, Self::Plain)
-        );
+        let may = match (*self, next) {
+            (Self::Nobody, _) | (Self::Plain, Self::Plain) => true,
+            // Each job has an enclave and keys of its own.
+            (Self::Bundle(old), Self::Bundle(new)) => {
+                [old.identity, new.identity] == [Service::WORKER; 2]
+            }
+            _ => false,
+        };
         if may {
             *self = next;
         }

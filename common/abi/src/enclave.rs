@@ -61,6 +61,7 @@ pub mod kernel_call {
     pub const CLAIM_PLAIN: u64 = 5;
     /// Has the monitor vouch for the [`Service`](super::Service) in the calling area. Refused after any
     /// claim that has succeeded, so a kernel that a program takes over cannot pose as another bundle.
+    /// Only a worker's next job can follow a worker's.
     pub const CLAIM_BUNDLE: u64 = 6;
 }
 
@@ -86,6 +87,8 @@ impl Service {
     pub const VERSION: u32 = 1;
     /// Linux may trace the program.
     pub const DEBUG: u32 = 1 << 0;
+    /// The identity of an enclave that runs a job for another machine. No bundle hashes to it.
+    pub const WORKER: [u8; 32] = *b"the identity of all vmpl workers";
 }
 
 const _: () = assert!(size_of::<KernelCall>() as u64 <= SERVICE_OFFSET);

@@ -12,6 +12,7 @@ extern crate alloc;
 mod keys;
 mod messages;
 mod noise;
+pub mod tunnel;
 pub mod visitor;
 
 pub use keys::{Greeting, Keys};

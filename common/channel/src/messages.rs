@@ -18,6 +18,10 @@ pub const REQUEST_HEADER: usize = 4;
 pub enum Purpose {
     Provision,
     Sealed,
+    /// To a worker's Linux, which keeps the queue.
+    Queue,
+    /// To a worker's kernel.
+    Job,
 }
 
 /// The payload of its second.
@@ -34,6 +38,8 @@ pub enum Answer {
         time: u64,
     },
     Refused(Refusal),
+    /// To the queue, or to run a job.
+    Admitted,
 }
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
@@ -44,6 +50,8 @@ pub enum Refusal {
     AwaitsSecrets,
     NotSealed,
     Busy,
+    /// A worker does not list the key.
+    NotListed,
 }
 
 /// The kernel's answer to the secrets. After any but the first, it waits for them again.

@@ -1,6 +1,7 @@
 //! Noise, from the `snow` crate, and the frames that carry its messages.
 
 use alloc::boxed::Box;
+use alloc::sync::Arc;
 use alloc::vec;
 use alloc::vec::Vec;
 
@@ -8,13 +9,13 @@ use curve25519_dalek::MontgomeryPoint;
 use snow::params::{CipherChoice, DHChoice, HashChoice};
 use snow::resolvers::{CryptoResolver, DefaultResolver};
 use snow::types::{Cipher, Dh, Hash, Random};
-use snow::{Builder, Error, HandshakeState, TransportState};
+use snow::{Builder, Error, HandshakeState, StatelessTransportState};
 use vmpl_abi::enclave::CHANNEL_VERSION;
 
 use crate::Broken;
 
 const PATTERN: &str = "Noise_IK_25519_ChaChaPoly_SHA256";
-const TAG: usize = 16;
+pub(crate) const TAG: usize = 16;
 /// The first message has the most besides its payload: two keys and two tags.
 const MAX_OVERHEAD: usize = 2 * (32 + TAG);
 
@@ -83,15 +84,27 @@ pub(crate) fn read_body(
 }
 
 /// Both directions of a visit after its handshake. A frame opens only once, and in its order.
-pub struct Session(TransportState);
+pub struct Session(pub(crate) Direction, pub(crate) Direction);
+
+/// One of them, and how many frames have gone that way. That count is the next nonce.
+pub(crate) struct Direction(Arc<StatelessTransportState>, u64);
+
+impl Direction {
+    pub(crate) fn seal(&mut self, plain: &[u8]) -> Vec<u8> {
+        self.1 += 1;
+        write_frame(plain, |from, to| self.0.write_message(self.1 - 1, from, to))
+    }
+
+    pub(crate) fn open(&mut self, body: &[u8]) -> Result<Vec<u8>, Broken> {
+        read_body(body, |from, to| self.0.read_message(self.1, from, to)).inspect(|_| self.1 += 1)
+    }
+}
 
 impl Session {
     pub(crate) fn after(handshake: HandshakeState) -> Self {
-        Self(
-            handshake
-                .into_transport_mode()
-                .expect("both messages have passed"),
-        )
+        let state = handshake.into_stateless_transport_mode();
+        let state = Arc::new(state.expect("both messages have passed"));
+        Self(Direction(state.clone(), 0), Direction(state, 0))
     }
 
     /// Returns a whole frame, whose length depends only on that of `plain`.
@@ -100,12 +113,12 @@ impl Session {
     ///
     /// If `plain` has more than [`MAX_PLAIN`] bytes.
     pub fn seal(&mut self, plain: &[u8]) -> Vec<u8> {
-        write_frame(plain, |from, to| self.0.write_message(from, to))
+        self.0.seal(plain)
     }
 
     /// `body` is a frame without its prefix.
     pub fn open(&mut self, body: &[u8]) -> Result<Vec<u8>, Broken> {
-        read_body(body, |from, to| self.0.read_message(from, to))
+        self.1.open(body)
     }
 }
 

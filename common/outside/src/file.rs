@@ -70,6 +70,9 @@ pub struct Attributes {
     pub modified: Time,
     pub changed: Time,
     pub stability: Stability,
+    /// If anyone else changes the file, or a name on the way to it or in it, the server will send
+    /// [`Changed`](crate::Event::Changed) before it says anything that has happened later.
+    pub is_watched: bool,
 }
 
 /// How far the kernel may rely on what it has cached of a file.
@@ -84,13 +87,16 @@ pub enum Stability {
     Settled,
     /// And it is on a read-only mount, and has not changed for a long time.
     Fixed,
+    /// It is taken not to change while the program runs.
+    Static,
 }
 
 #[derive(Clone, Copy, Debug, PartialEq, Serialize, Deserialize)]
 pub struct Missing {
     pub errno: Errno,
-    /// That of its directory.
+    /// Those of its directory.
     pub stability: Stability,
+    pub is_watched: bool,
 }
 
 #[derive(Clone, Copy, Debug, Serialize, Deserialize)]
@@ -137,6 +143,18 @@ pub struct Listed<'a> {
     pub kind: u8,
     pub name: &'a [u8],
 }
+
+/// What a lookup of this entry of a directory would find.
+#[derive(Clone, Copy, Debug, Serialize, Deserialize)]
+pub struct Sibling<'a> {
+    pub name: &'a [u8],
+    pub attributes: Attributes,
+    /// Empty unless it is a link.
+    pub text: &'a [u8],
+}
+
+/// A directory with more entries is looked up name by name, which is then the cheaper way.
+pub const MAX_SIBLINGS: usize = 512;
 
 #[derive(Clone, Copy, Debug, Default, PartialEq, Serialize, Deserialize)]
 pub struct Space {

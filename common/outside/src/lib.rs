@@ -30,7 +30,7 @@ pub use socket::*;
 pub use transport::{Garbled, Message, Receiver, Sender};
 
 /// Goes first in [`Request::Launch`].
-pub const VERSION: u32 = 2;
+pub const VERSION: u32 = 3;
 
 pub const MAX_PAYLOAD: usize = 96 << 10;
 /// Enough for two paths.
@@ -64,6 +64,8 @@ pub enum ToKernel {
     Reply {
         call: u64,
         result: Result<Reply, Errno>,
+        /// Stands for an [`Event::Changed`] between the request and its reply.
+        has_changed: bool,
     },
     Event(Event),
 }
@@ -72,14 +74,19 @@ pub enum ToKernel {
 /// Unless it says otherwise, a call gets [`Reply::Done`].
 #[derive(Clone, Debug, Serialize, Deserialize)]
 pub enum Request<'a> {
-    /// The payload is the next part of an encoded [`Launch`], and empty after the last.
+    /// The payload is the next part of an encoded [`Launch`], and empty after the last. A worker's Linux
+    /// answers with [`Reply::Work`].
     Launch {
         version: u32,
     },
     /// Gets [`Reply::Found`]. The first `known` bytes of `path` name a directory.
+    ///
+    /// With `siblings`, the payload may go on with a NUL, the [`Attributes`] of the directory in which the
+    /// lookup has ended, and a [`Sibling`] for every one of its entries.
     Lookup {
         path: &'a [u8],
         known: usize,
+        siblings: bool,
     },
     /// Gets [`Reply::Opened`], and the first `ahead` bytes of a regular file. ELOOP if it meets a link.
     Open {
@@ -105,6 +112,7 @@ pub enum Request<'a> {
         handle: HandleId,
         at: Position,
     },
+    /// Gets [`Reply::Attributes`] if the file is watched.
     Flush {
         handle: HandleId,
         durability: Durability,
@@ -140,6 +148,7 @@ pub enum Request<'a> {
     /// Gets [`Reply::Space`].
     Space(Target<'a>),
     /// Never waits. The enclave as a whole owns the locks, whichever handle of the file took them.
+    /// To take one gets [`Reply::Attributes`] if the file is watched.
     Lock {
         handle: HandleId,
         action: Locking,
@@ -217,6 +226,10 @@ pub enum Reply {
     Socket(HandleId),
     Endpoint(Endpoint),
     Question(Question),
+    /// The enclave is to run a job for another machine. From here on the rings carry only payloads: an empty
+    /// one from the kernel once the monitor vouches for it, the public key of whose turn it is, and then the
+    /// frames of a channel with that key's holder.
+    Work,
 }
 
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
@@ -229,6 +242,8 @@ pub enum Event {
     Date(Time),
     /// A bundle's owner or client has connected, and has had its evidence. The handle is a TCP connection.
     Visitor(HandleId),
+    /// Someone else has changed something that is [watched](Attributes::is_watched).
+    Changed,
 }
 
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]

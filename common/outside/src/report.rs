@@ -25,6 +25,15 @@ pub enum Report<'a> {
     /// A process or thread was refused for `[limits] tasks`.
     TaskLimit,
     Notice(#[serde(borrow)] Notice<'a>),
+    /// A worker's kernel answers each [`Date`](crate::Event::Date) with it, and sends it before the end.
+    Usage(Usage),
+}
+
+/// Of the whole enclave, so far.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Serialize, Deserialize)]
+pub struct Usage {
+    pub cpu_nanoseconds: u64,
+    pub peak_memory: u64,
 }
 
 /// What a bundle's operator is told. Paths are the program's.

@@ -23,6 +23,12 @@ pub trait Sender {
     /// Sends the first `len` bytes of the last reservation, with `header`.
     fn send(&mut self, header: &[u8], len: usize);
 
+    /// Passes on what has been held back to travel with later messages. Returns whether there was room for
+    /// all of it.
+    fn flush(&mut self) -> Result<bool, Garbled> {
+        Ok(true)
+    }
+
     /// Whether the receiver says that it will find messages without being told.
     fn is_polled(&self) -> bool {
         false

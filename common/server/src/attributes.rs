@@ -107,6 +107,7 @@ impl Mounts {
             modified: time(it.stx_mtime),
             changed: time(it.stx_ctime),
             stability,
+            is_watched: false,
         })
     }
 }

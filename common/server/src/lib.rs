@@ -83,6 +83,8 @@ struct Outbox {
     sender: Box<dyn Sender + Send>,
     header: Box<[u8]>,
     has_sent: bool,
+    /// A reply or a request waits for room.
+    is_behind: bool,
 }
 
 impl Outbox {
@@ -129,6 +131,7 @@ impl Server {
                 sender,
                 header: vec![0; MAX_HEADER].into(),
                 has_sent: false,
+                is_behind: false,
             },
             header: Vec::new(),
             state: State {
@@ -168,6 +171,8 @@ impl Server {
                 None => Some(message.payload.part(..0)),
             };
             let Some(room) = room else {
+                outbox.sender.flush()?;
+                outbox.is_behind = true;
                 return Ok(true);
             };
             let answer = state.obey(request, message.payload, room, call.is_some())?;
@@ -177,6 +182,7 @@ impl Server {
                     &ToKernel::Reply {
                         call,
                         result: answer.map(|it| it.0).map_err(errno),
+                        has_changed: false,
                     },
                     len,
                 );
@@ -184,6 +190,7 @@ impl Server {
             self.receiver.consume();
         }
         state.handles.send_news(outbox)?;
+        outbox.is_behind = !outbox.sender.flush()?;
         Ok(std::mem::take(&mut outbox.has_sent))
     }
 
@@ -200,6 +207,11 @@ impl Server {
     /// Whether there is news that there has been no room for.
     pub fn has_backlog(&self) -> bool {
         self.state.handles.has_backlog()
+    }
+
+    /// Whether [`Self::serve`] has more to do once there is room, even if nothing else comes.
+    pub fn has_work(&self) -> bool {
+        self.outbox.is_behind || self.has_backlog()
     }
 
     /// Notes what has happened to sockets and streams, for the next [`Self::serve`].
@@ -253,7 +265,7 @@ impl State {
             Request::Launch { .. } => {
                 return Err(Breach("its kernel is from another version of vmpl"));
             }
-            Request::Lookup { path, known } => handles.look_up(path, known, room),
+            Request::Lookup { path, known, .. } => handles.look_up(path, known, room),
             Request::Open {
                 target,
                 flags,

@@ -66,6 +66,7 @@ impl Handles {
                 Missing {
                     errno: errno(error),
                     stability: parent.map_or(Stability::Changing, |it| it.stability),
+                    is_watched: false,
                 }
             });
             (target.len() <= room.len())

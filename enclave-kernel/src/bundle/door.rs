@@ -104,6 +104,7 @@ impl Kernel {
                 door.clients.borrow_mut().push_back((visitor, greeting));
                 return Ok(());
             }
+            Purpose::Queue | Purpose::Job => return Err(EIO),
         };
         visitor.answer(greeting, Answer::Refused(refusal))
     }

@@ -219,7 +219,11 @@ impl Kernel {
             );
         }
         require(path.len() < MAX_PATH, ENAMETOOLONG)?;
-        let request = Request::Lookup { path: &path, known };
+        let request = Request::Lookup {
+            path: &path,
+            known,
+            siblings: false,
+        };
         let (reply, target) = self
             .link
             .exchange(request, &[], MAX_PATH - 1, |reply, it| {

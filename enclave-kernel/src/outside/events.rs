@@ -64,6 +64,7 @@ impl Kernel {
                 }
             }
             Event::Visitor(handle) => self.receive_visitor(link.adopt(handle))?,
+            Event::Changed => {}
             Event::Date(date) => {
                 link.believe(time::is_date(date), "the date is impossible")?;
                 self.clock.advance_date(date);

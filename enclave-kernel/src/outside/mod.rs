@@ -351,7 +351,7 @@ impl Link {
             message.header.read(header);
             let decoded = postcard::from_bytes(header);
             match decoded.map_err(|_| self.caught("a message is malformed"))? {
-                ToKernel::Reply { call, result }
+                ToKernel::Reply { call, result, .. }
                     if wire.early.front().is_some_and(|it| it.0 == call) =>
                 {
                     let payload = result.map(|_| message.payload.to_vec());
@@ -359,7 +359,7 @@ impl Link {
                     drop(pending.set(payload.map_err(|errno| self.checked(errno))));
                     wire.receiver.consume();
                 }
-                ToKernel::Reply { call, result } => {
+                ToKernel::Reply { call, result, .. } => {
                     let taken = take(call, result, message.payload);
                     wire.receiver.consume();
                     return Ok(Some(taken));

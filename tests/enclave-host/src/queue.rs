@@ -33,7 +33,12 @@ impl Packet {
     }
 
     pub fn reply(call: u64, result: Result<Reply, Errno>) -> Self {
-        Self::raw(&postcard::to_stdvec(&ToKernel::Reply { call, result }).unwrap())
+        let reply = ToKernel::Reply {
+            call,
+            result,
+            has_changed: false,
+        };
+        Self::raw(&postcard::to_stdvec(&reply).unwrap())
     }
 
     pub fn event(event: Event) -> Self {
@@ -48,7 +53,7 @@ impl Packet {
     /// `None` for an event.
     pub fn as_reply(&self) -> Option<(u64, Result<Reply, Errno>)> {
         match postcard::from_bytes(&self.header).unwrap() {
-            ToKernel::Reply { call, result } => Some((call, result)),
+            ToKernel::Reply { call, result, .. } => Some((call, result)),
             ToKernel::Event(_) => None,
         }
     }

@@ -42,13 +42,23 @@ impl Liar {
         let ToKernel::Reply {
             call,
             result: Ok(Reply::Opened(handle, mut attributes)),
+            ..
         } = truth
         else {
             return vec![(encode(&truth), len)];
         };
         let mut header = encode(&truth);
         self.opened += 1;
-        let reply = |call, result| vec![(encode(&ToKernel::Reply { call, result }), 0)];
+        let reply = |call, result| {
+            vec![(
+                encode(&ToKernel::Reply {
+                    call,
+                    result,
+                    has_changed: false,
+                }),
+                0,
+            )]
+        };
         let opened = |handle, attributes| reply(call, Ok(Reply::Opened(handle, attributes)));
         let event = |event| vec![(encode(&ToKernel::Event(event)), 0), (encode(&truth), len)];
         match self.lie.as_str() {

@@ -178,7 +178,7 @@ impl Reports {
             Report::Unimplemented(number) => observer.summary.note_unimplemented(number),
             Report::TaskLimit => self.refused_tasks += 1,
             Report::Notice(Notice::Missed(path)) => self.missed.note(path),
-            Report::Answer | Report::Notice(_) => {}
+            Report::Answer | Report::Notice(_) | Report::Usage(_) => {}
         }
         Some(waits)
     }

@@ -107,7 +107,7 @@ pub fn main(args: Args) -> Result<u8> {
     let secrets = match answer {
         Answer::Provision { secrets: wanted } => secrets.in_order(&wanted)?,
         Answer::Refused(why) => bail!("the enclave at {address} refuses: {}", by_enclave(why)),
-        Answer::Sealed { .. } => bail!("the enclave at {address} has answered another question"),
+        _ => bail!("the enclave at {address} has answered another question"),
     };
     // The kernel opens the encrypted directories before it answers.
     channel.allow(visit.timeout);

@@ -111,7 +111,7 @@ impl Guest {
             (Purpose::Provision, _) => Answer::Provision {
                 secrets: self.manifest.secrets.clone(),
             },
-            (Purpose::Sealed, it) => Answer::Sealed {
+            (_, it) => Answer::Sealed {
                 request: it.request,
                 reply: it.reply,
                 time: it.time,

@@ -66,6 +66,7 @@ fn any_reply(choices: &mut Choices) -> Result<Reply, Errno> {
             next: Err(Missing {
                 errno: errno(choices),
                 stability: stability(choices),
+                is_watched: choices.below(2) == 0,
             }),
         },
         3 => Reply::Opened(HandleId(choices.number()), Attributes::default()),

@@ -125,7 +125,7 @@ fn a_request_with_wild_numbers_gets_an_error() {
             Request::Attach { handle, action: Attach::Shutdown },
             Request::Option { handle, level: u32::MAX, name: u32::MAX, set: true },
             Request::Consumed { handle, amount: len },
-            Request::Lookup { path: b"/", known: len },
+            Request::Lookup { path: b"/", known: len, siblings: false },
         ];
         for request in requests {
             assert!(client.call(request.clone()).is_err(), "{request:?}");

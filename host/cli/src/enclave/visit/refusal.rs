@@ -20,6 +20,7 @@ pub fn by_enclave(refusal: Refusal) -> &'static str {
         }
         Refusal::NotSealed => "its bundle is not a sealed service",
         Refusal::Busy => "it is busy, and its queue is full; try again later",
+        Refusal::NotListed => "it does not list the key",
     }
 }
 
