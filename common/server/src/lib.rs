@@ -18,6 +18,7 @@ mod places;
 mod raw;
 mod sockets;
 mod terminal;
+mod view;
 
 use std::collections::VecDeque;
 use std::io;
@@ -33,6 +34,7 @@ use vmpl_outside::{
 use vmpl_shared::Bytes;
 
 use handles::Handles;
+pub use view::{Access, Root, View};
 
 /// How often the enclave's date is put right.
 const DATE_INTERVAL: Duration = Duration::from_secs(1);
@@ -150,6 +152,17 @@ impl Server {
     /// path leads anywhere.
     pub fn mount(&mut self, inside: &[u8], outside: &[u8]) {
         self.state.handles.places.add(inside, outside);
+    }
+
+    /// Opens the roots of `view`, so it comes before the process is confined. From then on no other path
+    /// leads anywhere.
+    pub fn show(&mut self, _view: View) -> io::Result<()> {
+        Err(io::ErrorKind::Unsupported.into())
+    }
+
+    /// Whether something has been refused for [`View::disk`].
+    pub fn is_over_disk(&self) -> bool {
+        false
     }
 
     /// Queues an [`Event::Visitor`] for the next [`Self::serve`].
