@@ -5,6 +5,8 @@
 #![forbid(unsafe_code)]
 
 mod preamble;
+mod timed;
+mod visits;
 
 use std::fmt::{self, Display, Formatter};
 use std::str::FromStr;
@@ -14,7 +16,9 @@ use vmpl_abi::enclave::Service;
 use vmpl_abi::services::{EMPTY, MANIFEST_GUID, WithBundle};
 use zerocopy::{FromBytes, IntoBytes};
 
-pub use preamble::{Unanswered, answer_visitor, ask_for_evidence};
+pub use preamble::{Unanswered, answer_visitor, ask_for_evidence, complain};
+pub use timed::Timed;
+pub use visits::{Gather, MAX_VISITS, Visit, take_visitors};
 
 /// Version 2 adds the statement. A file without one is written as version 1, which any vmpl reads.
 const VERSION: u32 = 2;

@@ -1,4 +1,4 @@
-//! How a visit to a bundle starts, in clear: the visitor sends a nonce, and Linux's side answers with evidence.
+//! How a visit to a bundle or a worker starts, in clear: the visitor sends a nonce, and Linux's side answers with evidence.
 //!
 //! ```text
 //! visitor:  magic | version | nonce
@@ -53,7 +53,7 @@ pub fn answer_visitor(
     gather: impl FnOnce(&Nonce) -> Result<Evidence, String>,
 ) -> io::Result<()> {
     if read(stream)? != MAGIC {
-        let why = "the visitor is not `vmpl enclave provision` or `call`";
+        let why = "the visitor is not vmpl";
         return Err(io::Error::new(io::ErrorKind::InvalidData, why));
     }
     // Unread bytes would turn the close into a reset, which could overtake the complaint.
@@ -64,20 +64,24 @@ pub fn answer_visitor(
             "the visitor speaks protocol {version}, and the guest only {CHANNEL_VERSION}"
         )),
     };
-    let mut answer = |kind, text: &str| {
-        let len = (text.len() as u32).to_le_bytes();
-        send(stream, kind, &[&len, text.as_bytes()])
-    };
     match evidence {
-        Ok(evidence) => answer(EVIDENCE, &evidence.to_json()),
+        Ok(evidence) => answer(stream, EVIDENCE, &evidence.to_json()),
         Err(why) => {
-            answer(
-                COMPLAINT,
-                &why[..why.floor_char_boundary(COMPLAINT_LIMIT as usize)],
-            )?;
+            complain(stream, &why)?;
             Err(io::Error::other(why))
         }
     }
+}
+
+/// Tells a visitor why it gets no evidence.
+pub fn complain(stream: &mut impl Write, why: &str) -> io::Result<()> {
+    let len = why.floor_char_boundary(COMPLAINT_LIMIT as usize);
+    answer(stream, COMPLAINT, &why[..len])
+}
+
+fn answer(stream: &mut impl Write, kind: u32, text: &str) -> io::Result<()> {
+    let len = (text.len() as u32).to_le_bytes();
+    send(stream, kind, &[&len, text.as_bytes()])
 }
 
 /// The visitor's side. Returns a file that is yet to be verified.

@@ -5,6 +5,7 @@
 #![forbid(unsafe_code)]
 
 mod connection;
+pub mod gate;
 mod serving;
 
 pub use connection::{Connection, Failure, PATIENCE, keep_alive};

@@ -1,27 +1,13 @@
-//! Where a bundle's visitors arrive. Each gets its evidence on a thread of its own, and then waits for a
-//! carrier to introduce it to the kernel.
-//!
-//! Anyone may connect, so those that say nothing must hold up no other.
+//! Where a bundle's visitors arrive. Each gets its evidence, and then waits for a carrier to introduce it to the
+//! kernel.
 
 use std::io;
-use std::net::{Shutdown, TcpListener, TcpStream};
+use std::net::TcpListener;
 use std::os::fd::{AsFd, BorrowedFd, OwnedFd};
-use std::sync::atomic::{AtomicBool, Ordering::Relaxed};
-use std::sync::{Arc, Mutex, MutexGuard, Weak};
-use std::thread;
-use std::time::{Duration, Instant};
+use std::sync::{Arc, Mutex, MutexGuard};
 
 use rustix::event::{EventfdFlags, eventfd};
-use vmpl_evidence::{Evidence, Nonce, answer_visitor};
-
-/// So many can wait for their evidence. The others wait in Linux's queue.
-const MAX_VISITS: usize = 64;
-const TIME_LIMIT: Duration = Duration::from_secs(10);
-/// While others wait for its place, a visitor has only so long to send its nonce.
-const GRACE: Duration = Duration::from_millis(500);
-const PAUSE: Duration = Duration::from_millis(20);
-
-type Gather = dyn Fn(&Nonce) -> Result<Evidence, String> + Send + Sync;
+use vmpl_evidence::{Gather, Visit, take_visitors};
 
 pub struct Door {
     listener: TcpListener,
@@ -29,12 +15,6 @@ pub struct Door {
     answered: Mutex<Vec<OwnedFd>>,
     /// Readable when there may be some.
     bell: OwnedFd,
-}
-
-struct Visit {
-    stream: TcpStream,
-    since: Instant,
-    has_spoken: AtomicBool,
 }
 
 impl Door {
@@ -49,8 +29,7 @@ impl Door {
 
     /// Takes visitors from now on, for as long as this process lasts.
     pub fn open(self: Arc<Self>) -> io::Result<()> {
-        thread::Builder::new().spawn(move || self.accept())?;
-        Ok(())
+        take_visitors(self.listener.try_clone()?, move |visit| self.answer(visit))
     }
 
     /// Those that have had their evidence.
@@ -64,57 +43,12 @@ impl Door {
         self.answered.lock().expect("a panic ends the process")
     }
 
-    fn accept(self: Arc<Self>) {
-        let mut visits = Vec::new();
-        loop {
-            let Ok((stream, _)) = self.listener.accept() else {
-                // A lack of descriptors would only come again at once.
-                thread::sleep(PAUSE);
-                continue;
-            };
-            let visit = Arc::new(Visit {
-                stream,
-                since: Instant::now(),
-                has_spoken: false.into(),
-            });
-            make_room(&mut visits);
-            visits.push(Arc::downgrade(&visit));
-            let this = self.clone();
-            // Whatever fails, the visitor sees its connection close.
-            let _ = thread::Builder::new().spawn(move || this.answer(&visit));
-        }
-    }
-
     fn answer(&self, visit: &Visit) -> io::Result<()> {
-        let mut stream = &visit.stream;
-        stream.set_nodelay(true)?;
-        stream.set_read_timeout(Some(TIME_LIMIT))?;
-        stream.set_write_timeout(Some(TIME_LIMIT))?;
-        answer_visitor(&mut stream, |nonce| {
-            visit.has_spoken.store(true, Relaxed);
-            (self.gather)(nonce)
-        })?;
-        let connection = stream.try_clone()?;
+        visit.give_evidence(&*self.gather)?;
+        let connection = visit.stream().try_clone()?;
         self.answered().push(connection.into());
         rustix::io::write(&self.bell, &1_u64.to_ne_bytes())?;
         Ok(())
-    }
-}
-
-/// Waits until there is a place, and turns the silent away for it.
-fn make_room(visits: &mut Vec<Weak<Visit>>) {
-    loop {
-        visits.retain(|it| it.strong_count() > 0);
-        if visits.len() < MAX_VISITS {
-            return;
-        }
-        for visit in visits.iter().filter_map(Weak::upgrade) {
-            if !visit.has_spoken.load(Relaxed) && visit.since.elapsed() > GRACE {
-                // It fails if the visitor has gone by itself.
-                let _ = visit.stream.shutdown(Shutdown::Both);
-            }
-        }
-        thread::sleep(PAUSE);
     }
 }
 
@@ -126,9 +60,15 @@ impl AsFd for Door {
 
 #[cfg(test)]
 mod tests {
+    use std::net::TcpStream;
+    use std::time::Duration;
+
     use rustix::event::{PollFd, PollFlags, Timespec, poll};
+    use vmpl_evidence::{Evidence, MAX_VISITS, Nonce};
 
     use super::*;
+
+    const TIME_LIMIT: Duration = Duration::from_secs(10);
 
     #[test]
     fn silent_visitors_hold_up_no_other() {
