@@ -1,14 +1,16 @@
 //! Makes an enclave from what the server says that it is to run.
 
 use vmpl_bundle::Head;
-use vmpl_outside::{Ending, Launch, MAX_LAUNCH, Receiver, Request, Sender, VERSION};
+use vmpl_outside::{
+    Ending, Launch, MAX_LAUNCH, MAX_PAYLOAD, Receiver, Reply, Request, Sender, VERSION,
+};
 
 use crate::bundle::{self, Bundle};
 use crate::outside::Link;
 use crate::prelude::*;
 use crate::process::Command;
 use crate::sealed::Service;
-use crate::{Machine, file, fs, process, sched, time};
+use crate::{Machine, file, fs, process, sched, time, worker};
 
 /// What programs are told about the machine.
 pub struct System {
@@ -26,9 +28,18 @@ impl Kernel {
         receiver: Box<dyn Receiver>,
         carriers: usize,
     ) -> core::result::Result<Self, &'static str> {
-        let link = Link::new(machine.clone(), sender, receiver);
-        let launch = fetch(&link).map_err(|_| link.lie().unwrap_or("it refused to start"));
-        let mut launch = launch?;
+        let ask =
+            |link: &Link| fetch(link).map_err(|_| link.lie().unwrap_or("it refused to start"));
+        let mut link = Link::new(machine.clone(), sender, receiver, false);
+        let mut launch = match ask(&link)? {
+            Some(launch) => launch,
+            None => {
+                // The new link has none of what Linux may have said on the old.
+                link = worker::accept(machine.clone(), link.sever())?;
+                let job = ask(&link)?.filter(|it| it.bundle.is_none());
+                job.ok_or("the launch is no job")?
+            }
+        };
         let head = launch.bundle.take().map(|it| Head::parse(&it)).transpose();
         let head = head.map_err(|_| "the bundle is malformed")?;
         if let Some(head) = &head {
@@ -53,6 +64,7 @@ impl Kernel {
                 memory: launch.memory,
                 owner: (launch.uid, launch.gid),
             },
+            peak_memory: Cell::new(0),
             zeros: Frame::zeroed(),
             alarms: Rc::default(),
             futexes: Default::default(),
@@ -63,7 +75,7 @@ impl Kernel {
             clock,
         };
         let service = kernel.bundle.as_ref().map(Bundle::service);
-        if !kernel.machine.claim(service.as_ref()) {
+        if !kernel.link.is_remote && !kernel.machine.claim(service.as_ref()) {
             kernel.end(Ending::NotAlone);
         } else if let Err(errno) = kernel.set_up(launch, head) {
             kernel.end(Ending::NotStarted(errno));
@@ -114,10 +126,18 @@ impl Task<'_> {
     }
 }
 
-fn fetch(link: &Link) -> Result<Launch> {
+/// `None` if the enclave is to be a worker's.
+fn fetch(link: &Link) -> Result<Option<Launch>> {
     let mut encoded = Vec::new();
     loop {
-        let part = link.fetch(Request::Launch { version: VERSION })?;
+        let request = Request::Launch { version: VERSION };
+        let part = match link.exchange(request, &[], MAX_PAYLOAD, |reply, it| {
+            Ok((reply, it.to_vec()))
+        })? {
+            (Reply::Done, part) => part,
+            (Reply::Work, _) => return Ok(None),
+            _ => return Err(link.misfit()),
+        };
         if part.is_empty() {
             break;
         }
@@ -136,5 +156,7 @@ fn fetch(link: &Link) -> Result<Launch> {
                 .iter()
                 .all(|stream| fs::are_possible(&stream.attributes))
     });
-    launch.ok_or_else(|| link.caught("the launch is malformed"))
+    launch
+        .map(Some)
+        .ok_or_else(|| link.caught("the launch is malformed"))
 }

@@ -32,6 +32,7 @@ mod sealed;
 mod signal;
 mod syscall;
 mod time;
+mod worker;
 
 pub use machine::{Extended, FIXED_FLAGS, Machine, xsave_size};
 pub use memory::physical;
@@ -89,6 +90,8 @@ pub struct Kernel {
     bundle: Option<bundle::Bundle>,
     /// For a sealed bundle.
     service: Option<sealed::Service>,
+    /// In bytes. Only a worker's kernel keeps it up.
+    peak_memory: Cell<u64>,
     /// Mapped wherever a program reads memory that it has never written.
     zeros: Frame,
     /// Set once. No program code starts to run afterwards.

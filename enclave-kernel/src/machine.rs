@@ -39,7 +39,7 @@ pub trait Machine {
     fn wait_for_server(&self);
 
     /// Has the monitor vouch for `bundle`, or note that a plain enclave runs. It refuses unless a bundle is
-    /// the only enclave of its boot.
+    /// the only enclave of its boot, and a worker's job the only one at present and among other jobs alone.
     fn claim(&self, bundle: Option<&Service>) -> bool;
     /// Keeps a copy of the heap, and sets memory aside for `clones` instances that start from it and write
     /// `memory` bytes each. Returns whether there was enough.

@@ -6,7 +6,7 @@ use std::io::{self, ErrorKind};
 use std::net::{Shutdown, TcpStream};
 use std::os::fd::{AsFd, BorrowedFd};
 use std::sync::{Arc, Mutex, MutexGuard};
-use std::time::Duration;
+use std::time::{Duration, Instant};
 
 use rustix::buffer::spare_capacity;
 use rustix::event::PollFlags;
@@ -18,6 +18,8 @@ use vmpl_shared::Bytes;
 
 /// A worker gives up on a machine that has acknowledged nothing for so long.
 pub const PATIENCE: Duration = Duration::from_secs(30);
+/// It is not worth holding up the next job for.
+const COMPLAINT_PATIENCE: Duration = Duration::from_secs(2);
 /// In each direction.
 const BUFFER: usize = 4 * MAX_FRAME;
 const MAX_COMPLAINT: usize = 512;
@@ -137,9 +139,10 @@ impl Connection {
         self.buffers().frames_taken
     }
 
-    /// Whether no more will come than has.
-    pub fn has_ended(&self) -> bool {
-        self.buffers().end.is_some()
+    /// Lets the worker go on to its next job.
+    pub fn hang_up(&self) {
+        // It fails if the connection is gone already.
+        let _ = self.0.0.shutdown(Shutdown::Both);
     }
 
     /// Why no other frame will come, if that is so.
@@ -158,22 +161,28 @@ impl Connection {
         }
     }
 
-    /// For the worker: sends what is left and `complaint`, and waits for the other side to close. To close
+    /// For the worker: sends what is left, the `last` frames and `complaint`, and waits for the other side to close. To close
     /// first, with bytes unread, would be a reset, which could overtake the last frames.
-    pub fn close(self, complaint: Option<&str>) -> io::Result<()> {
+    pub fn close(
+        self,
+        last: impl Iterator<Item = Vec<u8>>,
+        complaint: Option<&str>,
+    ) -> io::Result<()> {
         let (mut stream, mut it) = (&self.0.0, self.buffers());
+        last.for_each(|body| it.push(&body));
         if let Some(text) = complaint {
             it.push(&[]);
             it.push(&text.as_bytes()[..text.floor_char_boundary(MAX_COMPLAINT)]);
         }
         stream.set_nonblocking(false)?;
-        stream.set_write_timeout(Some(PATIENCE))?;
-        stream.set_read_timeout(Some(PATIENCE))?;
+        let patience = complaint.map_or(PATIENCE, |_| COMPLAINT_PATIENCE);
+        stream.set_write_timeout(Some(patience))?;
+        stream.set_read_timeout(Some(patience))?;
         io::Write::write_all(&mut stream, &it.unsent)?;
         stream.shutdown(Shutdown::Write)?;
-        let deadline = std::time::Instant::now() + PATIENCE;
+        let deadline = Instant::now() + patience;
         while io::Read::read(&mut stream, &mut [0; 4096])? > 0 {
-            if std::time::Instant::now() > deadline {
+            if Instant::now() > deadline {
                 return Err(ErrorKind::TimedOut.into());
             }
         }

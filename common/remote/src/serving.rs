@@ -49,7 +49,13 @@ impl Serving {
 
     /// Serves until the program has ended. `tend` gets the server after each round, and whether what
     /// [`Server::also_watch`] was given is readable. [`Server::finish`] is left to the caller.
-    pub fn run(&mut self, mut tend: impl FnMut(&mut Server, bool)) -> Result<Ending, Failure> {
+    pub fn run(&mut self, tend: impl FnMut(&mut Server, bool)) -> Result<Ending, Failure> {
+        let result = self.serve(tend);
+        self.connection.hang_up();
+        result
+    }
+
+    fn serve(&mut self, mut tend: impl FnMut(&mut Server, bool)) -> Result<Ending, Failure> {
         loop {
             let frames = self.connection.frames_taken();
             self.connection.receive();

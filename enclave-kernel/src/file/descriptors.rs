@@ -155,9 +155,9 @@ impl Task<'_> {
 
     pub fn sys_close(&self, fd: u32) -> Result {
         let file = self.process.descriptors.borrow().remove(fd).ok_or(EBADF)?;
-        match (&file.at.handle, file.inode.is_regular()) {
-            (Some(handle), true) => handle.flush(Durability::None),
-            _ => Ok(()),
+        match file.inode.is_regular() {
+            true => file.flush(self.kernel, Durability::None),
+            false => Ok(()),
         }
     }
 

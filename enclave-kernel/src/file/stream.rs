@@ -1,12 +1,14 @@
 //! An outside file that others may be reading too: an inherited descriptor, a terminal, a FIFO.
 //!
-//! Nothing is read ahead, since it would be lost to them. Writes are posted.
+//! Nothing is read ahead, since it would be lost to them, but for a remote job's input: a round trip for each
+//! byte that a shell reads would be too dear. Writes are posted.
 
 use linux_raw_sys::general::*;
 use linux_raw_sys::ioctl::*;
 use vmpl_outside::{Attributes, MAX_PAYLOAD, Position, Reply, Request, Terminal as Action};
 
-use super::{READABLE, WRITABLE, when};
+use super::{ByteQueue, READABLE, WRITABLE, when};
+use crate::fs::Body;
 use crate::outside::Handle;
 use crate::prelude::*;
 
@@ -43,6 +45,16 @@ impl Stream {
             is_file: matches!(kind, S_IFREG | S_IFBLK),
             is_device: kind == S_IFCHR,
         }
+    }
+
+    /// How much has been read ahead.
+    fn surplus(&self) -> usize {
+        self.handle.inbox.borrow().bytes.len()
+    }
+
+    fn read_surplus(&self, into: &mut Buffer) -> Result {
+        let bytes = &mut self.handle.inbox.borrow_mut().bytes;
+        bytes.read(into, usize::MAX).map(drop)
     }
 
     /// Asks once, and then relies on the server's news.
@@ -117,11 +129,22 @@ impl Object for Stream {
         self.is_file
     }
 
-    fn read(&self, task: &Task, _: &File, into: &mut Buffer, offset: Option<u64>) -> Result {
-        let (handle, len) = (&self.handle, into.left().min(MAX_PAYLOAD));
-        if len == 0 {
+    fn read(&self, task: &Task, file: &File, into: &mut Buffer, offset: Option<u64>) -> Result {
+        let handle = &self.handle;
+        if into.left() == 0 {
             return Ok(());
         }
+        if offset.is_none() && self.surplus() > 0 {
+            return self.read_surplus(into);
+        }
+        let is_input =
+            matches!(file.inode.body, Body::Inherited(_)) && !file.can_write() && !self.is_device;
+        let reads_ahead = handle.link.is_remote && is_input && offset.is_none();
+        let len = if reads_ahead {
+            MAX_PAYLOAD
+        } else {
+            into.left().min(MAX_PAYLOAD)
+        };
         require(!handle.inbox.borrow().is_watched, EAGAIN)?;
         let request = Request::Read {
             handle: handle.id,
@@ -142,7 +165,11 @@ impl Object for Stream {
         task.kernel.expect_changes();
         // An edge-triggered watch cannot know whether more is waiting.
         result.is_ok().then(|| handle.queue.wake(READABLE));
-        into.put(&result?).map(drop)
+        if !reads_ahead {
+            return into.put(&result?).map(drop);
+        }
+        handle.inbox.borrow_mut().bytes.push(result?);
+        self.read_surplus(into)
     }
 
     fn write(&self, _: &Task, _: &File, from: &mut Buffer, offset: Option<u64>) -> Result {
@@ -169,19 +196,30 @@ impl Object for Stream {
     fn seek(&self, _: &Task, _: &File, offset: i64, whence: u32) -> Result<u64> {
         let Handle { id, link, .. } = &*self.handle;
         require(self.is_file || self.is_device, ESPIPE)?;
+        let surplus = if whence == SEEK_CUR {
+            (self.surplus() as u64).cast_signed()
+        } else {
+            0
+        };
+        let offset = offset.checked_sub(surplus).ok_or(EINVAL)?;
         match link.call(Request::Seek {
             handle: *id,
             offset,
             whence,
         })? {
-            Reply::Number(position) if position.cast_signed() >= 0 => Ok(position),
+            Reply::Number(position) if position.cast_signed() >= 0 => {
+                self.handle.inbox.borrow_mut().bytes = ByteQueue::default();
+                Ok(position)
+            }
             _ => Err(link.misfit()),
         }
     }
 
     fn poll(&self, _: &Task) -> u32 {
-        when(self.is_file || self.is_readable(), READABLE)
-            | when(self.handle.can_send(), WRITABLE)
+        when(
+            self.is_file || self.surplus() > 0 || self.is_readable(),
+            READABLE,
+        ) | when(self.handle.can_send(), WRITABLE)
             | when(self.handle.error.get().is_some(), POLLERR)
     }
 
@@ -191,6 +229,6 @@ impl Object for Stream {
 
     fn unread(&self, _: &Task, _: &File) -> Result<u64> {
         let count = self.ask(Action::Unread, &[], size_of::<u32>())?;
-        Ok(u32::read_from_bytes(&count).unwrap_or(0).into())
+        Ok(u64::from(u32::read_from_bytes(&count).unwrap_or(0)) + self.surplus() as u64)
     }
 }

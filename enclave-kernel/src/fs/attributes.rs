@@ -158,7 +158,7 @@ impl Task<'_> {
             let new =
                 at.as_target(|target| kernel.ask_attributes(Request::Change(target, change)))?;
             node.touch_outside();
-            kernel.close_recent();
+            kernel.close_recent_of(node);
             kernel.update(node, new);
         } else {
             if let Some(vault) = kernel.fs.stored.vault(node) {

@@ -17,6 +17,8 @@ const MAX_NEW_ENTRIES: usize = 1 << 14;
 pub struct Cache {
     /// When something last came from the outside.
     pub(super) news_at: Cell<u64>,
+    /// How many changes the server had told of by the last lookup.
+    pub(super) changes_at_lookup: Cell<u64>,
     /// By device and number, so that all names of a file share its pages and locks.
     files: RefCell<BTreeMap<(u64, u64), Weak<Inode>>>,
     new_entries: Cell<usize>,
@@ -69,6 +71,7 @@ impl Cache {
         }
         let is_used = |node: &Rc<Inode>| {
             Rc::strong_count(node) > 1
+                || matches!(&node.body, Body::File(it) if !it.pages.borrow().is_empty())
                 || matches!(
                     node.body,
                     Body::Link {
@@ -83,6 +86,7 @@ impl Cache {
         // Children come before their parents.
         while let Some(node) = directories.pop() {
             if let Body::Directory(directory) = &node.body {
+                directory.listed.take();
                 let mut entries = directory.entries.borrow_mut();
                 entries.retain(|_, it| {
                     !matches!(it.life, Life::Cached(_)) || it.node.as_ref().is_some_and(is_used)

@@ -24,6 +24,8 @@ pub struct Contents {
     pub(super) dirty: RefCell<BTreeSet<u64>>,
     pub(super) mappings: Cell<usize>,
     pub(super) claim: RefCell<Weak<Claim>>,
+    /// Goes up whenever the outside's copy may have changed, which outdates what is being read ahead.
+    pub(super) version: Cell<u64>,
 }
 
 impl Inode {
@@ -77,6 +79,7 @@ impl Contents {
 
     /// The outside's copy may have changed. A private mapping keeps what it has.
     pub fn forget(&self, kernel: &Kernel, node: &Inode) {
+        self.version.update(|it| it + 1);
         if !node.is_claimed() && !self.pages.take().is_empty() {
             self.unmap(kernel, node, 0..u64::MAX, false);
         }
@@ -92,6 +95,7 @@ impl Contents {
 
     /// The file's size has been set to `size`, from `old`.
     pub fn truncate(&self, kernel: &Kernel, node: &Inode, old: u64, size: u64) {
+        self.version.update(|it| it + 1);
         let kept = size.div_ceil(PAGE);
         self.pages.borrow_mut().split_off(&kept);
         self.dirty.borrow_mut().split_off(&kept);
@@ -120,6 +124,7 @@ impl Contents {
 
     /// Makes cached pages match a write at `offset`.
     pub fn overwrite(&self, mut offset: u64, pieces: &[Piece]) {
+        self.version.update(|it| it + 1);
         let pages = self.pages.borrow();
         for mut rest in pieces.iter().map(|it| &**it).filter(|_| !pages.is_empty()) {
             while !rest.is_empty() {
@@ -135,6 +140,7 @@ impl Contents {
 
     /// Posts what shared mappings have changed.
     pub fn write_back(&self, size: u64, handle: &Handle) -> Result {
+        self.version.update(|it| it + 1);
         self.dirty.take().into_iter().try_for_each(|index| {
             let len = size.saturating_sub(index * PAGE) as usize;
             match self.get(index).filter(|_| len > 0) {

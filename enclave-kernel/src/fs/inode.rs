@@ -66,6 +66,10 @@ pub struct Directory {
     /// It lies in a private directory, and a link of the outside's has led here. So `..` may not be what
     /// the program takes it for.
     pub is_led_to: Cell<bool>,
+    /// Whether the server watches its names, as far as is known.
+    pub(super) is_watched: Cell<bool>,
+    /// While this holds, a name that has no entry is missing outside too.
+    pub(super) listed: Cell<Option<Stamp>>,
 }
 
 pub enum Kind {
@@ -110,6 +114,8 @@ impl Directory {
             name: RefCell::default(),
             entries: RefCell::default(),
             is_led_to: Cell::new(false),
+            is_watched: Cell::new(false),
+            listed: Cell::new(None),
         }
     }
 

@@ -3,23 +3,43 @@
 //! A program can learn that a file has changed only from the outside, or by waiting. So whatever comes
 //! from there (data, a signal, a lock, another changed file) ends every lease, and so does a short
 //! time. Only what is [`Stability::Fixed`] goes by time alone.
+//!
+//! That would cost a remote server many round trips. So it watches its files where it can, and says when one has
+//! changed. Then nothing else ends a lease, but for a longer time, since Linux's watches miss a few changes.
 
 use linux_raw_sys::general::*;
-use vmpl_outside::{Attributes, MAX_PATH, Reply, Request, Stability};
+use vmpl_outside::{Attributes, Reply, Request, Stability};
 
 use super::contents::Contents;
-use super::inode::{Directory, Entry, Kind, Life, kind};
+use super::inode::kind;
 use super::{Body, Location, Volume};
 use crate::prelude::*;
 
 const LEASE: u64 = 20_000_000;
 const FIXED_LEASE: u64 = 1_000_000_000;
+const WATCHED_LEASE: u64 = 5_000_000_000;
 
 /// When the outside was asked. The default has expired.
 #[derive(Clone, Copy, Default, PartialEq)]
 pub struct Stamp {
     at: u64,
-    is_fixed: bool,
+    term: Term,
+}
+
+#[derive(Clone, Copy, Default, PartialEq)]
+enum Term {
+    #[default]
+    Short,
+    Fixed,
+    Static,
+    /// Until the server has told of more changes than so many.
+    Watched(u64),
+}
+
+impl Stamp {
+    pub fn is_watched(self) -> bool {
+        matches!(self.term, Term::Watched(_))
+    }
 }
 
 #[derive(Default)]
@@ -60,19 +80,34 @@ impl Kernel {
         self.fs.cache.news_at.set(self.clock.now());
     }
 
-    pub(super) fn stamp(&self, stability: Stability) -> Stamp {
-        Stamp {
-            at: self.clock.now(),
-            is_fixed: stability == Stability::Fixed,
-        }
+    /// For what the last call has told.
+    pub(super) fn stamp(&self, stability: Stability, is_watched: bool) -> Stamp {
+        let term = match stability {
+            Stability::Static => Term::Static,
+            _ if is_watched => Term::Watched(self.link.changes_at_call.get()),
+            Stability::Fixed => Term::Fixed,
+            _ => Term::Short,
+        };
+        let at = self.clock.now();
+        Stamp { at, term }
+    }
+
+    pub(super) fn stamp_of(&self, attributes: &Attributes) -> Stamp {
+        self.stamp(attributes.stability, attributes.is_watched)
     }
 
     /// What was asked after `now` always holds, so that a slow call gets to its end.
-    pub(super) fn holds(&self, Stamp { at, is_fixed }: Stamp, now: u64) -> bool {
+    pub(super) fn holds(&self, Stamp { at, term }: Stamp, now: u64) -> bool {
         let is_young = |lease| at > 0 && now - at < lease;
         at >= now
-            || is_fixed && is_young(FIXED_LEASE)
-            || at > self.fs.cache.news_at.get() && is_young(LEASE)
+            || match term {
+                Term::Short => at > self.fs.cache.news_at.get() && is_young(LEASE),
+                Term::Fixed => is_young(FIXED_LEASE),
+                Term::Static => true,
+                Term::Watched(changes) => {
+                    changes == self.link.changes.get() && is_young(WATCHED_LEASE)
+                }
+            }
     }
 
     /// Whether the cached bytes and size of `node` can be used.
@@ -120,16 +155,28 @@ impl Kernel {
         node.attributes.replace(new);
         let has_changed =
             (old.size, old.modified, old.changed) != (new.size, new.modified, new.changed);
+        let stamp = lease.stamp.get();
+        let is_stale = match stamp.is_watched() && self.holds(stamp, self.clock.now()) {
+            // The cache has followed the enclave's own writes, and there have been no others.
+            true => has_changed && !lease.is_touched.get(),
+            false => has_changed || old.stability == Stability::Changing,
+        };
         if let Body::File(contents) = &node.body
-            && (has_changed || old.stability == Stability::Changing)
+            && is_stale
         {
             contents.forget(self, node);
         }
         if !lease.is_touched.take() && has_changed && new.stability == Stability::Changing {
             self.expect_changes();
         }
-        lease.stamp.set(self.stamp(new.stability));
+        lease.stamp.set(self.stamp_of(&new));
         true
+    }
+
+    /// Takes the attributes that have come with a flush or a lock, if any. Returns whether they did.
+    pub(super) fn renew(&self, node: &Inode, attributes: Option<Attributes>) -> Result<bool> {
+        let attributes = attributes.map(|it| self.checked(it)).transpose()?;
+        Ok(attributes.is_some_and(|it| self.update(node, it)))
     }
 
     /// The one inode of an outside file that is neither a directory nor a link.
@@ -158,111 +205,9 @@ impl Kernel {
 
     pub(super) fn outside_node(&self, attributes: Attributes, body: Body) -> Rc<Inode> {
         let lease = Lease {
-            stamp: Cell::new(self.stamp(attributes.stability)),
+            stamp: Cell::new(self.stamp_of(&attributes)),
             is_touched: Cell::new(false),
         };
         Inode::new(attributes, body, Some(lease))
-    }
-
-    /// Caches what the outside has said is in `parent`. `target` is for a link.
-    pub(super) fn learn(
-        &self,
-        parent: &Rc<Inode>,
-        name: &[u8],
-        attributes: Attributes,
-        target: Vec<u8>,
-    ) -> Rc<Inode> {
-        let old = parent.directory().ok().and_then(|it| it.child(name));
-        let node = match (kind(attributes.mode), old) {
-            (S_IFDIR, Some(old)) if self.update(&old, attributes) => old,
-            (S_IFDIR, _) => {
-                self.outside_node(attributes, Body::Directory(Directory::new(Kind::Outside)))
-            }
-            (S_IFLNK, old) => {
-                let is_ours = |old: Rc<Inode>| matches!(&old.body, Body::Link { target: it, is_foreign: false } if *it == target);
-                let is_foreign = !old.is_some_and(is_ours);
-                self.outside_node(attributes, Body::Link { target, is_foreign })
-            }
-            _ => self.outside_file(attributes),
-        };
-        self.cache_entry(parent, name, Some(node.clone()), attributes.stability);
-        node
-    }
-
-    /// It never hides a mount.
-    pub(super) fn cache_entry(
-        &self,
-        parent: &Rc<Inode>,
-        name: &[u8],
-        node: Option<Rc<Inode>>,
-        stability: Stability,
-    ) {
-        if parent.is_outside() && !parent.is_mount(name) {
-            self.fs.cache.count_entry();
-            let life = Life::Cached(self.stamp(stability));
-            parent.attach(name, Entry { node, life });
-        }
-    }
-
-    /// Asks what `names` are, each within the one before, and the first within `parent`. The answer
-    /// goes to the cache.
-    pub(super) fn look_up(&self, parent: &Rc<Inode>, names: &[&[u8]]) -> Result {
-        let mut path = parent.path()?;
-        let known = path.len();
-        for name in names {
-            path.extend(
-                b"/".iter()
-                    .filter(|_| path.len() > 1)
-                    .chain(*name)
-                    .copied()
-                    .collect::<Vec<_>>(),
-            );
-        }
-        require(path.len() < MAX_PATH, ENAMETOOLONG)?;
-        let request = Request::Lookup {
-            path: &path,
-            known,
-            siblings: false,
-        };
-        let (reply, target) = self
-            .link
-            .exchange(request, &[], MAX_PATH - 1, |reply, it| {
-                Ok((reply, it.to_vec()))
-            })?;
-        let Reply::Found { directories, next } = reply else {
-            return Err(self.link.misfit());
-        };
-        self.link.believe(
-            directories < names.len(),
-            "a path has more components than were asked about",
-        )?;
-        let stability = next.map_or_else(|it| it.stability, |it| it.stability);
-        let mut parent = parent.clone();
-        for name in &names[..directories] {
-            let old = parent
-                .directory()?
-                .child(name)
-                .filter(|it| it.is_directory());
-            let child = old.unwrap_or_else(|| Inode::unseen(S_IFDIR));
-            self.cache_entry(&parent, name, Some(child.clone()), stability);
-            parent = child;
-        }
-        match next.map_err(|it| self.link.checked(it.errno)) {
-            Ok(attributes) => {
-                let is_whole =
-                    (kind(attributes.mode) == S_IFLNK) != target.is_empty() && !target.contains(&0);
-                self.link
-                    .believe(is_whole, "a link has an impossible text")?;
-                self.learn(
-                    &parent,
-                    names[directories],
-                    self.checked(attributes)?,
-                    target,
-                );
-            }
-            Err(ENOENT) => self.cache_entry(&parent, names[directories], None, stability),
-            Err(errno) => return Err(errno),
-        }
-        Ok(())
     }
 }

@@ -202,16 +202,18 @@ impl Task<'_> {
             // No outsider can be in the way.
             outside.inspect(|&(handle, action)| post(handle, action));
         } else if let Some((handle, action)) = outside {
-            match handle.link.order(Request::Lock {
+            let attributes = match handle.link.order_on_file(Request::Lock {
                 handle: handle.id,
                 action,
             }) {
                 Err(EAGAIN) if waits => return Err(self.try_again_soon()),
                 result => result?,
-            }
+            };
             // Whoever had the lock may have changed any file.
             self.kernel.expect_changes();
-            file.inode.end_lease();
+            if !self.kernel.renew(&file.inode, attributes)? {
+                file.inode.end_lease();
+            }
         }
         add(&mut list.borrow_mut(), lock);
         locks.queue.wake(0);

@@ -8,8 +8,8 @@ use core::ops::Range;
 
 use vmpl_outside::{Durability, Locking, Request};
 
-use super::Body;
 use super::contents::MAX_FILL;
+use super::{Body, ahead};
 use crate::memory::Rights;
 use crate::outside::Handle;
 use crate::prelude::*;
@@ -53,7 +53,7 @@ impl Mapping {
             return Ok(());
         };
         if !node.is_claimed() {
-            let claimed = handle.link.order(Request::Lock {
+            let claimed = handle.link.order_on_file(Request::Lock {
                 handle: handle.id,
                 action: Locking::Claim,
             });
@@ -81,6 +81,14 @@ impl Mapping {
         let (handle, backing) = (&self.file.at.handle, kernel.fs.stored.backing(node));
         if handle.is_none() && backing.is_none() {
             return require(is_within(), EFAULT).and_then(|()| kernel.private_page(node, index));
+        }
+        if let Some(handle) = handle
+            .as_ref()
+            .filter(|_| kernel.link.is_remote && contents.get(index).is_none())
+        {
+            // Programs run all over their files.
+            kernel.fs.cache.add_pages(node, ahead::part_around(index));
+            kernel.fill_ahead(node, handle, index, 3, 8)?;
         }
         if contents.get(index).is_none() {
             let first = (index - index % CLUSTER..index)

@@ -4,6 +4,7 @@
 //! `/proc` are *private*: they live in the enclave's memory, and the outside learns nothing of them.
 //! The kernel follows every path itself, so that the outside never decides where one leads.
 
+mod ahead;
 mod attributes;
 mod bundle;
 mod cache;
@@ -13,6 +14,7 @@ mod directory;
 mod inode;
 mod lease;
 mod locks;
+mod lookup;
 mod mapping;
 mod names;
 mod open;
@@ -92,6 +94,7 @@ pub fn can_be_outside(mount: &Mount) -> bool {
 pub struct Namespace {
     pub root: Rc<Inode>,
     pub cache: cache::Cache,
+    pub ahead: ahead::Ahead,
     recent: reopen::Recent,
     stored: stored::Stored,
     last_inode: Cell<u64>,
@@ -115,6 +118,7 @@ impl Namespace {
             root,
             stored: stored::Stored::default(),
             cache: cache::Cache::default(),
+            ahead: ahead::Ahead::default(),
             recent: reopen::Recent::default(),
             last_inode: Cell::new(0),
         };

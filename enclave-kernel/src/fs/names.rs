@@ -1,7 +1,7 @@
 //! The syscalls that add, remove and move names, and those about the working directory.
 
 use linux_raw_sys::general::*;
-use vmpl_outside::{Change, FileOp, NewNode, RenameMode, Request, Stability};
+use vmpl_outside::{Change, FileOp, NewNode, RenameMode, Request};
 
 use super::contents::Contents;
 use super::inode::{Directory, Entry, Kind, Life, kind};
@@ -22,7 +22,7 @@ impl Kernel {
 
     fn add_name(&self, parent: &Rc<Inode>, name: &[u8], node: &Rc<Inode>) {
         match parent.is_outside() {
-            true => self.cache_entry(parent, name, Some(node.clone()), Stability::Changing),
+            true => self.cache_own_entry(parent, name, Some(node.clone())),
             false => parent.attach(name, Entry::of(node, Life::Private)),
         }
         if let Some(vault) = self.fs.stored.vault(parent) {
@@ -37,8 +37,8 @@ impl Kernel {
         if let Some(vault) = self.fs.stored.vault(parent) {
             vault.set_name(parent, name, None);
         }
-        self.close_recent();
-        self.cache_entry(parent, name, None, Stability::Changing);
+        self.close_recent_of(node);
+        self.cache_own_entry(parent, name, None);
         self.relink(parent, -i32::from(node.is_directory()));
         self.note_write(parent);
     }

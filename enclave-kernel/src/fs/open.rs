@@ -1,7 +1,9 @@
 //! Opens files, and makes those that have no name.
 
 use linux_raw_sys::general::*;
-use vmpl_outside::{Attributes, Change, FileOp, Inherited, OpenFlags, Reply, Request, Stability};
+use vmpl_outside::{
+    Attributes, Change, FileOp, Inherited, MAX_PAYLOAD, OpenFlags, Reply, Request, Stability,
+};
 
 use super::contents::{Contents, frames_of};
 use super::directory::Listing;
@@ -230,21 +232,6 @@ impl Task<'_> {
 
     fn open_outside(&self, found: &Found, flags: u32, mode: u32) -> Result<Rc<File>> {
         let (kernel, at) = (self.kernel, &found.at);
-        let only_reads = flags & (O_ACCMODE | O_EXEC | O_CREAT | O_TRUNC | O_DIRECTORY) == O_RDONLY;
-        if let Some(node) = found.node.as_ref().filter(|_| only_reads)
-            && let Some(handle) = kernel.recent_handle(at, node)
-        {
-            let at = Location {
-                handle: Some(handle),
-                ..at.clone()
-            };
-            return Ok(File::new(
-                node.clone(),
-                at,
-                flags & STATUS,
-                Regular::default(),
-            ));
-        }
         let mut wanted = OpenFlags::empty();
         for (flag, is_set) in [
             (OpenFlags::READ, reads(flags)),
@@ -258,6 +245,19 @@ impl Task<'_> {
         ] {
             wanted.set(flag, is_set);
         }
+        let status = flags & STATUS;
+        if let Some(node) = found.node.clone()
+            && let handle @ Some(_) = kernel.recent_handle(at, &node, wanted)
+        {
+            let at = Location {
+                handle,
+                ..at.clone()
+            };
+            return Ok(match node.is_directory() {
+                true => File::new(node, at, status, Listing::default()),
+                false => File::new(node, at, status, Regular::default()),
+            });
+        }
         let is_cached = |node: &Rc<Inode>| match &node.body {
             Body::File(it) => {
                 it.get(0).is_some() && node.attributes.borrow().stability != Stability::Changing
@@ -266,6 +266,8 @@ impl Task<'_> {
         };
         let ahead = if writes(flags) || found.node.as_ref().is_some_and(is_cached) {
             0
+        } else if kernel.link.is_remote {
+            MAX_PAYLOAD
         } else {
             AHEAD
         };
@@ -296,18 +298,20 @@ impl Task<'_> {
         let node = match (&found.node, &at.directory) {
             (Some(node), _) if !is_unnamed && kernel.update(node, attributes) => node.clone(),
             (_, Some(parent)) if !is_unnamed && at.handle.is_none() && !at.name.is_empty() => {
-                parent.touch_outside();
+                if wanted.contains(OpenFlags::CREATE) {
+                    parent.touch_outside();
+                }
                 kernel.learn(parent, &at.name, attributes, Vec::new())
             }
             _ => kernel.outside_file(attributes),
         };
-        let (at, status) = (
-            Location {
-                handle: Some(handle.clone()),
-                ..at.clone()
-            },
-            flags & STATUS,
-        );
+        let at = Location {
+            handle: Some(handle.clone()),
+            ..at.clone()
+        };
+        if let Body::Directory(_) | Body::File(_) = node.body {
+            kernel.note_opened(&at, &node, wanted, &attributes);
+        }
         Ok(match &node.body {
             Body::Directory(_) => File::new(node, at, status, Listing::default()),
             Body::File(contents) => {
@@ -317,9 +321,6 @@ impl Task<'_> {
                 if got as u64 == node.size().min(ahead as u64) && got > 0 {
                     kernel.fs.cache.add_pages(&node, 0..frames.len() as u64);
                     kernel.add_pages(&node, 0, frames);
-                }
-                if only_reads {
-                    kernel.note_opened(&at, &node);
                 }
                 File::new(node, at, status & !O_DIRECTORY, Regular::default())
             }

@@ -3,6 +3,7 @@
 use linux_raw_sys::general::*;
 use vmpl_outside::{Durability, MAX_PAYLOAD, Position, Stability};
 
+use super::ahead;
 use super::contents::MAX_FILL;
 use crate::prelude::*;
 use crate::signal::Signal;
@@ -20,6 +21,8 @@ pub struct Regular {
     is_at_end: Cell<bool>,
     /// Where the last read ended.
     next_read: Cell<u64>,
+    /// How many fills in a row have been in order.
+    streak: Cell<u64>,
 }
 
 impl Kernel {
@@ -62,13 +65,27 @@ impl Regular {
             .clamp(MIN_FILL, MAX_FILL);
         let pages = first..first + if is_in_order { MAX_FILL } else { wanted };
         let pages = backing.as_ref().map_or(pages.clone(), |it| it.widen(pages));
+        self.streak
+            .update(|it| if is_in_order { it + 1 } else { 0 });
+        let reads_ahead = is_in_order && kernel.link.is_remote && kernel.has_lease(node);
+        let pages = if reads_ahead {
+            ahead::part_around(first)
+        } else {
+            pages
+        };
         if is_in_order && node.size() > STREAMED_SIZE {
             node.contents()
-                .evict(first.saturating_sub(2 * MAX_FILL)..first);
+                .evict(pages.start.saturating_sub(2 * MAX_FILL)..pages.start);
         } else {
             kernel.fs.cache.add_pages(node, pages.clone());
         }
         match (&file.at.handle, backing) {
+            (Some(handle), _)
+                if reads_ahead
+                    && kernel.fill_ahead(node, handle, first, 0, 4 * self.streak.get())? =>
+            {
+                Ok(())
+            }
             (Some(handle), _) => kernel.fill(node, handle, pages, !kernel.has_lease(node)),
             (_, backing) => kernel.load_pages(&backing.ok_or(EIO)?, node, pages),
         }
@@ -275,12 +292,15 @@ impl File {
             .as_ref()
             .map_or(durability, |_| Durability::None);
         kernel.write_back(&self.inode, own)?;
-        let flushed = self
-            .at
-            .handle
-            .as_ref()
-            .map_or(Ok(()), |it| it.flush(durability));
+        self.flush(kernel, durability)
+    }
+
+    /// Waits for the writes to an outside file.
+    pub fn flush(&self, kernel: &Kernel, durability: Durability) -> Result {
+        let handle = self.at.handle.as_ref();
+        let flushed = handle.map_or(Ok(None), |it| it.flush_and_look(durability));
         // The cache has bytes that the file has not.
-        flushed.inspect_err(|_| self.inode.end_lease())
+        let attributes = flushed.inspect_err(|_| self.inode.end_lease())?;
+        kernel.renew(&self.inode, attributes).map(drop)
     }
 }

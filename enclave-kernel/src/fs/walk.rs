@@ -172,6 +172,14 @@ impl<'a> Walk<'a> {
             (Some(Life::Cached(stamp)), _) if task.kernel.holds(stamp, self.started) => {
                 entry.and_then(|it| it.node)
             }
+            (None, Kind::Outside)
+                if directory
+                    .listed
+                    .get()
+                    .is_some_and(|it| task.kernel.holds(it, self.started)) =>
+            {
+                None
+            }
             (_, Kind::Outside) => match entry.and_then(|it| it.node) {
                 Some(old)
                     if self.may_guess && matches!(old.body, Body::Directory(_) | Body::File(_)) =>

@@ -5,8 +5,8 @@
 
 use core::arch::x86_64::_rdtsc;
 use core::cell::UnsafeCell;
-use core::sync::atomic::Ordering::{Acquire, Relaxed, Release};
-use core::sync::atomic::{AtomicBool, AtomicPtr, AtomicU32, AtomicU64};
+use core::sync::atomic::Ordering::{Acquire, Relaxed, Release, SeqCst};
+use core::sync::atomic::{AtomicBool, AtomicPtr, AtomicU32, AtomicU64, fence};
 
 use enclave_kernel::{Kernel, physical};
 use vmpl_abi::enclave::{EXIT_BUSY, EXIT_DONE, EXIT_RELEASED, MAX_ENCLAVES, Order, Outcome, SLOTS};
@@ -153,6 +153,13 @@ impl Slot {
         let slots: &[Self; MAX_ENCLAVES] =
             unsafe { &*core::ptr::with_exposed_provenance(SLOTS as usize) };
         slots.get(index as usize)
+    }
+
+    /// Of two enclaves that are made at once and then count, at least one sees the other.
+    pub fn in_use() -> usize {
+        fence(SeqCst);
+        let slots = (0..).map_while(Self::find);
+        slots.filter(|it| it.state.load(Acquire) != FREE).count()
     }
 
     fn enclave(&self) -> *mut Enclave {

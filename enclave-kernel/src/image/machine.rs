@@ -17,7 +17,7 @@ use x86_64::VirtAddr;
 use zerocopy::FromZeros;
 
 use crate::carrier::{Carrier, Current};
-use crate::enclave::Enclave;
+use crate::enclave::{Enclave, Slot};
 use crate::{clones, cpu, direct, heap, outcome};
 
 const _: () = assert!(ring::SIZE as u64 == RUN_SIZE);
@@ -238,7 +238,9 @@ impl Machine for Hardware {
     }
 
     fn claim(&self, bundle: Option<&Service>) -> bool {
-        Current::get().with_cpu(|cpu| cpu.monitor.claim(bundle))
+        // The monitor lets one job follow another, and does not know when the last has gone.
+        let is_job = bundle.is_some_and(|it| it.identity == Service::WORKER);
+        (!is_job || Slot::in_use() == 1) && Current::get().with_cpu(|cpu| cpu.monitor.claim(bundle))
     }
 
     fn take_snapshot(&self, clones: usize, memory: u64) -> bool {

@@ -111,9 +111,11 @@ impl Kernel {
     /// Whether more can be allocated, if need be after the caches are dropped. If not, the enclave
     /// ends. The allocator has a reserve, so that it can do so in good order.
     pub(crate) fn check_memory(&self) -> bool {
-        let has_memory = self.machine.has_memory() || {
+        let fits = || self.machine.has_memory() && (!self.link.is_remote || self.is_within_limit());
+        let has_memory = fits() || {
             self.fs.cache.shrink(0);
-            self.machine.has_memory()
+            self.fs.ahead.clear();
+            fits()
         };
         if !has_memory {
             self.end(Ending::OutOfMemory);

@@ -68,6 +68,7 @@ impl Kernel {
             Event::Date(date) => {
                 link.believe(time::is_date(date), "the date is impossible")?;
                 self.clock.advance_date(date);
+                self.report_usage();
             }
         }
         Ok(())

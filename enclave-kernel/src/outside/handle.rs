@@ -2,8 +2,8 @@
 
 use linux_raw_sys::general::{POLLERR, POLLIN, POLLOUT, POLLRDHUP};
 use vmpl_outside::{
-    Ancillary, CONNECTION_COST, DATAGRAM_COST, Durability, Endpoint, HandleId, MAX_ANCILLARY,
-    MAX_PAYLOAD, News, Position, RECEIVE_WINDOW, Request, SEND_WINDOW,
+    Ancillary, Attributes, CONNECTION_COST, DATAGRAM_COST, Durability, Endpoint, HandleId,
+    MAX_ANCILLARY, MAX_PAYLOAD, News, Position, RECEIVE_WINDOW, Request, SEND_WINDOW,
 };
 
 use super::Link;
@@ -84,11 +84,17 @@ impl Handle {
 
     /// Waits for the posted writes, and returns the error of any that has failed.
     pub fn flush(&self, durability: Durability) -> Result {
+        self.flush_and_look(durability).map(drop)
+    }
+
+    /// The same, with what the server then says of a watched file.
+    pub fn flush_and_look(&self, durability: Durability) -> Result<Option<Attributes>> {
         if !self.has_written.take() && durability == Durability::None {
-            return Ok(());
+            return Ok(None);
         }
         let handle = self.id;
-        self.link.order(Request::Flush { handle, durability })
+        self.link
+            .order_on_file(Request::Flush { handle, durability })
     }
 
     pub fn send_room(&self) -> usize {

@@ -10,8 +10,8 @@ mod handle;
 use core::cell::OnceCell;
 
 use vmpl_outside::{
-    Ending, Event, Garbled, HandleId, MAX_HEADER, MAX_PAYLOAD, Message, News, Position, Receiver,
-    Reply, Request, Sender, ToKernel, ToServer,
+    Attributes, Ending, Event, Garbled, HandleId, MAX_HEADER, MAX_PAYLOAD, Message, News, Position,
+    Receiver, Reply, Request, Sender, ToKernel, ToServer,
 };
 
 pub use bulk::BulkFile;
@@ -20,8 +20,6 @@ pub use handle::{Connection, Handle};
 use crate::Machine;
 use crate::memory::Piece;
 use crate::prelude::*;
-
-const GARBLED: &str = "the ring is garbled";
 
 pub struct Link {
     machine: Rc<dyn Machine>,
@@ -34,10 +32,18 @@ pub struct Link {
     has_posted: Cell<bool>,
     lie: Cell<Option<&'static str>>,
     is_severed: Cell<bool>,
+    /// The server is on another machine, so a round trip is dear and bytes are cheap.
+    pub is_remote: bool,
+    /// How often the server has said that something watched has changed.
+    pub changes: Cell<u64>,
+    /// That count when the last call was made. Its reply may be older than any later change.
+    pub changes_at_call: Cell<u64>,
+    /// In nanoseconds: how long a remote server has kept the kernel waiting.
+    pub waited: Cell<u64>,
 }
 
 /// The payload of a reply, once that has come.
-type Pending = OnceCell<Result<Vec<u8>>>;
+pub type Pending = OnceCell<Result<Vec<u8>>>;
 
 struct Wire {
     sender: Box<dyn Sender>,
@@ -95,6 +101,7 @@ impl Link {
         machine: Rc<dyn Machine>,
         sender: Box<dyn Sender>,
         receiver: Box<dyn Receiver>,
+        is_remote: bool,
     ) -> Rc<Self> {
         Rc::new(Self {
             machine,
@@ -112,16 +119,24 @@ impl Link {
             has_posted: Cell::new(false),
             lie: Cell::new(None),
             is_severed: Cell::new(false),
+            is_remote,
+            changes: Cell::new(0),
+            changes_at_call: Cell::new(0),
+            waited: Cell::new(0),
         })
     }
 
-    /// For good. Every request then fails with EPERM, and nothing more is heard.
-    pub fn sever(&self) {
+    /// For good. Every request then fails with EPERM, and nothing more is heard. Returns the transport.
+    pub fn sever(&self) -> (Box<dyn Sender>, Box<dyn Receiver>) {
         let mut wire = self.wire.borrow_mut();
-        (wire.sender, wire.receiver) = (Box::new(Severed), Box::new(Severed));
         wire.early.clear();
         self.is_severed.set(true);
         self.events.take();
+        let sender = core::mem::replace(&mut wire.sender, Box::new(Severed));
+        (
+            sender,
+            core::mem::replace(&mut wire.receiver, Box::new(Severed)),
+        )
     }
 
     /// A write asks first, since what it has taken from the program counts as written.
@@ -152,12 +167,25 @@ impl Link {
         self.caught("a reply does not fit its request")
     }
 
+    fn garbled(&self, _: Garbled) -> Errno {
+        self.caught(match self.is_remote {
+            true => "a frame is not authentic, or is malformed",
+            false => "the ring is garbled",
+        })
+    }
+
+    /// Returns whether the transport holds nothing back any more.
+    fn push_out(&self, wire: &mut Wire) -> bool {
+        wire.sender.flush().map_err(|it| self.garbled(it)) != Ok(false)
+    }
+
     /// Sends what is held back. Returns whether the server must be told that it has work.
     pub fn flush(&self) -> bool {
         let mut wire = self.wire.borrow_mut();
         wire.send_write();
+        let is_behind = !self.push_out(&mut wire);
         // The server stops at a call whose reply it has no room for, and must be told again.
-        (self.has_posted.take() || !wire.early.is_empty()) && !wire.sender.is_polled()
+        (self.has_posted.take() || is_behind || !wire.early.is_empty()) && !wire.sender.is_polled()
     }
 
     /// The last request. No reply may be left to hold it up, since nobody will make room for one.
@@ -165,6 +193,10 @@ impl Link {
         let last = self.wire.borrow().early.back().map(|it| it.1.clone());
         last.inspect(|it| _ = self.wait_for(it));
         self.post(Request::End(ending));
+        let wire = &mut *self.wire.borrow_mut();
+        while !self.push_out(wire) && self.take_events(wire).is_ok() {
+            self.wait_for_server(wire);
+        }
     }
 
     pub fn post(&self, request: Request) {
@@ -214,6 +246,15 @@ impl Link {
         }
     }
 
+    /// The same, for one that also gets the attributes of a watched file. They are yet to be checked.
+    pub fn order_on_file(&self, request: Request) -> Result<Option<Attributes>> {
+        match self.call(request)? {
+            Reply::Done => Ok(None),
+            Reply::Attributes(attributes) if attributes.is_watched => Ok(Some(attributes)),
+            _ => Err(self.misfit()),
+        }
+    }
+
     /// Makes a call whose reply is nothing but a payload.
     pub fn fetch(&self, request: Request) -> Result<Vec<u8>> {
         self.trade(request, &[], MAX_PAYLOAD)
@@ -239,6 +280,7 @@ impl Link {
         let wire = &mut *self.wire.borrow_mut();
         wire.calls += 1;
         let expected = wire.calls;
+        self.changes_at_call.set(self.changes.get());
         self.send(wire, Some(expected), request, payload)?;
         let mut take = Some(take);
         loop {
@@ -260,7 +302,7 @@ impl Link {
     }
 
     /// Makes a call whose reply is a payload, and does not wait for that.
-    fn call_early(&self, request: Request) -> Rc<Pending> {
+    pub fn call_early(&self, request: Request) -> Rc<Pending> {
         let (wire, pending) = (&mut *self.wire.borrow_mut(), Rc::new(Pending::new()));
         wire.calls += 1;
         match self.send(wire, Some(wire.calls), request, &[]) {
@@ -270,7 +312,7 @@ impl Link {
         pending
     }
 
-    fn wait_for<'a>(&self, pending: &'a Pending) -> Result<&'a [u8]> {
+    pub fn wait_for<'a>(&self, pending: &'a Pending) -> Result<&'a [u8]> {
         let wire = &mut *self.wire.borrow_mut();
         loop {
             self.take_events(wire)?;
@@ -282,10 +324,17 @@ impl Link {
         }
     }
 
-    fn wait_for_server(&self, wire: &Wire) {
-        match wire.sender.is_polled() {
-            true => self.machine.relax(),
-            false => self.machine.wait_for_server(),
+    fn wait_for_server(&self, wire: &mut Wire) {
+        if self.is_remote {
+            self.push_out(wire);
+            let start = self.machine.nanoseconds();
+            self.machine.wait_for_server();
+            let time = self.machine.nanoseconds().saturating_sub(start);
+            self.waited.update(|it| it.saturating_add(time));
+        } else if wire.sender.is_polled() {
+            self.machine.relax();
+        } else {
+            self.machine.wait_for_server();
         }
     }
 
@@ -316,10 +365,7 @@ impl Link {
         self.check_not_severed()?;
         self.has_posted.set(true);
         while self.lie().is_none() {
-            let room = wire
-                .sender
-                .reserve(len)
-                .map_err(|Garbled| self.caught(GARBLED))?;
+            let room = wire.sender.reserve(len).map_err(|it| self.garbled(it))?;
             if let Some(room) = room {
                 fill(room);
                 return Ok(());
@@ -342,15 +388,20 @@ impl Link {
         wire: &mut Wire,
         mut take: impl FnMut(u64, Result<Reply>, &Bytes) -> T,
     ) -> Result<Option<T>> {
-        while let Some(message) = wire
-            .receiver
-            .peek()
-            .map_err(|Garbled| self.caught(GARBLED))?
-        {
+        while let Some(message) = wire.receiver.peek().map_err(|it| self.garbled(it))? {
             let header = &mut wire.header[..message.header.len()];
             message.header.read(header);
             let decoded = postcard::from_bytes(header);
-            match decoded.map_err(|_| self.caught("a message is malformed"))? {
+            let decoded = decoded.map_err(|_| self.caught("a message is malformed"))?;
+            // It cannot wait with the other events: what comes after it may be the effect of that change.
+            if let ToKernel::Event(Event::Changed)
+            | ToKernel::Reply {
+                has_changed: true, ..
+            } = decoded
+            {
+                self.changes.update(|it| it + 1);
+            }
+            match decoded {
                 ToKernel::Reply { call, result, .. }
                     if wire.early.front().is_some_and(|it| it.0 == call) =>
                 {

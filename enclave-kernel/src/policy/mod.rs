@@ -8,9 +8,8 @@ use core::ops::RangeInclusive;
 
 use syscalls::x86_64::Sysno;
 use vmpl_abi::device::{ACTION_ALLOW, ACTION_DENY, ACTION_KILL, ACTION_LOG};
-use vmpl_bundle::is_within;
 use vmpl_filter::{Action, Filter, Verdict};
-use vmpl_outside::{Disclosure, Ending, FileOp, Grant, Rules, Used};
+use vmpl_outside::{Disclosure, Ending, FileOp, Rules, Used};
 
 use crate::fs::Location;
 use crate::prelude::*;
@@ -21,23 +20,6 @@ pub fn is_unjudged(number: u32) -> bool {
     [clock_gettime, clock_getres, gettimeofday, time, getcpu]
         .iter()
         .any(|&it| it as u32 == number)
-}
-
-fn allows(grant: &Grant, op: FileOp, path: &[u8]) -> bool {
-    let start = grant.made_from.and(grant.path.strip_suffix(b"*"));
-    let is_covered = start.map_or(is_within(path, &grant.path), |it| path.starts_with(it));
-    let leads_there =
-        grant.made_from.is_some_and(|it| path.len() > it) && is_within(&grant.path, path);
-    // Otherwise the right to a name comes with its directory.
-    let has_name = is_covered && (grant.made_from.is_some() || path != grant.path);
-    match op {
-        FileOp::Read => is_covered,
-        FileOp::List => is_covered || leads_there,
-        FileOp::Execute => is_covered && grant.execute,
-        FileOp::Create => (has_name || leads_there) && grant.write,
-        FileOp::Remove | FileOp::Link => has_name && grant.write,
-        _ => is_covered && grant.write,
-    }
 }
 
 impl Task<'_> {
@@ -73,12 +55,7 @@ impl Task<'_> {
         let Ok(path) = at.path() else {
             return false;
         };
-        let permits = |rules: &Rules| {
-            let grants = rules.files.as_ref();
-            !rules.denied.iter().any(|it| is_within(&path, it))
-                && grants.is_none_or(|it| it.iter().any(|grant| allows(grant, op, &path)))
-        };
-        layers.iter().all(permits)
+        layers.iter().all(|it| it.allows(op, &path))
     }
 
     /// Runs `act` if `[files]` allows `op`, and reports a refusal, be it ours or the outside's.

@@ -90,6 +90,8 @@ pub struct Scheduler {
     /// The one that is in the kernel.
     current: Cell<usize>,
     pub has_ended: Cell<bool>,
+    /// Of all threads that there have been.
+    pub cpu_time: Cell<u64>,
 }
 
 impl Scheduler {
@@ -99,6 +101,7 @@ impl Scheduler {
             carriers: (0..carriers).map(|_| Carrier::default()).collect(),
             current: Cell::new(0),
             has_ended: Cell::new(false),
+            cpu_time: Cell::new(0),
         }
     }
 
@@ -163,7 +166,7 @@ impl Kernel {
             }
             let Some(thread) = current.take().or_else(|| self.pick()) else {
                 carrier.is_busy.set(false);
-                self.close_recent();
+                self.close_recent_for_now();
                 self.link.flush();
                 let next = self
                     .alarms
@@ -193,7 +196,7 @@ impl Kernel {
         let mut queued = core::iter::from_fn(|| self.scheduler.run_queue.pop());
         let thread = queued.find(|it| it.state.get() == State::Queued)?;
         thread.state.set(State::Running);
-        thread.running_since.set(Some(self.clock.now()));
+        thread.running_since.set(Some(self.busy_clock()));
         thread.carrier.set(self.scheduler.current());
         thread.rseq.preempt();
         Some(thread)
@@ -226,16 +229,23 @@ impl Kernel {
         thread.running_since.set(None);
     }
 
+    /// It stands still while a remote server holds all threads up.
+    fn busy_clock(&self) -> u64 {
+        self.clock.now().saturating_sub(self.link.waited.get())
+    }
+
     /// Brings the CPU time of `thread` and its process up to date.
     pub(crate) fn charge(&self, thread: &Thread) {
         if let Some(since) = thread.running_since.get() {
-            let now = self.clock.now();
+            let now = self.busy_clock().max(since);
             thread.running_since.set(Some(now));
-            thread.cpu_time.update(|it| it.saturating_add(now - since));
-            thread
-                .process
-                .cpu_time
-                .update(|it| it.saturating_add(now - since));
+            for total in [
+                &thread.cpu_time,
+                &thread.process.cpu_time,
+                &self.scheduler.cpu_time,
+            ] {
+                total.update(|it| it.saturating_add(now - since));
+            }
         }
     }
 
@@ -243,7 +253,7 @@ impl Kernel {
         // Waking a carrier costs a switch, which threads that only take turns should not pay.
         let queue = &self.scheduler.run_queue;
         let since = current.as_ref().and_then(|it| it.running_since.get());
-        let is_computing = since.is_some_and(|it| self.clock.now() - it > LONG_TURN);
+        let is_computing = since.is_some_and(|it| self.busy_clock().saturating_sub(it) > LONG_TURN);
         let is_backed_up =
             (!queue.was_empty.take() || is_computing) && !queue.threads.borrow().is_empty();
         if let Some(thread) = current {
@@ -274,6 +284,7 @@ impl Kernel {
             let ending = self.commit_all().map_or_else(Ending::Unsaved, |()| ending);
             // A queued thread and the queue hold each other.
             drop(self.scheduler.run_queue.threads.take());
+            self.report_usage();
             self.link.end(ending);
         }
         self.link.lie().map_or(Next::Ended, Next::Fooled)

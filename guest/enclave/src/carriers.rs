@@ -4,21 +4,17 @@
 //! and wakes nobody. Only the last to run out of work waits for news. The others sleep until the kernel
 //! has more threads to run than carriers.
 
-use std::os::fd::{AsFd, OwnedFd};
-use std::sync::atomic::{AtomicU64, Ordering::Relaxed};
+use std::convert::Infallible;
+use std::os::fd::{AsFd, BorrowedFd, OwnedFd};
 use std::sync::{Arc, Condvar, Mutex, MutexGuard};
 use std::time::{Duration, Instant};
 use std::{io, thread};
 
 use vmpl_abi::enclave::*;
 use vmpl_device::Enclave;
-use vmpl_outside::{Ending, Event, ring};
-use vmpl_process::signals::{block_only, is_ignored, suffer};
-use vmpl_server::Server;
+use vmpl_outside::{Ending, ring};
 
-use crate::door::Door;
 use crate::poller;
-use crate::signals::Signals;
 
 /// How an enclave has ended.
 #[derive(Debug)]
@@ -30,27 +26,43 @@ pub enum Conclusion {
     Failed(String),
 }
 
-/// What may come in from outside. The default is that of an enclave without a bundle.
-#[derive(Default)]
-pub struct Entrances {
-    pub door: Option<Arc<Door>>,
-    /// The signals that the program gets, if not all: bit `n - 1` stands for signal `n`. The others do to
-    /// the enclave what they do to any process.
-    pub signals: Option<Arc<AtomicU64>>,
+/// What is at Linux's end of the rings.
+pub(crate) trait Outside: Send + 'static {
+    /// Whether [`Self::serve`] answers a call at once. If not, the answer is news.
+    const IS_PROMPT: bool;
+
+    /// Readable when [`Self::collect_news`] would find any.
+    fn news(&self) -> BorrowedFd<'_>;
+
+    fn collect_news(&mut self, timeout: Option<Duration>);
+
+    /// Takes what the kernel has sent, and sends it what there is. Returns whether the kernel has reason to look.
+    fn serve(&mut self) -> Result<bool, String>;
+
+    /// Follows each [`Self::serve`], with why the carrier has come back. Returns how the enclave has ended.
+    fn follow(&mut self, exit: u32) -> Option<Conclusion>;
+
+    /// Whether there is news that there has been no room for.
+    fn has_backlog(&self) -> bool;
+
+    /// How much a poller could have moved.
+    fn bulk_bytes(&self) -> u64 {
+        0
+    }
+
+    /// Sends what is left, and returns the status to exit with.
+    fn conclude(&mut self, conclusion: Conclusion) -> u8;
 }
 
-struct Carriers {
+struct Carriers<O> {
     enclave: Enclave,
     news: OwnedFd,
-    signals: Signals,
-    entrances: Entrances,
-    state: Mutex<State>,
+    state: Mutex<State<O>>,
     wakeup: Condvar,
-    conclude: Box<dyn Fn(Conclusion) -> u8 + Send + Sync>,
 }
 
-struct State {
-    server: Server,
+struct State<O> {
+    outside: O,
     started: u32,
     /// Those that are not asleep, or have been told to wake.
     awake: u32,
@@ -62,41 +74,31 @@ struct State {
     poll_at: Option<u64>,
     /// The poller has sent the kernel something, which an idle carrier may not have seen.
     has_polled_news: bool,
+    /// The kernel has been sent something since it last waited in a call, maybe by another carrier.
+    has_unseen_news: bool,
 }
 
-/// Runs `enclave` to its end, and then exits with the status that `conclude` gives.
-pub fn carry(
-    enclave: Enclave,
-    server: Server,
-    entrances: Entrances,
-    conclude: impl Fn(Conclusion) -> u8 + Send + Sync + 'static,
-) -> io::Result<std::convert::Infallible> {
-    let signals = Signals::open()?;
-    server.also_watch(signals.as_fd())?;
-    if let Some(door) = &entrances.door {
-        server.also_watch(door.as_fd())?;
-    }
+/// Runs `enclave` to its end, and then exits.
+pub(crate) fn run(enclave: Enclave, outside: impl Outside) -> io::Result<Infallible> {
     let carriers = Arc::new(Carriers {
         enclave,
-        news: server.news().try_clone_to_owned()?,
-        signals,
-        entrances,
+        news: outside.news().try_clone_to_owned()?,
         state: Mutex::new(State {
-            server,
+            outside,
             started: 1,
             awake: 1,
             wakeups: 0,
             deadline: None,
             poll_at: Some(poller::AFTER),
             has_polled_news: false,
+            has_unseen_news: false,
         }),
         wakeup: Condvar::new(),
-        conclude: Box::new(conclude),
     });
     carriers.run(0)
 }
 
-impl Carriers {
+impl<O: Outside> Carriers<O> {
     fn run(self: Arc<Self>, index: u32) -> ! {
         loop {
             let outcome = self.enclave.carry(index, self.news.as_fd());
@@ -112,31 +114,23 @@ impl Carriers {
                 Err(error) if error.kind() == io::ErrorKind::Interrupted => continue,
                 Err(error) => Conclusion::Failed(format!("cannot run the enclave: {error}")),
             };
-            // Nobody is left to take them, and what remains may take long.
-            block_only([libc::SIGPIPE, libc::SIGXFSZ]);
-            let conclusion = match (conclusion, state.server.finish()) {
-                (Conclusion::Ended(ending, _), finished) => {
-                    Conclusion::Ended(ending, finished.err())
-                }
-                (other, _) => other,
-            };
-            vmpl_process::exit_child((self.conclude)(conclusion));
+            vmpl_process::exit_child(state.outside.conclude(conclusion));
         }
     }
 
     /// Does what a carrier has come back for. It keeps the lock if that was the end.
     fn serve<'a>(
         self: &'a Arc<Self>,
-        mut state: MutexGuard<'a, State>,
+        mut state: MutexGuard<'a, State<O>>,
         Outcome { exit, flags, value }: Outcome,
-    ) -> Result<(), (MutexGuard<'a, State>, Conclusion)> {
+    ) -> Result<(), (MutexGuard<'a, State<O>>, Conclusion)> {
         if flags & FLAG_NEWS != 0 {
-            self.collect_news(&mut state, Some(Duration::ZERO));
+            state.outside.collect_news(Some(Duration::ZERO));
         }
-        let served = state.server.serve();
+        let served = state.serve(exit == EXIT_CALL);
         let last_words =
             || String::from_utf8_lossy(&ring::last_words(self.enclave.rings[0])).into_owned();
-        let conclusion = match (exit, served, state.server.ending()) {
+        let conclusion = match (exit, served, state.outside.follow(exit)) {
             // Without that ring, the kernel has nowhere to say so.
 (EXIT_FOOLED, ..) if last_words().is_empty() => Conclusion::Fooled("a ring was offered that was never lent".into()),
 (EXIT_FOOLED, ..) => Conclusion::Fooled(last_words()),
@@ -146,26 +140,16 @@ impl Carriers {
             )),
             (EXIT_OUT_OF_MEMORY, ..) => Conclusion::Ended(Ending::OutOfMemory, None),
             (EXIT_REFUSED, ..) => Conclusion::Failed("the enclave kernel refused to run it: something else in Linux has run or destroyed it".into()),
-(_, Err(breach), _) => Conclusion::Failed(breach.to_string()),
-            (.., Some(ending)) => Conclusion::Ended(ending, None),
+(_, Err(reason), _) => Conclusion::Failed(reason),
+            (.., Some(conclusion)) => conclusion,
             (EXIT_TICK | EXIT_CALL | EXIT_IDLE | EXIT_STOPPED, Ok(has_sent), None) => {
-                if let Some(signal) = state.server.take_suspension() {
-                    let is_stop =
-                        [libc::SIGTSTP, libc::SIGTTIN, libc::SIGTTOU].contains(&signal.into());
-                    suffer(if is_stop {
-                        signal.into()
-                    } else {
-                        libc::SIGSTOP
-                    });
-                    block_only(crate::signals::forwarded());
-                }
                 if flags & FLAG_WANTS_CARRIER != 0 {
                     self.wake_another(&mut state);
                 }
                 self.start_poller(&mut state);
                 let has_sent = has_sent || exit == EXIT_IDLE && std::mem::take(&mut state.has_polled_news);
                 return match exit {
-                    EXIT_IDLE if !has_sent && !state.server.has_backlog() => {
+                    EXIT_IDLE if !has_sent && !state.outside.has_backlog() => {
                         self.idle(state, value)
                     }
                     // The carrier that has ended it is on its way.
@@ -180,28 +164,10 @@ impl Carriers {
         Err((state, conclusion))
     }
 
-    fn collect_news(&self, state: &mut State, timeout: Option<Duration>) {
-        if !state.server.collect_news(timeout) {
-            return;
-        }
-        let Entrances { door, signals } = &self.entrances;
-        let wanted = signals.as_ref().map_or(u64::MAX, |it| it.load(Relaxed));
-        for (number, to) in self.signals.pending() {
-            if wanted & 1 << (number - 1) != 0 {
-                state.server.tell(Event::Signal { number, to });
-            } else if !is_ignored(number.into()) {
-                suffer(number.into());
-            }
-        }
-        for visitor in door.iter().flat_map(|it| it.take()) {
-            state.server.introduce(visitor);
-        }
-    }
-
-    fn start_poller(self: &Arc<Self>, state: &mut State) {
+    fn start_poller(self: &Arc<Self>, state: &mut State<O>) {
         let is_due = state
             .poll_at
-            .is_some_and(|it| it <= state.server.bulk_bytes());
+            .is_some_and(|it| it <= state.outside.bulk_bytes());
         if !is_due || state.awake >= self.enclave.carriers {
             return;
         }
@@ -211,17 +177,17 @@ impl Carriers {
             poller::poll(this.enclave.rings[0], || {
                 let mut state = lock();
                 // A breach stays in the ring, for a carrier to find.
-                state.has_polled_news |= state.server.serve().unwrap_or(true);
-                state.server.bulk_bytes()
+                state.has_polled_news |= state.outside.serve().unwrap_or(true);
+                state.outside.bulk_bytes()
             });
             let mut state = lock();
-            state.poll_at = Some(state.server.bulk_bytes() + poller::AFTER);
+            state.poll_at = Some(state.outside.bulk_bytes() + poller::AFTER);
         };
         // Without it the enclave is only slower.
         state.poll_at = thread::Builder::new().spawn(poll).err().map(|_| u64::MAX);
     }
 
-    fn wake_another(self: &Arc<Self>, state: &mut State) {
+    fn wake_another(self: &Arc<Self>, state: &mut State<O>) {
         if state.awake < state.started {
             (state.awake, state.wakeups) = (state.awake + 1, state.wakeups + 1);
             self.wakeup.notify_one();
@@ -239,9 +205,9 @@ impl Carriers {
 
     fn idle<'a>(
         &self,
-        mut state: MutexGuard<'a, State>,
+        mut state: MutexGuard<'a, State<O>>,
         timeout: u64,
-    ) -> Result<(), (MutexGuard<'a, State>, Conclusion)> {
+    ) -> Result<(), (MutexGuard<'a, State<O>>, Conclusion)> {
         let deadline = (timeout != FOR_EVER)
             .then(|| Instant::now().checked_add(Duration::from_nanos(timeout)))
             .flatten();
@@ -258,10 +224,24 @@ impl Carriers {
             .deadline
             .take()
             .map(|it| it.saturating_duration_since(Instant::now()));
-        self.collect_news(&mut state, timeout);
-        match state.server.serve() {
+        state.outside.collect_news(timeout);
+        match state.serve(false) {
             Ok(_) => Ok(()),
-            Err(breach) => Err((state, Conclusion::Failed(breach.to_string()))),
+            Err(reason) => Err((state, Conclusion::Failed(reason))),
+        }
+    }
+}
+
+impl<O: Outside> State<O> {
+    /// Returns whether the kernel has reason to look. With `is_awaited`, it can do nothing else until then.
+    fn serve(&mut self, is_awaited: bool) -> Result<bool, String> {
+        loop {
+            let has_sent = self.outside.serve()?;
+            self.has_unseen_news |= has_sent;
+            if O::IS_PROMPT || !is_awaited || std::mem::take(&mut self.has_unseen_news) {
+                return Ok(has_sent);
+            }
+            self.outside.collect_news(None);
         }
     }
 }

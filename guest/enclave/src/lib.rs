@@ -6,9 +6,13 @@
 mod carriers;
 mod door;
 mod launch;
+mod local;
 mod poller;
+mod relay;
 mod signals;
 
-pub use carriers::{Conclusion, Entrances, carry};
+pub use carriers::Conclusion;
 pub use door::Door;
 pub use launch::{describe_process, private_exceptions};
+pub use local::{Entrances, carry};
+pub use relay::relay;
