@@ -102,6 +102,10 @@ impl Channels {
         let mut open = self.0.lock();
         self.0.delivering.fetch_add(1, Ordering::Relaxed);
         let ending = Arc::clone(&socket);
+        let weak = Arc::downgrade(&socket);
+        streams.add_shortcut(STREAM, move |bytes| {
+            weak.upgrade().map_or(0, |it| it.send_at_once(bytes))
+        });
         streams.add_sink(STREAM, End(Arc::clone(&socket)), move |result| {
             // Its reader must not take a part for the whole.
             let is_stalled = result.is_err_and(|it| it.kind() == io::ErrorKind::WouldBlock);
@@ -146,6 +150,14 @@ impl Channels {
 impl Socket {
     fn fd(&self) -> io::Result<&OwnedFd> {
         self.fd.as_ref().map_err(|error| error.kind().into())
+    }
+
+    /// Returns how many bytes it has sent. A failure comes again for the sink's thread, which reports it.
+    fn send_at_once(&self, bytes: &[u8]) -> usize {
+        let Some(Ok(fd)) = LazyLock::get(&self.fd) else {
+            return 0;
+        };
+        net::send(fd, bytes, SendFlags::DONTWAIT | SendFlags::NOSIGNAL).unwrap_or(0)
     }
 
     /// Passes on the end of the peer's stream.
@@ -246,6 +258,20 @@ mod tests {
         assert!(flood.join().unwrap().is_err());
         assert_eq!(stalled.recv(), Err(RecvError));
         assert!(ends.iter().all(Channels::are_drained));
+    }
+
+    #[test]
+    fn bytes_keep_their_order_when_the_reader_falls_behind_and_catches_up() {
+        let ([mut near, mut far], _) = open(&joined(), 0);
+        let data = Vec::from_iter((0..4 << 20).map(|it: usize| (it % 251) as u8));
+        let sent = data.clone();
+        thread::spawn(move || sent.chunks(3001).try_for_each(|it| near.write_all(it)));
+        for expected in data.chunks(1 << 20) {
+            thread::sleep(std::time::Duration::from_millis(20));
+            let mut received = vec![0; expected.len()];
+            far.read_exact(&mut received).unwrap();
+            assert!(received == expected);
+        }
     }
 
     #[test]

@@ -13,6 +13,12 @@ use crate::frame::violation;
 use crate::{CHUNK, Packet};
 
 const WINDOW: usize = 8 * CHUNK;
+/// A sink sends a receipt only for so many bytes, so a short exchange costs one message each way.
+const RECEIPT: usize = 2 * CHUNK;
+const _: () = assert!(RECEIPT + CHUNK <= WINDOW, "a source would wait for ever");
+
+/// Writes what it can without waiting, and returns how many bytes that was.
+type Shortcut = Box<dyn Fn(&[u8]) -> usize + Send + Sync>;
 
 #[derive(Default)]
 struct State {
@@ -20,14 +26,23 @@ struct State {
     in_flight: usize,
     /// In a sink, those of them that its thread has yet to take.
     queued: Vec<u8>,
+    /// In a sink, bytes that have been written and have no receipt yet.
+    written: usize,
     /// The other end has finished.
     closed: bool,
+}
+
+impl State {
+    fn has_work_for_sink(&self) -> bool {
+        !self.queued.is_empty() || self.written >= RECEIPT
+    }
 }
 
 #[derive(Default)]
 struct End {
     state: Mutex<State>,
     changed: Condvar,
+    shortcut: Option<Shortcut>,
 }
 
 impl End {
@@ -88,9 +103,17 @@ impl Streams {
         let end = Arc::clone(self.sinks.entry(id).or_default());
         let send = Arc::clone(&self.send);
         thread::spawn(move || {
-            let has_work = |state: &State| state.closed || !state.queued.is_empty();
+            let has_work = |state: &State| state.closed || state.has_work_for_sink();
             loop {
-                let bytes = std::mem::take(&mut end.wait_until(has_work).queued);
+                let mut state = end.wait_until(has_work);
+                if state.written >= RECEIPT {
+                    let size = std::mem::take(&mut state.written);
+                    drop(state);
+                    send(Packet::Written(id, size as u32));
+                    continue;
+                }
+                let bytes = std::mem::take(&mut state.queued);
+                drop(state);
                 if bytes.is_empty() {
                     return done(Ok(writer));
                 }
@@ -98,10 +121,21 @@ impl Streams {
                     send(Packet::Refused(id));
                     return done(Err(error));
                 }
-                end.lock().in_flight -= bytes.len();
-                send(Packet::Written(id, bytes.len() as u32));
+                let mut state = end.lock();
+                state.in_flight -= bytes.len();
+                state.written += bytes.len();
             }
         });
+    }
+
+    /// Call it before [`Self::add_sink`]. While that sink has written all, [`Self::receive`] offers new bytes to
+    /// `write`, which spares them the wait for a thread. It returns how many it took, and must not block.
+    pub fn add_shortcut(&mut self, id: u8, write: impl Fn(&[u8]) -> usize + Send + Sync + 'static) {
+        let end = End {
+            shortcut: Some(Box::new(write)),
+            ..End::default()
+        };
+        self.sinks.insert(id, Arc::new(end));
     }
 
     /// Takes a packet from the peer, without waiting for any reader or writer.
@@ -119,8 +153,15 @@ impl Streams {
                 return Err(refuse("too much data"));
             }
             Packet::Data(_, bytes) => {
-                state.in_flight += bytes.len();
-                state.queued.extend_from_slice(&bytes);
+                // Earlier bytes must go first.
+                let shortcut = end.shortcut.as_ref().filter(|_| state.in_flight == 0);
+                let (written, rest) = bytes.split_at(shortcut.map_or(0, |write| write(&bytes)));
+                state.written += written.len();
+                state.in_flight += rest.len();
+                state.queued.extend_from_slice(rest);
+                if !state.has_work_for_sink() {
+                    return Ok(());
+                }
             }
             Packet::Written(_, size) => {
                 let left = state.in_flight.checked_sub(size as usize);

@@ -169,7 +169,7 @@ impl Listener {
         port: UnixStream,
         notify: impl Fn(Event),
     ) -> io::Result<std::convert::Infallible> {
-        let mut port = BufReader::new(port);
+        let mut port = BufReader::with_capacity(4 * wire::CHUNK, port);
         // The reader gives the reason if it has stopped.
         let keep = |to: &mut Option<PipeWriter>, bytes: &[u8]| {
             drop(to.as_mut().map(|it| it.write_all(bytes)))
