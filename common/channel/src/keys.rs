@@ -3,7 +3,6 @@
 use alloc::boxed::Box;
 use alloc::vec::Vec;
 
-use curve25519_dalek::MontgomeryPoint;
 use ed25519_dalek::{Signer, SigningKey};
 use snow::HandshakeState;
 use vmpl_abi::enclave::Service;
@@ -60,7 +59,7 @@ impl Keys {
         let key = handshake.get_remote_static().ok_or(Broken)?;
         let key: [u8; 32] = key.try_into().map_err(|_| Broken)?;
         // Anyone can pose as a key of small order, such as the zeros that a bundle might have for its owner.
-        if MontgomeryPoint(key).mul_clamped([0; 32]).0 == [0; 32] {
+        if noise::has_small_order(&key) {
             return Err(Broken);
         }
         Ok(Greeting {

@@ -17,7 +17,7 @@ pub mod visitor;
 
 pub use keys::{Greeting, Keys};
 pub use messages::*;
-pub use noise::{MAX_FRAME, MAX_PLAIN, PREFIX, Session, frame_len, public_key};
+pub use noise::{MAX_FRAME, MAX_PLAIN, PREFIX, Session, frame_len, has_small_order, public_key};
 
 /// The peer has not sent what the protocol asks for, or somebody has changed it. The visit is over.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, thiserror::Error)]

@@ -36,6 +36,11 @@ pub fn public_key(secret: &[u8; 32]) -> [u8; 32] {
     MontgomeryPoint::mul_base_clamped(*secret).0
 }
 
+/// Every secret gives the same shared key with such a public one.
+pub fn has_small_order(key: &[u8; 32]) -> bool {
+    MontgomeryPoint(*key).mul_clamped([0; 32]).0 == [0; 32]
+}
+
 /// The initiator is the side that knows its `peer`. `random` becomes the ephemeral key.
 pub(crate) fn start(
     identity: &[u8; 32],

@@ -69,6 +69,10 @@ pub const EXAMPLES: &[(&str, &[Example])] = &[
     ("vmpl enclave serve", &[
         ("Serve a sealed bundle to this host", "vmpl enclave serve app.bundle --listen 127.0.0.1:7000"),
     ]),
+    ("vmpl worker", &[
+        ("Run jobs for the keys in this file, from any machine", "vmpl worker --listen 0.0.0.0:7100 --authorized keys.txt"),
+        ("Refuse a job while another runs", "vmpl worker --listen 127.0.0.1:7100 --authorized keys.txt --queue 0"),
+    ]),
     ("vmpl policy check", &[
         ("Validate a policy", "vmpl policy check my.toml"),
         ("List every call that its groups allow", "vmpl policy check --expand my.toml"),

@@ -55,7 +55,8 @@ impl Request {
     fn create(reports: &Path) -> Result<Self> {
         // One that a killed process left behind must not be in the way.
         let time = rustix::time::clock_gettime(rustix::time::ClockId::Monotonic);
-        let path = reports.join(format!("vmpl-{}-{}", std::process::id(), time.tv_nsec));
+        let thread = rustix::thread::gettid().as_raw_pid();
+        let path = reports.join(format!("vmpl-{thread}-{}", time.tv_nsec));
         fs::create_dir(&path).with_context(|| format!("cannot create {}", path.display()))?;
         Ok(Self(path))
     }

@@ -16,6 +16,7 @@ use vmpl_policy::Policy;
 use vmpl_process::exit::Exit;
 use vmpl_supervisor::{Job, Origin, detached};
 use vmpl_wire::plan::{Outputs, PolicyText};
+use vmpl_worker::job::AwaitJob;
 
 #[derive(clap::Subcommand)]
 pub enum Internal {
@@ -27,6 +28,8 @@ pub enum Internal {
     Attester { socket: RawFd },
     #[command(name = Experiment::SUBCOMMAND, hide = true)]
     Experiment { socket: RawFd },
+    #[command(name = AwaitJob::SUBCOMMAND, hide = true)]
+    AwaitJob { socket: RawFd },
 }
 
 impl Internal {
@@ -36,6 +39,10 @@ impl Internal {
             Self::Supervise { socket } => detached::main(receive(socket)?),
             Self::Attester { socket } => attest(socket),
             Self::Experiment { socket } => receive::<Experiment>(socket)?.run(),
+            Self::AwaitJob { socket } => {
+                let (AwaitJob, socket) = receive_and_keep(socket)?;
+                vmpl_worker::job::main(OwnedFd::from(socket).into())
+            }
         }
     }
 }

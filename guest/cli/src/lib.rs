@@ -26,6 +26,8 @@ pub enum Command {
     /// Run a bundle, or serve it sealed
     #[command(subcommand, arg_required_else_help = false)]
     Enclave(vmpl_command::bundle::Command<BundleHere>),
+    /// Run the jobs of `vmpl run --on`, each in a new enclave
+    Worker(vmpl_worker::Here),
     /// Work on policy files
     #[command(subcommand, arg_required_else_help = false)]
     Policy(policy::Command<Here>),
@@ -46,6 +48,7 @@ impl Program for Command {
         match self {
             Self::Run(args) => run::main(*args),
             Self::Enclave(command) => vmpl_command::bundle::main(command),
+            Self::Worker(args) => vmpl_worker::main(args),
             Self::Policy(command) => policy::main(command),
             Self::Attest(args) => vmpl_attest::main(args),
             Self::Doctor(args) => Ok(vmpl_doctor::main(&args)),

@@ -5,6 +5,7 @@
 //! run `vmpl` itself.
 
 pub mod attester;
+pub mod descriptor;
 pub mod library;
 pub mod toolchains;
 
@@ -78,7 +79,7 @@ impl<R: Request> Handoff<R> {
     }
 
     /// The same, for a process that has more to say.
-    fn send_and_keep(self) -> UnixStream {
+    pub fn send_and_keep(self) -> UnixStream {
         drop(self.theirs);
         let _ = write(&self.ours, &self.request);
         self.ours

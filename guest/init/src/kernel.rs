@@ -52,11 +52,6 @@ pub fn refresh_shares() -> io::Result<()> {
     }
 }
 
-/// Sets how readily Linux kills this process and its new children for want of memory.
-pub fn set_oom_score(adjustment: i16) -> io::Result<()> {
-    fs::write("/proc/self/oom_score_adj", adjustment.to_string())
-}
-
 /// The guest has no modules to load on demand. Linux would still run the host's `modprobe`, as root
 /// and unconfined, and that obeys files in `/run`, which a sandbox can write.
 pub fn forbid_modprobe() -> Result<()> {

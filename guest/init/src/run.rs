@@ -47,7 +47,7 @@ pub fn serve(system: &System, layers: &[Layer], mut port: Port, host: &Sender) -
         if is_alone {
             Ok(())
         } else {
-            kernel::set_oom_score(0)
+            vmpl_process::set_oom_score(0)
         }
     };
     let running = match command::start(&plan, user, theirs, sockets, detach)? {

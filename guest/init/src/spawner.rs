@@ -7,24 +7,20 @@
 use std::collections::HashMap;
 use std::convert::Infallible;
 use std::fs::File;
-use std::io::{self, IoSlice, IoSliceMut, Read, Write};
-use std::mem::MaybeUninit;
+use std::io::{Read, Write};
 use std::os::fd::{AsFd, OwnedFd};
 use std::os::unix::net::UnixStream;
 use std::sync::Mutex;
 
 use anyhow::{Context, Result};
 use rustix::event::{PollFd, PollFlags, poll};
-use rustix::net::{
-    self, RecvAncillaryBuffer, RecvAncillaryMessage, RecvFlags, SendAncillaryBuffer,
-    SendAncillaryMessage, SendFlags,
-};
 use rustix::process::{self, PidfdFlags, WaitOptions};
 use rustix::thread::{ThreadNameSpaceType, UnshareFlags, move_into_thread_name_spaces};
+use vmpl_handoff::descriptor;
 use vmpl_wire::plan::{Runs, System};
 use vmpl_wire::{self as wire, Sender, ToHost};
 
-use crate::{Port, cgroup, kernel, network, report, root, run, unshare};
+use crate::{Port, cgroup, network, report, root, run, unshare};
 
 /// When memory runs out, Linux kills the spawner and the runs' inits last.
 const OOM_SCORE: i16 = -999;
@@ -34,7 +30,7 @@ pub struct Spawner(Mutex<UnixStream>);
 impl Spawner {
     pub fn start(system: &mut System) -> Result<Self> {
         cgroup::prepare_for_runs()?;
-        root::with_proc(|| Ok(kernel::set_oom_score(OOM_SCORE)?))?;
+        root::with_proc(|| Ok(vmpl_process::set_oom_score(OOM_SCORE)?))?;
         // They are in place, and each fork would copy their page tables.
         if system.root.is_none() {
             (system.nodes).retain(|(path, _)| !std::path::Path::new(path).starts_with("/etc"));
@@ -52,21 +48,9 @@ impl Spawner {
     /// Returns the socket of a run that nobody has used, and has the next one made.
     pub fn take(&self) -> Result<OwnedFd> {
         let mut spawner = self.0.lock().expect("nothing panics under this lock");
-        let mut space = [MaybeUninit::uninit(); rustix::cmsg_space!(ScmRights(1))];
-        let mut control = RecvAncillaryBuffer::new(&mut space);
-        let (mut byte, flags) = ([0], RecvFlags::CMSG_CLOEXEC);
-        net::recvmsg(
-            &*spawner,
-            &mut [IoSliceMut::new(&mut byte)],
-            &mut control,
-            flags,
-        )?;
-        let socket = control.drain().find_map(|message| match message {
-            RecvAncillaryMessage::ScmRights(mut fds) => fds.next(),
-            _ => None,
-        });
+        let socket = descriptor::receive(&spawner).ok();
         let socket = socket.context("the process that starts runs has ended")?;
-        spawner.write_all(&byte)?;
+        spawner.write_all(&[0])?;
         Ok(socket)
     }
 }
@@ -91,26 +75,13 @@ fn spawn_all(system: &System, mut init: UnixStream) -> Result<Infallible> {
         }
         // Linux makes a further namespace only for a process whose children would get its own.
         move_into_thread_name_spaces(own.as_fd(), ThreadNameSpaceType::PROCESS_ID)?;
-        hand_over(&init, &ours)?;
+        descriptor::send(&init, &ours)?;
         drop((ours, theirs));
         while let Ok(Some((pid, _))) = process::wait(WaitOptions::NOHANG) {
             runs.remove(&pid).into_iter().for_each(cgroup::remove_run);
         }
         init.read_exact(&mut [0])?;
     }
-}
-
-fn hand_over(init: &UnixStream, socket: &UnixStream) -> io::Result<()> {
-    let mut space = [MaybeUninit::uninit(); rustix::cmsg_space!(ScmRights(1))];
-    let (mut control, fds) = (SendAncillaryBuffer::new(&mut space), [socket.as_fd()]);
-    control.push(SendAncillaryMessage::ScmRights(&fds));
-    net::sendmsg(
-        init,
-        &[IoSlice::new(&[0])],
-        &mut control,
-        SendFlags::empty(),
-    )?;
-    Ok(())
 }
 
 /// Lasts until the host closes the run's channel.

@@ -12,6 +12,7 @@ mod import;
 mod place;
 mod trust;
 mod verify;
+mod worker;
 
 use clap::{Parser, Subcommand};
 use vmpl_command::{Program, completions, policy, run};
@@ -32,6 +33,8 @@ pub enum Command {
     /// Prove which program runs, give it secrets, or serve it sealed
     #[command(subcommand, arg_required_else_help = false)]
     Enclave(enclave::Command),
+    /// Run the jobs of `vmpl run --on`, each in a new enclave
+    Worker(Box<worker::Args>),
     /// Work on policy files
     #[command(subcommand, arg_required_else_help = false)]
     Policy(PolicyCommand),
@@ -72,6 +75,7 @@ impl Program for Command {
                 Ok(0)
             }
             Self::Enclave(command) => enclave::main(command),
+            Self::Worker(args) => worker::main(*args),
             Self::Image(command) => image::main(command),
             Self::Attest(args) => vmpl_attest::main(args),
             Self::Verify(args) => verify::main(args),

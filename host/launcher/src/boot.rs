@@ -51,12 +51,7 @@ impl Boot {
         memory_limit: Option<u64>,
         bundle: Option<&Bundle>,
     ) -> Result<Self> {
-        let assets = find_assets(options)?;
-        ensure!(
-            !standalone::has_root(&assets.payload),
-            "this image has root= in its command line, so it runs no command for the host; \
-             start it with `vmpl boot --disk FILE`"
-        );
+        let assets = find_obedient(options)?;
         let limits = image_limits(&assets)?;
         let options = options.fitted_to(limits.memory.into_iter().chain(memory_limit).min());
         let directory = std::env::current_dir().context("cannot find the working directory")?;
@@ -100,6 +95,30 @@ impl Boot {
             setting,
             directory,
             user: user.clone(),
+            etc,
+        })
+    }
+
+    /// For a command of root's that is in the initrd, and sees none of the host's files.
+    pub fn plan_bare(options: &Options) -> Result<Self> {
+        let (assets, user) = (find_obedient(options)?, User::default());
+        let mut etc = Etc::for_foreign_root(false);
+        let setting = Setting {
+            shares: Shares::default(),
+            account: etc.account(&user),
+            image: None,
+            variables: Vec::new(),
+            needs_cgroup: false,
+            memory_mib: options.memory_mib(),
+            is_emulated: !options.kvm,
+            has_enclaves: assets.payload.contents.has_enclave_kernel,
+        };
+        Ok(Self {
+            options: options.clone(),
+            assets,
+            setting,
+            directory: "/".into(),
+            user,
             etc,
         })
     }
@@ -174,6 +193,17 @@ pub fn find_assets(options: &Options) -> Result<Assets> {
     if options.kvm {
         kvm::check(&assets.emulator)?;
     }
+    Ok(assets)
+}
+
+/// For an image whose init takes a plan.
+fn find_obedient(options: &Options) -> Result<Assets> {
+    let assets = find_assets(options)?;
+    ensure!(
+        !standalone::has_root(&assets.payload),
+        "this image has root= in its command line, so it runs no command for the host; \
+             start it with `vmpl boot --disk FILE`"
+    );
     Ok(assets)
 }
 

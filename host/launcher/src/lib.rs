@@ -21,6 +21,7 @@ pub mod payload;
 mod plan;
 mod print;
 mod publish;
+pub mod remote;
 mod rootfs;
 mod run;
 mod session;
@@ -34,12 +35,15 @@ mod version_1;
 mod virtiofs;
 
 use std::ffi::OsString;
+use std::fs::File;
+use std::net::SocketAddr;
 use std::path::PathBuf;
 
 use anyhow::{Result, ensure};
 use vmpl_files::destinations::{Destinations, Sink};
 use vmpl_process::exit::{self, Exit};
 use vmpl_process::message::say;
+use vmpl_wire::GUEST_VMPL;
 use vmpl_wire::plan::{Bundle, Outputs, PolicyText, Runs, Sandbox, User};
 
 use self::boot::Boot;
@@ -48,6 +52,7 @@ use self::link::Event;
 use self::machine::Machine;
 pub use self::options::Options;
 pub use self::print::{for_shell, print};
+use self::publish::Listeners;
 use self::run::Run;
 pub use self::standalone::Disk;
 
@@ -125,6 +130,34 @@ pub fn run(options: &Options, job: Job, mut destinations: Destinations) -> Resul
         );
     }
     run.job.bundle().map(Bundle::make_directories).transpose()?;
+    launch(boot, run, log)
+}
+
+/// Like [`run`], for a server of the guest's own `vmpl`. It runs as root, and has neither a network, nor stdin, nor
+/// any of the host's files.
+///
+/// `arguments` gets the address that was bound for `listen`, and the one in the guest that it leads to.
+pub fn run_server(
+    options: &Options,
+    listen: SocketAddr,
+    arguments: impl FnOnce(SocketAddr, SocketAddr) -> Vec<String>,
+    mut destinations: Destinations,
+) -> Result<Exit> {
+    let boot = Boot::plan_bare(options)?;
+    let mut listeners = Listeners::default();
+    let (host, guest) = listeners.add(listen)?;
+    let log = boot.claim_outputs(&mut destinations)?;
+    // What is typed, or follows in a script, stays with the caller.
+    rustix::stdio::dup2_stdin(File::open("/dev/null")?)?;
+    let command = [GUEST_VMPL.into()].into_iter().chain(arguments(host, guest));
+    let job = Job {
+        command: command.map(Into::into).collect(),
+        ..Job::default()
+    };
+    launch(boot, Run::bare(options, job, listeners), log)
+}
+
+fn launch(mut boot: Boot, run: Run, log: Option<Sink>) -> Result<Exit> {
     let system = boot.system(&run.tools, Runs::One);
     let Boot {
         options,

@@ -69,15 +69,7 @@ impl Run {
     ) -> Result<Self> {
         if job.bundle().is_some() {
             // It brings its own command, environment and files.
-            return Ok(Self {
-                job,
-                tools: Toolchains::default(),
-                directory: "/".into(),
-                variables: Vec::new(),
-                changes: None,
-                listeners: Listeners::default(),
-                timeout: options.timeout,
-            });
+            return Ok(Self::bare(options, job, Listeners::default()));
         }
         let image = setting.image.as_ref();
         if let Some(image) = image {
@@ -113,6 +105,19 @@ impl Run {
             listeners: Listeners::default(),
             timeout: options.timeout,
         })
+    }
+
+    /// For a command that needs nothing of the host's system.
+    pub fn bare(options: &Options, job: Job, listeners: Listeners) -> Self {
+        Self {
+            job,
+            tools: Toolchains::default(),
+            directory: "/".into(),
+            variables: Vec::new(),
+            changes: None,
+            listeners,
+            timeout: options.timeout,
+        }
     }
 
     /// Why the guest cannot find the program, if that is known already.

@@ -80,7 +80,7 @@ pub struct Args<P: Place> {
     place: P,
 }
 
-fn parse_address(text: &str) -> Result<SocketAddr, &'static str> {
+pub fn parse_address(text: &str) -> Result<SocketAddr, &'static str> {
     let address = match text.strip_prefix("localhost:").unwrap_or(text).parse() {
         Ok(port) => Ok((Ipv4Addr::LOCALHOST, port).into()),
         Err(_) => text.parse(),
