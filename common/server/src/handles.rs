@@ -11,7 +11,13 @@ use vmpl_outside::{Attributes, Event, HandleId, Inherited, OpenFlags, Target};
 use crate::attributes::Mounts;
 use crate::channel::Channel;
 use crate::locks::{Identity, Locks};
+use crate::network::Sockets;
 use crate::places::Places;
+use crate::view::Namespace;
+
+pub type Table = BTreeMap<HandleId, Handle>;
+/// A directory, and a path from there.
+pub type At<'a> = (BorrowedFd<'a>, &'a [u8]);
 
 pub struct Handle {
     pub fd: OwnedFd,
@@ -29,12 +35,15 @@ pub struct Handle {
 pub struct Handles {
     /// How much has been read from and written to bulk files.
     pub bulk_bytes: u64,
-    pub all: BTreeMap<HandleId, Handle>,
+    pub all: Table,
     last: u64,
     pub mounts: Mounts,
     pub places: Places,
+    /// For a worker. It takes the place of `places`.
+    pub namespace: Option<Box<Namespace>>,
     /// Of each file that is open.
     pub locks: HashMap<Identity, Locks>,
+    pub sockets: Sockets,
     pub epoll: OwnedFd,
     /// News that waits for room.
     pub events: VecDeque<Event>,
@@ -59,7 +68,9 @@ impl Handles {
             last: 0,
             mounts: Mounts::default(),
             places: Places::default(),
+            namespace: None,
             locks: HashMap::new(),
+            sockets: Sockets::Plain,
             epoll: epoll::create(epoll::CreateFlags::CLOEXEC)?,
             events: VecDeque::new(),
             visitors: VecDeque::new(),
@@ -72,11 +83,11 @@ impl Handles {
         self.all.get_mut(&id).ok_or(Errno::BADF)
     }
 
-    /// A path for `target`, and whether its last link is to be followed.
-    pub fn path(&mut self, target: Target) -> Result<(Vec<u8>, bool)> {
+    /// A path for `target`, and whether its last link is to be followed. It is not for a worker's targets.
+    pub fn path(&self, target: Target) -> Result<(Vec<u8>, bool)> {
         Ok(match target {
             Target::Path(path) => (self.places.translate(path)?, false),
-            Target::Handle(id) => (path_of(self.get(id)?.fd.as_fd()), true),
+            Target::Handle(id) => (path_of(self.all.get(&id).ok_or(Errno::BADF)?.fd.as_fd()), true),
         })
     }
 
@@ -120,6 +131,7 @@ impl Handles {
             return;
         };
         self.lost_write = self.lost_write.or(handle.failure);
+        self.namespace.iter_mut().for_each(|it| it.forget(id));
         if let Some(identity) = handle.identity {
             // Another process may have the same description, which would keep it in the set.
             if handle.channel.is_some_and(|it| it.is_registered) {

@@ -1,15 +1,17 @@
 //! The server of the [outside protocol](vmpl_outside): it does an enclave's I/O, over any transport.
 //!
 //! It does not trust the enclave. It acts with the rights of its own process, so whoever starts it must
-//! first have Linux confine that to the policy's `[files]` and `[net]`. It never waits for a peer, so one
-//! slow socket holds up no other.
+//! first have Linux confine that to the policy's `[files]` and `[net]`, or else give it a [`View`], which it
+//! enforces itself, within the [`limits`]. It never waits for a peer, so one slow socket holds up no other.
 
 mod attributes;
 mod channel;
 mod files;
 mod handles;
+pub mod limits;
 mod locks;
 mod names;
+mod network;
 mod places;
 #[expect(
     unsafe_code,
@@ -34,6 +36,8 @@ use vmpl_outside::{
 use vmpl_shared::Bytes;
 
 use handles::Handles;
+pub use network::{Aim, MAX_SOCKETS, Network, Route};
+pub use sockets::new_socket;
 pub use view::{Access, Root, View};
 
 /// How often the enclave's date is put right.
@@ -80,6 +84,19 @@ fn now() -> Time {
     }
 }
 
+/// What only a worker could harm us with. `unread` events wait for it.
+fn check_worker(request: &Request, unread: usize) -> Result<(), Breach> {
+    const STOPS: [i32; 4] = [libc::SIGSTOP, libc::SIGTSTP, libc::SIGTTIN, libc::SIGTTOU];
+    match *request {
+        _ if unread > limits::MAX_EVENTS => Err(Breach("it keeps asking, and reads nothing")),
+        Request::Suspend(signal) if !STOPS.contains(&signal.into()) => {
+            Err(Breach("it has stopped for a signal that stops nothing"))
+        }
+        Request::Report(Report::Notice(_)) => Err(Breach("it speaks of a bundle, and has none")),
+        _ => Ok(()),
+    }
+}
+
 /// The way to the kernel.
 struct Outbox {
     sender: Box<dyn Sender + Send>,
@@ -87,6 +104,8 @@ struct Outbox {
     has_sent: bool,
     /// A reply or a request waits for room.
     is_behind: bool,
+    /// An event that has let [`Event::Changed`] go first, and its payload. Nothing else may overtake it.
+    held: Option<(Event, Vec<u8>)>,
 }
 
 impl Outbox {
@@ -94,6 +113,17 @@ impl Outbox {
         let header = postcard::to_slice(message, &mut self.header).expect("every header fits");
         self.sender.send(header, len);
         self.has_sent = true;
+    }
+
+    /// Returns whether nothing is held any more.
+    fn send_held(&mut self) -> Result<bool, Breach> {
+        if let Some((event, payload)) = self.held.take() {
+            match self.sender.reserve(payload.len())?.map(|it| it.write(&payload)) {
+                Some(()) => self.send(&ToKernel::Event(event), payload.len()),
+                None => self.held = Some((event, payload)),
+            }
+        }
+        Ok(self.held.is_none())
     }
 }
 
@@ -134,6 +164,7 @@ impl Server {
                 header: vec![0; MAX_HEADER].into(),
                 has_sent: false,
                 is_behind: false,
+                held: None,
             },
             header: Vec::new(),
             state: State {
@@ -155,14 +186,28 @@ impl Server {
     }
 
     /// Opens the roots of `view`, so it comes before the process is confined. From then on no other path
-    /// leads anywhere.
-    pub fn show(&mut self, _view: View) -> io::Result<()> {
-        Err(io::ErrorKind::Unsupported.into())
+    /// leads anywhere, and there are no sockets without [`Self::use_network`]. It needs `/proc` afterwards too.
+    pub fn show(&mut self, view: View) -> io::Result<()> {
+        let (handles, namespace) = (&mut self.state.handles, view::Namespace::new(&view)?);
+        if let Some(watcher) = namespace.watcher.fd() {
+            handles.watch_files(watcher)?;
+        }
+        handles.namespace = Some(namespace.into());
+        if matches!(handles.sockets, network::Sockets::Plain) {
+            handles.sockets = network::Sockets::Refused;
+        }
+        Ok(())
     }
 
     /// Whether something has been refused for [`View::disk`].
     pub fn is_over_disk(&self) -> bool {
-        false
+        let namespace = self.state.handles.namespace.as_ref();
+        namespace.is_some_and(|it| it.disk.is_over)
+    }
+
+    /// From now on, `network` decides what sockets may do.
+    pub fn use_network(&mut self, network: Box<dyn Network>) {
+        self.state.handles.sockets = network::Sockets::Guarded(network, Default::default());
     }
 
     /// Queues an [`Event::Visitor`] for the next [`Self::serve`].
@@ -180,6 +225,7 @@ impl Server {
             let ToServer { call, request } =
                 postcard::from_bytes(&self.header).map_err(|_| Breach("a request is malformed"))?;
             let room = match call {
+                Some(_) if !outbox.send_held()? => None,
                 Some(_) => outbox.sender.reserve(MAX_PAYLOAD)?,
                 None => Some(message.payload.part(..0)),
             };
@@ -188,6 +234,10 @@ impl Server {
                 outbox.is_behind = true;
                 return Ok(true);
             };
+            if let Some(namespace) = &mut state.handles.namespace {
+                check_worker(&request, state.handles.events.len())?;
+                namespace.watcher.begin();
+            }
             let answer = state.obey(request, message.payload, room, call.is_some())?;
             if let Some(call) = call {
                 let len = answer.as_ref().map_or(0, |it| it.1);
@@ -195,15 +245,17 @@ impl Server {
                     &ToKernel::Reply {
                         call,
                         result: answer.map(|it| it.0).map_err(errno),
-                        has_changed: false,
+                        has_changed: state.handles.take_change(),
                     },
                     len,
                 );
+            } else if let Some(namespace) = &mut state.handles.namespace {
+                namespace.watcher.drain();
             }
             self.receiver.consume();
         }
         state.handles.send_news(outbox)?;
-        outbox.is_behind = !outbox.sender.flush()?;
+        outbox.is_behind = !outbox.sender.flush()? || outbox.held.is_some();
         Ok(std::mem::take(&mut outbox.has_sent))
     }
 
@@ -278,7 +330,7 @@ impl State {
             Request::Launch { .. } => {
                 return Err(Breach("its kernel is from another version of vmpl"));
             }
-            Request::Lookup { path, known, .. } => handles.look_up(path, known, room),
+            Request::Lookup { path, known, siblings } => handles.look_up(path, known, siblings, room),
             Request::Open {
                 target,
                 flags,
@@ -292,7 +344,7 @@ impl State {
                 len,
             } => handles.read(handle, offset, room.part(..len.min(room.len()))),
             Request::Write { handle, at } => done(Ok(handles.write(handle, at, payload)?)),
-            Request::Flush { handle, durability } => done(handles.flush(handle, durability)),
+            Request::Flush { handle, durability } => handles.flush(handle, durability),
             Request::Stat(target) => handles.stat(target),
             Request::Change(target, change) => handles.change(target, change),
             Request::Make { path, node } => handles.make(path, node),

@@ -14,6 +14,7 @@ use vmpl_shared::Bytes;
 
 use crate::channel::Channel;
 use crate::handles::Handles;
+use crate::network::{Guard, Guarded, Sockets};
 use crate::{Answer, errno, raw};
 
 const FLAGS: SocketFlags = SocketFlags::CLOEXEC.union(SocketFlags::NONBLOCK);
@@ -37,16 +38,25 @@ pub struct Socket {
     is_ending: bool,
     /// It is among the active ones.
     is_listed: bool,
+    /// For a worker's.
+    guard: Option<Box<Guard>>,
+}
+
+pub struct Datagram {
+    pub len: usize,
+    pub from: SocketAddr,
+    pub ancillary: Vec<Ancillary>,
 }
 
 impl Socket {
-    fn new(role: Role) -> Self {
+    fn new(role: Role, guard: Option<Box<Guard>>) -> Self {
         Self {
             role,
             window: RECEIVE_WINDOW,
             may_have_input: false,
             is_ending: false,
             is_listed: false,
+            guard,
         }
     }
 
@@ -85,22 +95,48 @@ fn address(
     }
 }
 
-fn endpoint(any: Option<SocketAddrAny>) -> Result<Endpoint> {
-    let it = SocketAddr::try_from(any.ok_or(Errno::NOTCONN)?)?;
-    let scope = if let SocketAddr::V6(it) = it {
-        it.scope_id()
-    } else {
-        0
-    };
-    Ok(Endpoint {
+fn endpoint(it: SocketAddr) -> Endpoint {
+    Endpoint {
         address: it.ip(),
         port: it.port(),
-        scope,
-    })
+        scope: match it {
+            SocketAddr::V4(_) => 0,
+            SocketAddr::V6(it) => it.scope_id(),
+        },
+    }
 }
 
-fn own_endpoint(fd: BorrowedFd) -> Result<Endpoint> {
-    endpoint(Some(net::getsockname(fd)?))
+fn inet(any: Option<SocketAddrAny>) -> Result<SocketAddr> {
+    SocketAddr::try_from(any.ok_or(Errno::NOTCONN)?)
+}
+
+pub fn own_address(fd: BorrowedFd) -> Result<SocketAddr> {
+    inet(Some(net::getsockname(fd)?))
+}
+
+/// In this thread's network namespace. It does not block.
+pub fn new_socket(is_v6: bool, protocol: Protocol) -> Result<OwnedFd> {
+    let family = if is_v6 {
+        AddressFamily::INET6
+    } else {
+        AddressFamily::INET
+    };
+    let (kind, protocol) = match protocol {
+        Protocol::Tcp => (SocketType::STREAM, ipproto::TCP),
+        Protocol::Udp => (SocketType::DGRAM, ipproto::UDP),
+        Protocol::UdpLite => (SocketType::DGRAM, ipproto::UDPLITE),
+    };
+    net::socket_with(family, kind, FLAGS, Some(protocol))
+}
+
+pub fn receive_datagram(fd: BorrowedFd, room: &Bytes) -> Result<Datagram> {
+    let (len, from, mut ancillary) = raw::receive_message(fd, room)?;
+    ancillary.retain(Ancillary::is_plain);
+    Ok(Datagram {
+        len,
+        from: inet(from)?,
+        ancillary,
+    })
 }
 
 impl Handles {
@@ -109,48 +145,96 @@ impl Handles {
             .and_then(|(fd, it)| Ok((fd, it.socket.as_mut().ok_or(Errno::NOTSOCK)?)))
     }
 
+    /// `None` unless it is a worker's socket.
+    fn guarded(&mut self, id: HandleId) -> Option<Guarded<'_>> {
+        let Sockets::Guarded(network, _) = &mut self.sockets else {
+            return None;
+        };
+        let handle = self.all.get_mut(&id)?;
+        let channel = handle.channel.as_mut()?;
+        let socket = channel.socket.as_mut()?;
+        Some(Guarded {
+            id,
+            fd: &mut handle.fd,
+            is_registered: &mut channel.is_registered,
+            is_idle: socket.role == Role::Idle,
+            guard: socket.guard.as_mut()?,
+            network: network.as_mut(),
+            epoll: self.epoll.as_fd(),
+        })
+    }
+
     pub fn socket(&mut self, is_v6: bool, protocol: Protocol) -> Answer {
-        let family = if is_v6 {
-            AddressFamily::INET6
-        } else {
-            AddressFamily::INET
+        let (fd, guard) = match &mut self.sockets {
+            Sockets::Plain => (new_socket(is_v6, protocol)?, None),
+            Sockets::Refused => return Err(Errno::ACCESS),
+            Sockets::Guarded(network, slot) => {
+                let (fd, guard) = Guard::open(network.as_mut(), slot.another()?, is_v6, protocol)?;
+                // A worker that takes no news must not fill the list with sockets that it has closed.
+                if self.active.len() > 2 * self.all.len() {
+                    self.active.retain(|id| self.all.contains_key(id));
+                }
+                (fd, Some(Box::new(guard)))
+            }
         };
-        let (kind, protocol, role) = match protocol {
-            Protocol::Tcp => (SocketType::STREAM, ipproto::TCP, Role::Idle),
-            Protocol::Udp => (SocketType::DGRAM, ipproto::UDP, Role::Datagrams),
-            Protocol::UdpLite => (SocketType::DGRAM, ipproto::UDPLITE, Role::Datagrams),
+        let role = match protocol {
+            Protocol::Tcp => Role::Idle,
+            Protocol::Udp | Protocol::UdpLite => Role::Datagrams,
         };
-        let fd = net::socket_with(family, kind, FLAGS, Some(protocol))?;
-        Ok((
-            Reply::Socket(self.add(fd, None, Some(Channel::of(Socket::new(role))))),
-            0,
-        ))
+        let takes_no_writes = role == Role::Datagrams && guard.is_some();
+        let mut channel = Channel::of(Socket::new(role, guard));
+        // A plain write would pass the guard by, and have Linux bind the socket even if it failed.
+        channel.is_broken = takes_no_writes;
+        Ok((Reply::Socket(self.add(fd, None, Some(channel))), 0))
     }
 
     pub fn attach(&mut self, id: HandleId, action: Attach) -> Answer {
-        let (fd, socket) = self.socket_of(id)?;
-        let is_tcp = socket.role != Role::Datagrams;
-        match action {
-            Attach::Bind(to) => net::bind(fd, &address(to))?,
-            Attach::Listen(backlog) => net::listen(fd, backlog.try_into().unwrap_or(i32::MAX))
-                .map(|()| socket.role = Role::Listening)?,
-            Attach::Connect(to) => match net::connect(fd, &address(to)) {
-                Ok(()) | Err(Errno::INPROGRESS) if is_tcp => {
-                    *socket = Socket {
-                        is_listed: socket.is_listed,
-                        ..Socket::new(Role::Connecting)
-                    }
-                }
-                result => result?,
-            },
-            Attach::Disconnect => net::connect_unspec(fd)?,
-            Attach::Shutdown => {
+        let is_tcp = self.socket_of(id)?.1.role != Role::Datagrams;
+        match (action, self.guarded(id)) {
+            (Attach::Shutdown, _) => {
                 self.channel(id)?.1.shuts_down = true;
                 self.drain(id);
                 return Ok((Reply::Done, 0));
             }
+            (Attach::Bind(to), Some(mut it)) => it.bind(address(to))?,
+            (Attach::Bind(to), None) => net::bind(self.socket_of(id)?.0, &address(to))?,
+            (Attach::Listen(_), _) if !is_tcp => return Err(Errno::OPNOTSUPP),
+            (Attach::Listen(backlog), Some(mut it)) => it.listen(backlog)?,
+            (Attach::Listen(backlog), None) => {
+                let backlog = backlog.try_into().unwrap_or(i32::MAX);
+                net::listen(self.socket_of(id)?.0, backlog)?;
+            }
+            (Attach::Connect(to), Some(mut it)) if is_tcp => match it.aim_stream(address(to))? {
+                Some(to) => self.connect_stream(id, to)?,
+                None => {
+                    let refusal = News::Connected(Err(errno(Errno::CONNREFUSED)));
+                    self.events.push_back(Event::Handle(id, refusal));
+                }
+            },
+            (Attach::Connect(to), None) if is_tcp => self.connect_stream(id, address(to))?,
+            (Attach::Connect(to), Some(mut it)) => it.connect_datagrams(address(to))?,
+            (Attach::Connect(to), None) => net::connect(self.socket_of(id)?.0, &address(to))?,
+            (Attach::Disconnect, Some(mut it)) => it.disconnect()?,
+            (Attach::Disconnect, None) => net::connect_unspec(self.socket_of(id)?.0)?,
+        }
+        if let Attach::Listen(_) = action {
+            self.socket_of(id)?.1.role = Role::Listening;
         }
         self.activate(id, is_tcp && matches!(action, Attach::Bind(_)))
+    }
+
+    fn connect_stream(&mut self, id: HandleId, to: SocketAddr) -> Result<()> {
+        let (fd, socket) = self.socket_of(id)?;
+        match net::connect(fd, &to) {
+            Ok(()) | Err(Errno::INPROGRESS) => {
+                *socket = Socket {
+                    is_listed: socket.is_listed,
+                    ..Socket::new(Role::Connecting, socket.guard.take())
+                };
+                Ok(())
+            }
+            error => error,
+        }
     }
 
     /// Answers with the socket's address. Unless `is_idle`, something may arrive for it from now on.
@@ -158,7 +242,11 @@ impl Handles {
         if !is_idle {
             self.register(id)?;
         }
-        Ok((Reply::Endpoint(own_endpoint(self.socket_of(id)?.0)?), 0))
+        let own = match self.guarded(id) {
+            Some(it) => it.own_address(),
+            None => own_address(self.socket_of(id)?.0),
+        };
+        Ok((Reply::Endpoint(endpoint(own?)), 0))
     }
 
     pub fn option(
@@ -171,10 +259,14 @@ impl Handles {
         is_socket_option(level, name)
             .then_some(())
             .ok_or(Errno::NOPROTOOPT)?;
-        let fd = self.socket_of(id)?.0;
-        let len = match new {
-            Some(value) => raw::set_option(fd, level, name, value).map(|()| 0),
-            None => raw::get_option(fd, level, name, room.part(..room.len().min(MAX_OPTION))),
+        let room = room.part(..room.len().min(MAX_OPTION));
+        let len = match (new, self.guarded(id)) {
+            (Some(value), Some(mut it)) => it.set_option(level, name, value).map(|()| 0),
+            (Some(value), None) => {
+                raw::set_option(self.socket_of(id)?.0, level, name, value).map(|()| 0)
+            }
+            (None, Some(it)) => it.option(level, name, room),
+            (None, None) => raw::get_option(self.socket_of(id)?.0, level, name, room),
         };
         Ok((Reply::Done, len?))
     }
@@ -186,17 +278,30 @@ impl Handles {
         ancillary: &[Ancillary],
         bytes: &Bytes,
     ) -> Answer {
-        let (fd, socket) = self.socket_of(id)?;
+        let (_, socket) = self.socket_of(id)?;
         let is_plain =
             ancillary.len() <= MAX_ANCILLARY && ancillary.iter().all(Ancillary::is_plain);
         (socket.role == Role::Datagrams && is_plain)
             .then_some(())
             .ok_or(Errno::INVAL)?;
-        match raw::send_message(fd, to.map(|it| address(it).into()), ancillary, bytes) {
+        let to = to.map(address);
+        let is_refused = match self.guarded(id) {
+            Some(mut it) => it.send(to, ancillary, bytes),
+            None => {
+                let fd = self.socket_of(id)?.0;
+                raw::send_message(fd, to.map(Into::into), ancillary, bytes).map(|()| false)
+            }
+        };
+        match is_refused {
+            Ok(true) => {
+                let refusal = News::Failed(errno(Errno::CONNREFUSED));
+                self.events.push_back(Event::Handle(id, refusal));
+            }
             // A full queue drops datagrams, as any link on their way might.
-            Ok(()) | Err(Errno::AGAIN) => self.activate(id, false),
-            Err(error) => Err(error),
+            Ok(false) | Err(Errno::AGAIN) => {}
+            Err(error) => return Err(error),
         }
+        self.activate(id, false)
     }
 
     pub fn reopen_window(&mut self, id: HandleId, amount: usize) -> Result<()> {
@@ -239,11 +344,14 @@ impl Handles {
         rustix::io::ioctl_fionbio(&connection, true).ok()?;
         // A test's connection need not be TCP.
         let _ = sockopt::set_tcp_nodelay(&connection, true);
-        self.add_connection(connection).ok().map(Event::Visitor)
+        self.add_connection(connection, None)
+            .ok()
+            .map(Event::Visitor)
     }
 
-    fn add_connection(&mut self, fd: OwnedFd) -> Result<HandleId> {
-        let handle = self.add(fd, None, Some(Channel::of(Socket::new(Role::Connected))));
+    fn add_connection(&mut self, fd: OwnedFd, guard: Option<Guard>) -> Result<HandleId> {
+        let socket = Socket::new(Role::Connected, guard.map(Box::new));
+        let handle = self.add(fd, None, Some(Channel::of(socket)));
         self.register(handle).inspect_err(|_| self.remove(handle))?;
         // Its first bytes are usually there already, and can travel with it.
         if self.socket_of(handle)?.1.note(EventFlags::IN) {
@@ -281,17 +389,23 @@ impl Handles {
                 Ok((if len == 0 { News::End } else { News::Data }, len))
             }
             Role::Datagrams => {
-                let (len, from, mut ancillary) = raw::receive_message(fd, room)?;
-                ancillary.retain(Ancillary::is_plain);
-                socket.window = socket.window.saturating_sub(len + DATAGRAM_COST);
-                Ok((News::Datagram(endpoint(from)?, ancillary), len))
+                let it = match self.guarded(id) {
+                    Some(mut it) => it.receive(room)?,
+                    None => receive_datagram(self.socket_of(id)?.0, room)?,
+                };
+                let (_, socket) = self.socket_of(id)?;
+                socket.window = socket.window.saturating_sub(it.len + DATAGRAM_COST);
+                Ok((News::Datagram(endpoint(it.from), it.ancillary), it.len))
             }
             Role::Listening => {
                 // One that cannot be taken now is tried again when the next comes.
+                let guard = socket.guard.as_deref().map(Guard::for_connection);
+                let guard = guard.transpose().map_err(|_| Errno::AGAIN)?;
                 let (new, peer) = net::acceptfrom_with(fd, FLAGS).map_err(|_| Errno::AGAIN)?;
-                socket.window -= CONNECTION_COST;
-                let (local, peer) = (own_endpoint(new.as_fd())?, endpoint(peer)?);
-                let handle = self.add_connection(new)?;
+                // It may have been listed as a connection, which needs less.
+                socket.window = socket.window.saturating_sub(CONNECTION_COST);
+                let (local, peer) = (endpoint(own_address(new.as_fd())?), endpoint(inet(peer)?));
+                let handle = self.add_connection(new, guard)?;
                 Ok((
                     News::Accepted {
                         handle,

@@ -3,7 +3,8 @@
 //! The bytes go over init's port, so the guest needs no network card and gains no way out.
 
 use std::fmt;
-use std::net::{IpAddr, Ipv4Addr, SocketAddr, TcpListener};
+use std::io;
+use std::net::{IpAddr, Ipv4Addr, SocketAddr, TcpListener, TcpStream};
 use std::num::NonZeroU16;
 use std::ops::RangeInclusive;
 use std::str::FromStr;
@@ -13,7 +14,7 @@ use std::time::Duration;
 use anyhow::{Context, Result};
 use vmpl_wire::channels::{Target, Visit};
 
-use super::channels::{Opener, Slots};
+use super::channels::{Opener, Slot, Slots};
 
 /// Of all ports together. Further peers wait.
 const MAX_CONNECTIONS: usize = 256;
@@ -60,16 +61,26 @@ impl fmt::Display for Publication {
     }
 }
 
-/// Each with its port in the guest.
+struct Listener {
+    socket: TcpListener,
+    /// In the guest.
+    port: u16,
+    /// The guest cannot see that a peer's link has dropped, and a worker would keep that peer's job for ever.
+    is_door: bool,
+}
+
 #[derive(Default)]
-pub struct Listeners(Vec<(TcpListener, u16)>);
+pub struct Listeners(Vec<Listener>);
 
 impl Listeners {
     pub fn bind(wanted: &[Publication]) -> Result<Self> {
         let bind = |it: &Publication| {
-            let listener = TcpListener::bind(it.host);
-            let listener = listener.with_context(|| format!("cannot publish on {}", it.host))?;
-            Ok((listener, it.guest))
+            let socket = TcpListener::bind(it.host);
+            Ok(Listener {
+                socket: socket.with_context(|| format!("cannot publish on {}", it.host))?,
+                port: it.guest,
+                is_door: false,
+            })
         };
         wanted.iter().map(bind).collect::<Result<_>>().map(Self)
     }
@@ -79,12 +90,16 @@ impl Listeners {
         let listener = TcpListener::bind(address);
         let listener = listener.with_context(|| format!("cannot listen on {address}"))?;
         let mut ports = DOOR_PORTS;
-        let port = ports.find(|&port| self.0.iter().all(|it| it.1 != port));
+        let port = ports.find(|&port| self.0.iter().all(|it| it.port != port));
         let (host, port) = (
             listener.local_addr()?,
             port.context("too many ports are published")?,
         );
-        self.0.push((listener, port));
+        self.0.push(Listener {
+            socket: listener,
+            port,
+            is_door: true,
+        });
         Ok((host, (Ipv4Addr::LOCALHOST, port).into()))
     }
 
@@ -94,31 +109,43 @@ impl Listeners {
 
     /// Accepts peers for as long as this process lasts.
     pub fn serve(self, opener: &Opener) {
+        let opener = opener.clone();
+        self.accept(move |visit, socket, slot| opener.open(Target::Port(visit), socket, slot));
+    }
+
+    /// Gives each peer to `carry`, which must not wait, for as long as this process lasts.
+    pub fn accept(self, carry: impl Fn(Visit, TcpStream, Slot) + Clone + Send + 'static) {
         let slots = Slots::new(MAX_CONNECTIONS);
-        for (listener, port) in self.0 {
-            let (opener, slots) = (opener.clone(), slots.clone());
+        for listener in self.0 {
+            let (carry, slots) = (carry.clone(), slots.clone());
             thread::spawn(move || {
                 loop {
-                    let Ok((socket, peer)) = listener.accept() else {
-                        thread::sleep(PAUSE);
-                        continue;
-                    };
-                    // The guest's Linux has gathered small writes already.
-                    let _ = socket.set_nodelay(true);
-                    let _ = socket.set_read_timeout(Some(SILENCE_LIMIT));
-                    let _ = socket.set_write_timeout(Some(SILENCE_LIMIT));
-                    let peer_is_local = peer.ip().to_canonical().is_loopback();
-                    opener.open(
-                        Target::Port(Visit {
-                            port,
-                            peer_is_local,
-                        }),
-                        socket,
-                        slots.take(),
-                    );
+                    match listener.next() {
+                        Ok((visit, socket)) => carry(visit, socket, slots.take()),
+                        Err(_) => thread::sleep(PAUSE),
+                    }
                 }
             });
         }
+    }
+}
+
+impl Listener {
+    fn next(&self) -> io::Result<(Visit, TcpStream)> {
+        let (socket, peer) = self.socket.accept()?;
+        // The guest's Linux has gathered small writes already.
+        let _ = socket.set_nodelay(true);
+        // A channel heeds the first only once the guest has closed its end.
+        let _ = socket.set_read_timeout(Some(SILENCE_LIMIT));
+        let _ = socket.set_write_timeout(Some(SILENCE_LIMIT));
+        if self.is_door {
+            vmpl_remote::keep_alive(&socket)?;
+        }
+        let visit = Visit {
+            port: self.port,
+            peer_is_local: peer.ip().to_canonical().is_loopback(),
+        };
+        Ok((visit, socket))
     }
 }
 

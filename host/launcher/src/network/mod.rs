@@ -5,14 +5,16 @@
 //! the frames that the rules allow. That holds against root in the guest, needs nothing of QEMU
 //! but its stock back ends, and leaves the guest with no network if this process dies.
 
+mod advice;
 mod frame;
 mod relay;
-mod routes;
-mod rules;
+pub mod routes;
+pub mod rules;
 
 use std::ffi::OsString;
 use std::os::fd::RawFd;
 
+pub use self::advice::Advice;
 pub use self::relay::Relay;
 use self::rules::Opening;
 
@@ -38,6 +40,10 @@ pub struct Options {
 impl Options {
     pub fn is_on(&self) -> bool {
         self.net || !self.net_open.is_empty()
+    }
+
+    pub(crate) fn openings(&self) -> &[Opening] {
+        &self.net_open
     }
 
     /// How many QEMU inherits for the network.

@@ -8,21 +8,18 @@ use std::thread;
 
 use anyhow::{Context, Result};
 
-use super::Options;
 use super::frame::Frame;
 use super::routes::Routes;
 use super::rules::{self, Opening};
+use super::{Advice, Options};
 
 /// The size of QEMU's own buffer.
 const MAX_FRAME: usize = 68 << 10;
-/// A guest can try addresses without end.
-const MAX_ADVICE: usize = 5;
-const MORE: &str = "kept the guest from more addresses and ports than these";
 
 /// Its threads end when QEMU does.
 #[derive(Clone, Default)]
 pub struct Relay {
-    advice: Arc<Mutex<Vec<String>>>,
+    advice: Arc<Mutex<Advice>>,
 }
 
 impl Relay {
@@ -51,7 +48,7 @@ impl Relay {
 
     /// Lines for the user about what was refused since the last call.
     pub fn take_advice(&self) -> Vec<String> {
-        std::mem::take(&mut lock(&self.advice))
+        std::mem::take(&mut lock(&self.advice).0)
     }
 }
 
@@ -61,7 +58,7 @@ struct Filter {
     /// Both threads write to it.
     guest: Arc<Mutex<UnixStream>>,
     outside: UnixStream,
-    advice: Arc<Mutex<Vec<String>>>,
+    advice: Arc<Mutex<Advice>>,
 }
 
 impl Filter {
@@ -78,20 +75,10 @@ impl Filter {
         };
         // Before the answer, on which the guest may end.
         if let Some(line) = closed.advice(address, service) {
-            self.note(line);
+            lock(&self.advice).note(line);
         }
         let refusal = packet.refusal();
         refusal.map_or(Ok(()), |frame| send(&lock(&self.guest), &frame))
-    }
-
-    fn note(&self, line: String) {
-        let mut advice = lock(&self.advice);
-        match advice.len() {
-            _ if advice.contains(&line) => {}
-            ..MAX_ADVICE => advice.push(line),
-            MAX_ADVICE => advice.push(MORE.into()),
-            _ => {}
-        }
     }
 }
 
@@ -153,7 +140,10 @@ mod tests {
 
         let advice = relay.take_advice();
         assert!(advice[1].ends_with("--net-open 2"), "{advice:?}");
-        assert_eq!(advice[MAX_ADVICE..], [MORE]);
+        assert_eq!(
+            advice[5..],
+            ["kept the guest from more addresses and ports than these"]
+        );
 
         guest.write_all(&u32::MAX.to_be_bytes()).unwrap();
         assert_eq!(guest.read(&mut [0]).unwrap(), 0);

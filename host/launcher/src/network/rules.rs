@@ -7,7 +7,7 @@ use std::str::FromStr;
 
 use vmpl_wire::slirp::{GATEWAY, NETMASK, RESOLVER};
 
-const DNS: u16 = 53;
+pub const DNS: u16 = 53;
 const DHCP: u16 = 67;
 /// Where Azure, Alibaba and Oracle serve a machine's metadata outside the link-local range.
 const METADATA: [Ipv4Addr; 3] = [
@@ -134,9 +134,21 @@ pub fn check(
         (GATEWAY | RESOLVER, Service::Icmp) => Ok(()),
         // It takes these to the host's resolver, wherever that is.
         (RESOLVER, Service::Tcp(DNS) | Service::Udp(DNS) | Service::Fragment) => Ok(()),
+        _ => check_address(openings, address, service, is_hosts),
+    }
+}
+
+/// Like [`check`], with no exception for what the user-mode network answers.
+pub fn check_address(
+    openings: &[Opening],
+    address: Ipv4Addr,
+    service: Service,
+    is_hosts: impl FnOnce(Ipv4Addr) -> bool,
+) -> Result<(), Closed> {
+    match address {
         _ if is_alias(address) => Err(Closed::Alias),
         _ if openings.iter().any(|it| it.admits(address, service)) => Ok(()),
-        (GATEWAY, _) => Err(Closed::Loopback),
+        GATEWAY => Err(Closed::Loopback),
         _ if address.is_link_local() || METADATA.contains(&address) => Err(Closed::Metadata),
         _ if address.is_multicast() => Err(Closed::Multicast),
         _ if is_hosts(address) => Err(Closed::Host),

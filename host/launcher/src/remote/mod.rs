@@ -1,0 +1,3 @@
+//! The serving side of `vmpl run --on`.
+
+pub mod network;
