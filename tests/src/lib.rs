@@ -14,6 +14,7 @@ pub mod process;
 mod runner;
 mod test;
 pub mod wire;
+mod worker;
 
 pub use counters::Counters;
 pub use extent::{amount, is_long, slowdown, variants};
@@ -22,6 +23,7 @@ pub use libtest_mimic::Trial;
 pub use process::Output;
 pub use runner::{main, main_with, trial};
 pub use test::{Link, Test, wait_until};
+pub use worker::Worker;
 
 /// Lists test functions as trials named `module::function`. Those after `; long:` are further
 /// variants of what the others test, and only the long run has them.
@@ -34,6 +36,14 @@ macro_rules! trials {
     ($($test:ident),*; long: $($variant:ident),* $(,)?) => {
         $crate::amount($crate::trials![$($test),*], $crate::trials![$($test,)* $($variant),*])
     };
+}
+
+/// The option with which `unshare` makes a mount namespace, for root or for another user.
+pub fn private_mounts() -> &'static str {
+    match rustix::process::geteuid().is_root() {
+        true => "-m",
+        false => "-rm",
+    }
 }
 
 /// Among a guest's options, asks for [`Guest::trace`].

@@ -13,6 +13,7 @@ use libtest_mimic::{Arguments, Trial};
 
 use crate::cores;
 use crate::test::{Test, idle_guests};
+use crate::worker::idle_workers;
 
 static PLACES: OnceLock<Places> = OnceLock::new();
 
@@ -104,6 +105,7 @@ fn run(agent: &str, options: Vec<String>, trials: Vec<Trial>, at_once: usize) ->
 
     let conclusion = libtest_mimic::run(&arguments, trials);
     idle_guests().clear();
+    idle_workers().clear();
     if conclusion.has_failed() {
         eprintln!("The files of this run are in {}", places.scratch.display());
     } else if let Err(error) = fs::remove_dir_all(&places.scratch) {

@@ -17,6 +17,7 @@ use crate::guest::Guest;
 use crate::machine::Machine;
 use crate::process::{self, Output};
 use crate::runner::Places;
+use crate::worker::{Worker, idle_workers};
 
 const HOST_LIMIT: Duration = Duration::from_secs(240);
 const WAIT_LIMIT: Duration = Duration::from_secs(60);
@@ -47,6 +48,7 @@ pub struct Test {
     shared: OnceCell<Guest>,
     unusual: OnceCell<Guest>,
     private: RefCell<Vec<Rc<Guest>>>,
+    worker: OnceCell<Worker>,
     /// Files of which the guest may remember an earlier size and contents, for a second.
     rewritten: RefCell<Vec<PathBuf>>,
     cores: RefCell<Option<Cores>>,
@@ -64,6 +66,7 @@ impl Test {
             shared: OnceCell::new(),
             unusual: OnceCell::new(),
             private: RefCell::default(),
+            worker: OnceCell::new(),
             rewritten: RefCell::default(),
             cores: RefCell::new(Some(Cores::take(1))),
         }
@@ -153,6 +156,14 @@ impl Test {
                 panic!("{why}");
             }
         }
+    }
+
+    /// A shared worker, at no added delay. It goes on to the next test only if this one passes.
+    pub fn worker(&self) -> &Worker {
+        self.worker.get_or_init(|| {
+            let idle = idle_workers().pop();
+            idle.unwrap_or_else(|| Worker::start(self, self.places))
+        })
     }
 
     /// Runs a script in the shared guest.
@@ -246,6 +257,14 @@ impl Test {
         problems.extend(guests().filter_map(|guest| guest.machine.borrow_mut().check().err()));
         if !problems.is_empty() {
             problems.extend(guests().map(|guest| guest.machine.borrow().last_words()));
+        }
+        match self.worker.into_inner() {
+            Some(worker) if !problems.is_empty() => problems.push(worker.last_words()),
+            Some(worker) if worker.is_running() => {
+                worker.network.line.set_round_trip(Duration::ZERO);
+                idle_workers().push(worker);
+            }
+            _ => {}
         }
         for guest in shared.into_iter().flatten() {
             let machine = guest.machine.into_inner();

@@ -64,6 +64,14 @@ static void open_null(char **)
 	check((fd = open("/dev/null", O_WRONLY)) >= 0);
 }
 
+static long duplicate(void)
+{
+	int copy = dup(1);
+
+	check(copy > 2 && !close(copy));
+	return 2;
+}
+
 static long write_null(void)
 {
 	check(write(fd, block, 64) == 64);
@@ -112,6 +120,7 @@ const struct workload calls[] = {
 	{ "getpid", learn_ids, .step = get_pid },
 	{ "denied", .step = denied },
 	{ "vdso", .step = read_clock },
+	{ "dup", .step = duplicate },
 	{ "write", open_null, .step = write_null },
 	{ "pread", make_file, .step = read_block },
 	{ "pwrite", make_file, .sample = write_blocks },

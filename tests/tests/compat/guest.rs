@@ -10,6 +10,7 @@ use vmpl_tests::{FAST_PATHS, Test};
 use crate::cases::{Cases, REPORT};
 use crate::compare::Side;
 use crate::suite::Program;
+use crate::worker;
 
 /// Where the guest has the kernel's selftests.
 pub const SELFTESTS: &str = "/run/selftests";
@@ -22,18 +23,20 @@ const CGROUP: &str = "/sys/fs/cgroup/compat";
 /// Goes before a command that is to run on copies of its files, in an enclave's own memory.
 const IN_PRIVATE_DIRECTORY: &str = r#"-- sh -c 'cp -a . /tmp/own && cd /tmp/own && exec "$@"' -"#;
 
-const CLEAN_UP: Duration = Duration::from_secs(60);
+pub const CLEAN_UP: Duration = Duration::from_secs(60);
 
 /// What `cargo xtask` has prepared.
 pub struct Inputs {
     /// Debian's packages, unpacked.
-    root: PathBuf,
-    /// The quick slice has none.
+    pub root: PathBuf,
+    /// The quick slice has none, nor has a run on a worker.
     pub selftests: Option<PathBuf>,
     pub logs: PathBuf,
     /// Turn every fast path on.
     pub fast: bool,
     pub enclave: bool,
+    /// The enclaves are a worker's.
+    pub worker: bool,
 }
 
 impl Inputs {
@@ -46,6 +49,7 @@ impl Inputs {
             logs: required("VMPL_COMPAT_LOGS"),
             fast: path("VMPL_COMPAT_FAST").is_some(),
             enclave: path("VMPL_COMPAT_ENCLAVE").is_some(),
+            worker: path("VMPL_COMPAT_WORKER").is_some(),
         }
     }
 
@@ -96,17 +100,22 @@ impl Inputs {
 /// Runs `program`, and returns its cases. The names of its logs begin with `name`.
 pub fn run(t: &Test, inputs: &Inputs, name: &str, program: &Program, side: Side) -> Cases {
     let once = |name: &str, options: &str| {
-        let options = if inputs.enclave {
+        let on_worker = inputs.worker && side == Side::Confined;
+        let options = if inputs.enclave && !on_worker {
             &format!("--enclave {options}")
         } else {
             options
         };
         let vmpl = match side {
             Side::Unconfined => String::new(),
+            Side::Confined if on_worker => format!("vmpl run --on … {options}"),
             Side::Confined if program.all_calls => format!("vmpl run -p {ALL_CALLS} {options}"),
             Side::Confined => format!("vmpl run -p {USUAL_CALLS} {options}"),
         };
-        let (status, log) = execute(t, inputs, program, &vmpl);
+        let (status, log) = match on_worker {
+            true => worker::execute(t, inputs, program, options),
+            false => execute(t, inputs, program, &vmpl),
+        };
         let file = inputs.logs.join(format!("{name}.{side}.log"));
         let text = format!("$ {vmpl} {}\n{log}\nstatus {status}\n", program.command);
         fs::create_dir_all(file.parent().expect("it is in a directory")).unwrap();

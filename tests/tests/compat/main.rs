@@ -13,6 +13,7 @@ mod stress;
 mod suite;
 mod table;
 mod work;
+mod worker;
 
 use std::process::ExitCode;
 use std::sync::{Arc, Mutex};
@@ -23,12 +24,16 @@ use crate::table::Row;
 
 fn main() -> ExitCode {
     let inputs = Arc::new(Inputs::from_env());
-    let quick = inputs.selftests.is_none();
+    let quick = inputs.selftests.is_none() && !inputs.worker;
     let mut suites = selftests::suites();
     suites.extend([cpython::suite(), stress::suite(), work::suite()]);
 
     let mut rows = Vec::new();
     let mut trials = checks::trials(&inputs);
+    if inputs.worker {
+        suites.retain(|suite| worker::SUITES.contains(&suite.name));
+        trials.clear();
+    }
     for mut suite in suites {
         suite.programs.retain(|program| program.quick || !quick);
         let row = Arc::new(Mutex::new(Row::new(&suite, quick)));

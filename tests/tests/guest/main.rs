@@ -44,6 +44,7 @@ mod soak;
 mod speed;
 mod staying;
 mod supervisor;
+mod workers;
 
 fn main() -> std::process::ExitCode {
     let topics = [
@@ -65,6 +66,7 @@ fn main() -> std::process::ExitCode {
         bad_host::trials(),
         enclaves::trials(),
         bundles::trials(),
+        workers::trials(),
         observation::trials(),
         supervisor::trials(),
         harness::trials(),

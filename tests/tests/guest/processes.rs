@@ -77,13 +77,18 @@ impl Pty {
 
     /// Runs `command` in a session of its own on this terminal.
     pub fn start(&self, command: &Command) -> Running {
+        Running::start(self.session(command))
+    }
+
+    /// What [`Self::start`] runs. It has the program, arguments and directory of `command`.
+    pub fn session(&self, command: &Command) -> Command {
         let end = || self.slave.try_clone().unwrap();
         let mut setsid = Command::new("setsid");
         setsid.arg("--ctty").arg(command.get_program());
         setsid.args(command.get_args());
         setsid.current_dir(command.get_current_dir().unwrap());
         setsid.stdin(end()).stdout(end()).stderr(end());
-        Running::start(setsid)
+        setsid
     }
 
     pub fn resize(&self, ws_row: u16, ws_col: u16) {

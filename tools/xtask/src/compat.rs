@@ -44,6 +44,9 @@ pub struct Options {
     /// Run the confined side in enclaves
     #[arg(long, conflicts_with = "fast")]
     enclave: bool,
+    /// Run CPython's tests and the real work on a worker
+    #[arg(long, conflicts_with_all = ["fast", "quick"])]
+    worker: bool,
     /// Run only the programs whose names contain this, such as `mm::` or `cpython::test_os`
     filter: Option<String>,
 }
@@ -54,13 +57,16 @@ pub fn run(project: &Project, options: &Options) -> Result<()> {
     let filter = options.filter.as_deref();
     let mut tests = match options.quick {
         true => quick(project, filter)?,
-        false => whole(project, filter)?,
+        false => whole(project, filter, !options.worker)?,
     };
     if options.fast {
         tests.env("VMPL_COMPAT_FAST", "1");
     }
-    if options.enclave {
+    if options.enclave || options.worker {
         tests.env(IN_ENCLAVE, "1");
+    }
+    if options.worker {
+        tests.env("VMPL_COMPAT_WORKER", "1");
     }
     let status = tests.stdin(Stdio::null()).status();
     tests.succeeded(status)
@@ -73,10 +79,12 @@ pub fn quick(project: &Project, filter: Option<&str>) -> Result<Command> {
     Ok(tests)
 }
 
-fn whole(project: &Project, filter: Option<&str>) -> Result<Command> {
+fn whole(project: &Project, filter: Option<&str>, with_selftests: bool) -> Result<Command> {
     let root = tree(&project.cache, &format!("{QUICK} {REST}"))?;
     let mut tests = tests(project, &root, filter);
-    tests.env("VMPL_COMPAT_SELFTESTS", selftests(&project.cache, &root)?);
+    if with_selftests {
+        tests.env("VMPL_COMPAT_SELFTESTS", selftests(&project.cache, &root)?);
+    }
     Ok(tests)
 }
 

@@ -1,8 +1,8 @@
 //! Promise 8: a scan of all that VMPL1 can read finds nothing of an enclave's memory or registers.
 
-use vmpl_tests::{Link, Test, Trial, trials, variants};
+use vmpl_tests::{Guest, Link, Test, Trial, trials, variants};
 
-use super::{ALLOW_ALL, Background, RUN, address_of, guest, with_bad_linux};
+use super::{ALLOW_ALL, Background, RUN, address_of, guest, with_bad_linux_in};
 
 pub fn trials() -> Vec<Trial> {
     trials![
@@ -12,7 +12,7 @@ pub fn trials() -> Vec<Trial> {
 }
 
 /// Starts `programs/canary.c`. Each test needs seeds of its own, since a guest is shared.
-pub fn sing<'a>(t: &'a Test, launcher: &str, seed: u64) -> Background<'a> {
+pub(super) fn sing<'a>(t: &'a Test, launcher: &str, seed: u64) -> Background<'a> {
     t.compile("canary", Link::Static);
     t.write("all.toml", ALLOW_ALL);
     Background::start(
@@ -21,9 +21,13 @@ pub fn sing<'a>(t: &'a Test, launcher: &str, seed: u64) -> Background<'a> {
     )
 }
 
-/// How often Linux finds the marker that is in memory, and the one that is in registers.
 fn scan(t: &Test, seed: u64) -> [u64; 2] {
-    let (guest, mut closed) = (guest(t), vec![0; (512 << 20) >> 12]);
+    scan_in(guest(t), t, seed)
+}
+
+/// How often Linux finds the marker that is in memory, and the one that is in registers. `guest` has 512 MiB.
+pub fn scan_in(guest: &Guest, t: &Test, seed: u64) -> [u64; 2] {
+    let mut closed = vec![0; (512 << 20) >> 12];
     for page in guest.closed_to_linux() {
         closed
             .get_mut(page as usize >> 12)
@@ -40,7 +44,7 @@ fn scan(t: &Test, seed: u64) -> [u64; 2] {
         "role=scan seed={seed} shared={shared} closed={}",
         file.path().display()
     );
-    let found = with_bad_linux(t, &parameters, ":").1;
+    let found = with_bad_linux_in(guest, t, &parameters, ":").1;
     let readable = closed.iter().filter(|&&it| it == 0).count() as u64;
     assert!(
         found[0] > readable - 1024,

@@ -4,8 +4,8 @@ mod bad_host;
 mod bad_linux;
 mod bad_programs;
 mod bad_server;
-mod canary;
-mod oracle;
+pub mod canary;
+pub mod oracle;
 mod pages;
 mod running;
 mod speed;
@@ -27,8 +27,8 @@ pub fn trials() -> Vec<Trial> {
     topics.into_iter().flatten().collect()
 }
 
-const RUN: &str = "vmpl run --enclave";
-const ALLOW_ALL: &str = "version = 1\n[syscalls]\ndefault = 'allow'\n";
+pub const RUN: &str = "vmpl run --enclave";
+pub const ALLOW_ALL: &str = "version = 1\n[syscalls]\ndefault = 'allow'\n";
 
 pub fn guest(t: &Test) -> &Guest {
     t.guest_with(&["--enclave", "--memory=512M"])
@@ -43,13 +43,27 @@ fn sh(t: &Test, script: impl AsRef<str>) -> Output {
 /// numbers that the module has logged.
 #[track_caller]
 fn with_bad_linux(t: &Test, parameters: &str, script: &str) -> (Output, Vec<u64>) {
+    with_bad_linux_in(guest(t), t, parameters, script)
+}
+
+#[track_caller]
+fn with_bad_linux_in(
+    guest: &Guest,
+    t: &Test,
+    parameters: &str,
+    script: &str,
+) -> (Output, Vec<u64>) {
     let module = t.dir().join("bad-linux.ko");
     if !module.exists() {
         std::fs::copy(t.test_file("bad-linux.ko"), module).unwrap();
     }
-    sh(t, format!("dmesg -C; insmod bad-linux.ko {parameters}")).expect_success();
-    let output = sh(t, script);
-    let log = sh(t, "rmmod bad_linux && dmesg -t | sed -n 's/^bad-linux://p'").expect_success();
+    guest
+        .sh(format!("dmesg -C; insmod bad-linux.ko {parameters}"))
+        .expect_success();
+    let output = guest.sh(script);
+    let log = guest
+        .sh("rmmod bad_linux && dmesg -t | sed -n 's/^bad-linux://p'")
+        .expect_success();
     let numbers = log.split([' ', ',', '\n']).filter_map(|it| it.parse().ok());
     (output, numbers.collect())
 }

@@ -9,7 +9,7 @@ pub fn trials() -> Vec<Trial> {
     trials![locks_and_writes_cross_a_share]
 }
 
-const HELPERS: &str = r#"
+pub const HELPERS: &str = r#"
 def record(fd, command, kind, start=0, size=0):
     answer = fcntl(fd, command, struct.pack('hhqqi4x', kind, 0, start, size, 0))
     return struct.unpack('hhqqi4x', answer)
@@ -86,7 +86,7 @@ fn locks_and_writes_cross_a_share(t: &Test) {
     t.sh("flock -n guests true").expect_success();
 }
 
-fn one_side_excludes_the_other(holder: &mut Peer, other: &mut Peer) {
+pub fn one_side_excludes_the_other(holder: &mut Peer, other: &mut Peer) {
     holder.does("fd = rw('lock'); lock(fd, LOCK_EX)");
     other.does("fd = rw('lock')");
     other.gets("lock(fd, LOCK_SH | LOCK_NB)", "EAGAIN");
@@ -171,7 +171,7 @@ fn a_mapping_keeps_the_second_comer_out(host: &mut Peer, guest: &mut Peer) {
     guest.gets("posix(fd, LOCK_SH | LOCK_NB)", "EAGAIN");
 }
 
-fn sqlite_loses_no_row(host: &mut Peer, guest: &mut Peer) {
+pub fn sqlite_loses_no_row(host: &mut Peer, guest: &mut Peer) {
     host.does("db = connect('both.db', 0); db.execute('create table t (n, data)')");
     guest.send("insert('both.db', 30)");
     // The host starts once the guest is at work. It is much faster, so it pauses.

@@ -1,8 +1,8 @@
 //! Shared directories behave like the host's own. The file server's own tests have its decisions.
 
-mod files;
-mod locks;
-mod peer;
+pub mod files;
+pub mod locks;
+pub mod peer;
 
 use vmpl_tests::Trial;
 

@@ -27,7 +27,8 @@ const ON_THE_HOST: [&str; 4] = [
 /// Debian 12's runsc has only the ptrace platform, which is much slower than gVisor is today.
 const RUNSC_SUITE: &str = "trixie";
 
-const WORK: &str = "work.c check.c calls.c clients.c files.c kernels.c memory.c programs.c tasks.c";
+pub const WORK: &str =
+    "work.c check.c calls.c clients.c files.c kernels.c memory.c programs.c tasks.c";
 const FILTER: &str = "filter.c allowed.c";
 
 pub struct Inputs {

@@ -16,6 +16,7 @@ mod start;
 mod startup;
 mod stats;
 mod targets;
+mod workers;
 
 use std::num::NonZero;
 use std::path::{Path, PathBuf};
@@ -64,7 +65,7 @@ pub struct Options {
     /// Run nothing, and report on the results.json of an earlier run
     #[arg(long, value_name = "FILE", conflicts_with_all = ["filters", "config", "samples", "cpus", "runs", "cold"])]
     from: Option<PathBuf>,
-    /// Rewrite the figures of docs/performance.md, and its chart. With the filter `enclave::`, `bundle::`, `large-file` or `run-start`, only those
+    /// Rewrite the figures of docs/performance.md, and its chart. With the filter `enclave::`, `bundle::`, `worker::`, `large-file` or `run-start`, only those
     #[arg(long, conflicts_with = "config")]
     update_docs: bool,
 }
@@ -92,6 +93,7 @@ impl Options {
 pub fn run(project: &Project, options: &Options) -> Result<()> {
     let names = catalog::WORKLOADS.iter().map(|workload| workload.name);
     let names = names.chain([IDLE_ENCLAVE]).chain(bundles::NAMES);
+    let names = names.chain(workers::NAMES);
     let names = Vec::from_iter(names.chain([BOOT, START, POLICY, FOOTPRINT]));
     if options.list {
         println!("{}", names.join("\n"));
@@ -103,15 +105,22 @@ pub fn run(project: &Project, options: &Options) -> Result<()> {
             "no workload's name contains `{filter}`: `cargo xtask bench --list` names them"
         );
     }
-    let alone = [ENCLAVE, bundles::GROUP, bundles::LARGE, START];
+    let alone = [
+        ENCLAVE,
+        bundles::GROUP,
+        workers::GROUP,
+        bundles::LARGE,
+        START,
+    ];
     ensure!(
         !options.update_docs
             || options
                 .filters
                 .iter()
                 .all(|filter| alone.contains(&filter.trim_end_matches(':'))),
-        "--update-docs takes a whole run, or the filter `{ENCLAVE}::`, `{}::`, `{}` or `{START}`",
+        "--update-docs takes a whole run, or the filter `{ENCLAVE}::`, `{}::`, `{}::`, `{}` or `{START}`",
         bundles::GROUP,
+        workers::GROUP,
         bundles::LARGE
     );
 
@@ -123,6 +132,7 @@ pub fn run(project: &Project, options: &Options) -> Result<()> {
     let (sections, chart) = (report::sections(&results), chart::draw(&results));
     let mut parts = report::enclave_sections(&results);
     parts.extend(report::bundle_sections(&results));
+    parts.extend(report::worker_sections(&results));
     parts.extend(report::start_sections(&results));
     let markdown = report::markdown(sections.iter().chain(&parts));
     print!("{markdown}");
@@ -138,9 +148,11 @@ pub fn run(project: &Project, options: &Options) -> Result<()> {
         ensure!(
             (only_parts || results.is_whole(Guest::Stock))
                 && enclaves.is_none_or(|part| part.is_whole(Guest::Enclaves))
-                && !results.bundles.is_partial(results.host.gigahertz),
-            "the docs take only the results of a whole run, or of all of `{ENCLAVE}::` or `{}::`",
-            bundles::GROUP
+                && !results.bundles.is_partial(results.host.gigahertz)
+                && !results.workers.is_partial(),
+            "the docs take only the results of a whole run, or of all of `{ENCLAVE}::`, `{}::` or `{}::`",
+            bundles::GROUP,
+            workers::GROUP
         );
         let page = project.root.join("docs/performance.md");
         let mut text = report::splice(&files::read_text(&page)?, &parts)?;
@@ -161,6 +173,7 @@ fn take(project: &Project, options: &Options, file: &Path) -> Result<Results> {
         take_in(guest, project, options, &mut results, file)?;
     }
     bundles::measure(project, options, &mut results, |it| it.write(file))?;
+    workers::measure(project, options, &mut results, |it| it.write(file))?;
     if options.selects(BOOT) {
         eprintln!("xtask: {BOOT}");
         results.boot = startup::warm(project, options.runs.get())?;

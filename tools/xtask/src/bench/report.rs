@@ -92,6 +92,18 @@ pub fn bundle_sections(results: &Results) -> Vec<Section> {
     sections
 }
 
+pub fn worker_sections(results: &Results) -> Vec<Section> {
+    let mut sections = with_figures(results.workers.tables());
+    if !sections.is_empty() {
+        let verdicts = verdicts(&results.workers.targets());
+        sections.extend(with_figures([
+            ("worker-machine", "Workers: machine", machine(results)),
+            ("worker-targets", "Workers: targets", verdicts),
+        ]));
+    }
+    sections
+}
+
 /// Keeps those that the run has figures for.
 fn with_figures(
     sections: impl IntoIterator<Item = (&'static str, &'static str, String)>,
@@ -397,7 +409,7 @@ mod tests {
         let names = "machine times counts projection slices targets boot start cold footprint \
                      enclave-machine enclave-times enclave-counts enclave-projection enclave-targets \
                      bundle-machine bundle-targets bundle-files bundle-sealed bundle-clients bundle-clone \
-                     large-file";
+                     large-file worker-machine worker-targets worker-times worker-messages worker-trips";
         let page = include_str!("../../../../docs/performance.md");
         splice(page, &Vec::from_iter(names.split(' ').map(section))).unwrap();
     }

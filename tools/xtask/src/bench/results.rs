@@ -28,6 +28,8 @@ pub struct Results {
     pub starts: Vec<super::start::Start>,
     #[serde(default)]
     pub bundles: super::bundles::Bundles,
+    #[serde(default)]
+    pub workers: super::workers::Workers,
     pub footprints: Vec<Footprint>,
     pub cold: Option<Cold>,
     /// What was measured in the guest for enclaves, which has references of its own.

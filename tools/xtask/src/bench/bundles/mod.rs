@@ -5,7 +5,7 @@ mod clone;
 mod io;
 mod large;
 mod sealed;
-mod site;
+pub mod site;
 
 use std::time::Instant;
 
@@ -97,7 +97,7 @@ impl Bundles {
 }
 
 /// The median and its spread, as in the other tables.
-fn cell(values: impl IntoIterator<Item = f64>) -> Option<String> {
+pub fn cell(values: impl IntoIterator<Item = f64>) -> Option<String> {
     let Summary { median, spread, .. } = Summary::of(values)?;
     let sign = if median < 0.0 { "−" } else { "" };
     let median = format!("{sign}{}", figure(median.abs()));
@@ -109,7 +109,7 @@ fn cell(values: impl IntoIterator<Item = f64>) -> Option<String> {
 }
 
 /// A row for each label that has all of its cells.
-fn rows<const N: usize>(
+pub fn rows<const N: usize>(
     header: &[&str],
     rows: impl IntoIterator<Item = (impl Into<String>, [Option<String>; N])>,
 ) -> String {

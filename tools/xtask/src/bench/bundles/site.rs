@@ -100,9 +100,13 @@ impl<'a> Site<'a> {
     /// `vmpl enclave VERB`, for a client of `NAME.bundle` in the emulator.
     pub fn visit(&self, verb: &str, name: &str, address: &str) -> Command {
         let mut vmpl = self.vmpl(&format!("enclave {verb} {address} --bundle={name}.bundle"));
-        let root = self.state.path("vmpl/test-chip/ark.pem");
-        vmpl.arg("--root").arg(root);
+        vmpl.arg("--root").arg(self.root());
         vmpl
+    }
+
+    /// The certificate with which a client accepts the emulator.
+    pub fn root(&self) -> PathBuf {
+        self.state.path("vmpl/test-chip/ark.pem")
     }
 
     /// Returns once `NAME.bundle` takes clients.
@@ -164,7 +168,7 @@ pub struct Talk {
 }
 
 impl Talk {
-    fn start(command: &mut Command) -> Result<Self> {
+    pub fn start(command: &mut Command) -> Result<Self> {
         let (reader, writer) = io::pipe()?;
         command.stdin(Stdio::piped()).stdout(writer.try_clone()?);
         let child = command.stderr(writer).spawn();
@@ -178,7 +182,7 @@ impl Talk {
         })
     }
 
-    fn send(&mut self, line: &str) -> Result<()> {
+    pub fn send(&mut self, line: &str) -> Result<()> {
         let stdin = self.child.stdin.as_mut().expect("stdin is piped");
         let sent = stdin.write_all(format!("{line}\n").as_bytes());
         sent.with_context(|| format!("`{}` has ended", self.command))
@@ -215,7 +219,7 @@ impl Talk {
     }
 
     /// Ends its input, and returns the rest of what it says. It must succeed.
-    fn finish(mut self) -> Result<String> {
+    pub fn finish(mut self) -> Result<String> {
         drop(self.child.stdin.take());
         let said = self.lines.by_ref().collect::<Result<Vec<_>, _>>()?;
         let (said, status) = (said.join("\n"), self.child.wait()?);
