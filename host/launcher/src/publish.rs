@@ -151,7 +151,37 @@ impl Listener {
 
 #[cfg(test)]
 mod tests {
+    use std::io::{Read, Write};
+    use std::os::unix::net::UnixStream;
+    use std::sync::mpsc;
+
+    use rustix::net::sockopt;
+    use vmpl_wire::channels::Channels;
+
     use super::*;
+
+    #[test]
+    fn a_doors_peer_may_be_silent_but_its_machine_must_answer() {
+        let mut listeners = Listeners::default();
+        let (address, _) = listeners.add((Ipv4Addr::LOCALHOST, 0).into()).unwrap();
+        let mut peer = TcpStream::connect(address).unwrap();
+        let (_, socket) = listeners.0[0].next().unwrap();
+        assert_eq!(sockopt::socket_keepalive(&socket), Ok(true));
+        assert_eq!(sockopt::tcp_user_timeout(&socket), Ok(30_000));
+
+        // So that the limit on silence passes many times.
+        let limit = Duration::from_millis(1);
+        socket.set_read_timeout(Some(limit)).unwrap();
+        let (to_guest, inbox) = mpsc::channel();
+        let host = Channels::new(move |id, it| drop(to_guest.send((id, it))));
+        let (guest, (mut server, end)) = (Channels::new(|_, _| {}), UnixStream::pair().unwrap());
+        guest.add(0, || Ok(end.into()), ());
+        host.add(0, || Ok(socket.into()), ());
+        thread::spawn(move || inbox.iter().try_for_each(|(id, it)| guest.receive(id, it)));
+        thread::sleep(200 * limit);
+        peer.write_all(b"!").unwrap();
+        server.read_exact(&mut [0]).unwrap();
+    }
 
     #[test]
     fn a_port_is_published_on_the_loopback_unless_an_address_is_named() {

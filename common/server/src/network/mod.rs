@@ -66,14 +66,6 @@ pub(crate) enum Sockets {
     Guarded(Box<dyn Network>, Slot),
 }
 
-impl Sockets {
-    pub fn refuse_plain(&mut self) {
-        if let Self::Plain = self {
-            *self = Self::Refused;
-        }
-    }
-}
-
 /// Counts a socket for as long as it is open.
 #[derive(Default)]
 pub(crate) struct Slot(Arc<()>);

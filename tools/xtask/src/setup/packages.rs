@@ -42,6 +42,7 @@ pub const TEST: &[&str] = &[
     "jq",
     "kmod",
     "mount",
+    "iproute2",
     "musl-tools",
     "nodejs",
     "openjdk-17-jre-headless",
