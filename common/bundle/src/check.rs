@@ -2,6 +2,8 @@
 
 use alloc::collections::BTreeSet;
 
+pub use vmpl_outside::is_within;
+
 use crate::{HASHES_PER_PAGE, Kind, MAX_CLIENTS, MAX_MESSAGE, MAX_SECRETS, Manifest};
 use crate::{QUANTUM_AND_TIME, Sealed};
 
@@ -18,12 +20,6 @@ type Checked = Result<(), &'static str>;
 
 fn require(condition: bool, otherwise: &'static str) -> Checked {
     condition.then_some(()).ok_or(otherwise)
-}
-
-/// Whether `path` is `top`, or lies beneath it.
-pub fn is_within(path: &[u8], top: &[u8]) -> bool {
-    let rest = path.strip_prefix(top.strip_suffix(b"/").unwrap_or(top));
-    matches!(rest, Some([] | [b'/', ..]))
 }
 
 /// Whether an entry of a directory can have it.

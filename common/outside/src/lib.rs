@@ -15,6 +15,7 @@ mod file;
 mod launch;
 mod report;
 pub mod ring;
+mod rules;
 mod socket;
 mod transport;
 
@@ -26,6 +27,7 @@ pub use errno::Errno;
 pub use file::*;
 pub use launch::*;
 pub use report::*;
+pub use rules::is_within;
 pub use socket::*;
 pub use transport::{Garbled, Message, Receiver, Sender};
 

@@ -2,17 +2,18 @@
 
 use std::collections::HashMap;
 use std::collections::hash_map::Entry;
-use std::os::fd::{AsFd, BorrowedFd};
+use std::os::fd::{AsFd, BorrowedFd, OwnedFd};
 
 use rustix::fs::{
     self, Access, AtFlags, CWD, FallocateFlags, FileType, Gid, Mode, StatFs, Statx, StatxFlags,
     StatxTimestamp, Timespec, Timestamps, Uid,
 };
 use rustix::io::{Errno, Result};
-use vmpl_outside::{Attributes, Change, NewTime, Reply, Space, Stability, Target, Time};
+use vmpl_outside::{Attributes, Change, HandleId, NewTime, Reply, Space, Stability, Target, Time};
 
 use crate::Answer;
-use crate::handles::Handles;
+use crate::handles::{Handles, path_of};
+use crate::limits::MAX_REMEMBERED;
 
 /// After so many seconds, a further change must show in a file's times. It allows for coarse times,
 /// and for a host whose clock is a little off.
@@ -64,6 +65,9 @@ impl Mounts {
             it.stx_mode.into(),
         );
         let kind = FileType::from_raw_mode(mode);
+        if self.0.len() > MAX_REMEMBERED {
+            self.0.clear();
+        }
         let mount = match self.0.entry((it.stx_mnt_id, device)) {
             Entry::Occupied(known) => *known.get(),
             Entry::Vacant(slot) => {
@@ -120,85 +124,143 @@ fn following(follows: bool) -> AtFlags {
     }
 }
 
+/// `fd` is for the changes that only an open file takes.
+fn apply(change: Change, (path, follows): (&[u8], bool), fd: Option<BorrowedFd>) -> Result<()> {
+    let stamp = |new| match new {
+        NewTime::Keep => Timespec {
+            tv_sec: 0,
+            tv_nsec: fs::UTIME_OMIT,
+        },
+        NewTime::Now => Timespec {
+            tv_sec: 0,
+            tv_nsec: fs::UTIME_NOW,
+        },
+        NewTime::At(it) => Timespec {
+            tv_sec: it.seconds,
+            tv_nsec: it.nanoseconds.into(),
+        },
+    };
+    match (change, fd) {
+        (Change::Mode(mode), _) => fs::chmod(path, Mode::from_bits_truncate(mode)),
+        (Change::Owner(Some(u32::MAX), _) | Change::Owner(_, Some(u32::MAX)), _) => {
+            Err(Errno::INVAL)
+        }
+        (Change::Owner(uid, gid), _) => fs::chownat(
+            CWD,
+            path,
+            uid.map(Uid::from_raw),
+            gid.map(Gid::from_raw),
+            following(follows),
+        ),
+        (Change::Times([accessed, modified]), _) => {
+            let times = Timestamps {
+                last_access: stamp(accessed),
+                last_modification: stamp(modified),
+            };
+            fs::utimensat(CWD, path, &times, following(follows))
+        }
+        (Change::Size(size), Some(fd)) => fs::ftruncate(fd, size),
+        (Change::Allocate { span, keep_size }, Some(fd)) if span.is_valid() => {
+            let flags = if keep_size {
+                FallocateFlags::KEEP_SIZE
+            } else {
+                FallocateFlags::empty()
+            };
+            fs::fallocate(fd, flags, span.start, span.end - span.start)
+        }
+        _ => Err(Errno::INVAL),
+    }
+}
+
+/// A file that a question is about.
+struct Subject {
+    path: Vec<u8>,
+    follows: bool,
+    /// It is in a worker's read-only root.
+    is_read_only: bool,
+    /// What `path` leads to.
+    _held: Option<OwnedFd>,
+}
+
 impl Handles {
-    pub fn stat(&mut self, target: Target) -> Answer {
-        let attributes = match target {
-            Target::Handle(id) => self
+    pub fn attributes(&mut self, target: Target) -> Result<Attributes> {
+        match (&mut self.namespace, target) {
+            (Some(namespace), _) => namespace.stat(target, &self.all, &mut self.mounts),
+            (None, Target::Handle(id)) => self
                 .mounts
                 .of_fd(self.all.get(&id).ok_or(Errno::BADF)?.fd.as_fd()),
-            Target::Path(path) => self.mounts.of_path(&self.places.translate(path)?),
-        };
-        Ok((Reply::Attributes(attributes?), 0))
+            (None, Target::Path(path)) => self.mounts.of_path(&self.places.translate(path)?),
+        }
+    }
+
+    pub fn stat(&mut self, target: Target) -> Answer {
+        Ok((Reply::Attributes(self.attributes(target)?), 0))
+    }
+
+    /// The reply to a flush or a lock. The attributes of a watched file spare the kernel a round trip.
+    pub fn stat_if_watched(&mut self, id: HandleId) -> (Reply, usize) {
+        let is_opened = self.namespace.as_ref().is_some_and(|it| it.has_opened(id));
+        let found = is_opened.then(|| self.attributes(Target::Handle(id)));
+        let watched = found.and_then(Result::ok).filter(|it| it.is_watched);
+        (watched.map_or(Reply::Done, Reply::Attributes), 0)
     }
 
     pub fn change(&mut self, target: Target, change: Change) -> Answer {
-        let (path, follows) = self.path(target)?;
-        let stamp = |new| match new {
-            NewTime::Keep => Timespec {
-                tv_sec: 0,
-                tv_nsec: fs::UTIME_OMIT,
-            },
-            NewTime::Now => Timespec {
-                tv_sec: 0,
-                tv_nsec: fs::UTIME_NOW,
-            },
-            NewTime::At(it) => Timespec {
-                tv_sec: it.seconds,
-                tv_nsec: it.nanoseconds.into(),
-            },
-        };
-        match (change, target) {
-            (Change::Mode(mode), _) => fs::chmod(path, Mode::from_bits_truncate(mode))?,
-            (Change::Owner(Some(u32::MAX), _) | Change::Owner(_, Some(u32::MAX)), _) => {
-                return Err(Errno::INVAL);
-            }
-            (Change::Owner(uid, gid), _) => fs::chownat(
-                CWD,
-                path,
-                uid.map(Uid::from_raw),
-                gid.map(Gid::from_raw),
-                following(follows),
-            )?,
-            (Change::Times([accessed, modified]), _) => {
-                let times = Timestamps {
-                    last_access: stamp(accessed),
-                    last_modification: stamp(modified),
-                };
-                fs::utimensat(CWD, path, &times, following(follows))?;
-            }
-            (Change::Size(size), Target::Handle(id)) => {
-                fs::ftruncate(&self.get(id)?.fd, size)?;
-                self.note_size(id, size);
-            }
-            (Change::Allocate { span, keep_size }, Target::Handle(id)) if span.is_valid() => {
-                let flags = if keep_size {
-                    FallocateFlags::KEEP_SIZE
-                } else {
-                    FallocateFlags::empty()
-                };
-                fs::fallocate(&self.get(id)?.fd, flags, span.start, span.end - span.start)?;
-            }
-            _ => return Err(Errno::INVAL),
+        if let Some(namespace) = &mut self.namespace {
+            let act = |fd: BorrowedFd, change| apply(change, (&path_of(fd), true), Some(fd));
+            namespace.change(target, change, &self.all, act)?;
+        } else {
+            let (path, follows) = self.path(target)?;
+            let fd = match target {
+                Target::Handle(id) => Some(self.get(id)?.fd.as_fd()),
+                Target::Path(_) => None,
+            };
+            apply(change, (&path, follows), fd)?;
+        }
+        if let (Change::Size(size), Target::Handle(id)) = (change, target) {
+            self.note_size(id, size);
         }
         self.stat(target)
     }
 
+    fn subject(&mut self, target: Target) -> Result<Subject> {
+        let found = (self.namespace.as_mut()).map(|it| it.inspect(target, &self.all));
+        let (held, is_read_only) = found.transpose()?.unzip();
+        let (path, follows) = match &held {
+            // This leads to the file itself, even if that is a link.
+            Some(fd) => (path_of(fd.as_fd()), true),
+            None => self.path(target)?,
+        };
+        Ok(Subject {
+            path,
+            follows,
+            is_read_only: is_read_only == Some(true),
+            _held: held,
+        })
+    }
+
     pub fn access(&mut self, target: Target, rights: u32) -> Result<()> {
-        let (path, follows) = self.path(target)?;
+        let (it, rights) = (self.subject(target)?, Access::from_bits_retain(rights));
+        if it.is_read_only && rights.contains(Access::WRITE_OK) {
+            return Err(Errno::ROFS);
+        }
         fs::accessat(
             CWD,
-            path,
-            Access::from_bits_retain(rights),
-            following(follows) | AtFlags::EACCESS,
+            &it.path,
+            rights,
+            following(it.follows) | AtFlags::EACCESS,
         )
     }
 
     pub fn space(&mut self, target: Target) -> Answer {
-        let (path, _) = self.path(target)?;
-        let (kind, it) = (
-            fs::statfs(&path)?.f_type.cast_unsigned(),
-            fs::statvfs(&path)?,
+        let subject = self.subject(target)?;
+        let (kind, mut it) = (
+            fs::statfs(&subject.path)?.f_type.cast_unsigned(),
+            fs::statvfs(&subject.path)?,
         );
+        if subject.is_read_only {
+            it.f_flag |= fs::StatVfsMountFlags::RDONLY;
+        }
         let space = Space {
             kind,
             block_size: it.f_frsize as u32,

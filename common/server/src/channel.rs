@@ -17,11 +17,15 @@ use vmpl_outside::{Event, HandleId, News, SEND_WINDOW, ToKernel};
 use vmpl_shared::Bytes;
 
 use crate::handles::Handles;
+use crate::limits::MAX_QUEUED;
 use crate::sockets::Socket;
 use crate::{Breach, Outbox, errno, raw};
 
 /// In place of a handle: the descriptor that the caller has us watch too.
 const OTHER: u64 = 0;
+/// The same, for the watcher of a worker's files.
+const WATCHER: u64 = u64::MAX;
+const CHUNK: usize = 64 << 10;
 /// At the end, a socket's peer that takes nothing for this long gets no more.
 const LINGER: Duration = Duration::from_secs(10);
 
@@ -105,6 +109,11 @@ impl Handles {
         )
     }
 
+    pub fn watch_files(&self, watcher: BorrowedFd) -> Result<()> {
+        let data = EventData::new_u64(WATCHER);
+        epoll::add(&self.epoll, watcher, data, EventFlags::IN)
+    }
+
     pub fn await_input(&mut self, id: HandleId) {
         // What epoll refuses never makes anyone wait.
         let _ = self
@@ -140,10 +149,26 @@ impl Handles {
             false if channel.output.is_empty() => write_some(fd, bytes, channel.socket.is_some()),
             false => Ok(0),
         };
-        channel
-            .output
-            .extend(bytes.part(written.unwrap_or(0)..).to_vec());
+        let written = written.and_then(|len| self.enqueue(id, bytes.part(len..)).map(|()| len));
+        // What is dropped must open the window again, like the rest of the queue.
+        if let (Err(_), Ok((_, channel))) = (written, self.channel(id)) {
+            channel.sent += bytes.len();
+        }
         self.after_write(id, written);
+        Ok(())
+    }
+
+    fn enqueue(&mut self, id: HandleId, bytes: &Bytes) -> Result<()> {
+        let output = &self.channel(id)?.1.output;
+        if output.len() + bytes.len() > output.capacity() && self.namespace.is_some() {
+            let channels = self.all.values().filter_map(|it| it.channel.as_ref());
+            let held: usize = channels.map(|it| it.output.capacity()).sum();
+            // A queue doubles when it grows.
+            (held + 2 * SEND_WINDOW <= MAX_QUEUED)
+                .then_some(())
+                .ok_or(Errno::NOBUFS)?;
+        }
+        self.channel(id)?.1.output.extend(bytes.to_vec());
         Ok(())
     }
 
@@ -165,9 +190,13 @@ impl Handles {
     }
 
     fn after_write(&mut self, id: HandleId, written: Result<usize>) {
+        let is_bounded = self.namespace.is_some();
         let Ok((fd, channel)) = self.channel(id) else {
             return;
         };
+        if is_bounded && channel.output.is_empty() {
+            channel.output.shrink_to_fit();
+        }
         channel.sent += written.unwrap_or_else(|_| std::mem::take(&mut channel.output).len());
         let (is_socket, is_empty, closes) = (
             channel.socket.is_some(),
@@ -228,6 +257,9 @@ impl Handles {
         let _ = epoll::wait(&self.epoll, spare_capacity(&mut found), timeout.as_ref());
         for event in &found {
             let (id, flags) = (HandleId(event.data.u64()), event.flags);
+            if let Some(namespace) = self.namespace.as_mut().filter(|_| id.0 == WATCHER) {
+                namespace.watcher.drain();
+            }
             self.drain(id);
             match self.channel(id) {
                 Ok((
@@ -252,38 +284,65 @@ impl Handles {
     }
 
     pub fn has_backlog(&self) -> bool {
-        !self.events.is_empty() || !self.visitors.is_empty() || !self.active.is_empty()
+        !self.events.is_empty()
+            || !self.visitors.is_empty()
+            || !self.active.is_empty()
+            || self
+                .namespace
+                .as_ref()
+                .is_some_and(|it| it.watcher.has_news())
+    }
+
+    /// Whether the kernel must now be told that someone else has changed a watched file.
+    pub fn take_change(&mut self) -> bool {
+        self.namespace.as_mut().is_some_and(|it| {
+            it.watcher.drain();
+            it.watcher.take_news()
+        })
     }
 
     pub fn send_news(&mut self, outbox: &mut Outbox) -> std::result::Result<(), Breach> {
-        const CHUNK: usize = 64 << 10;
-        while self.has_backlog()
+        while outbox.send_held()?
+            && self.has_backlog()
             && let Some(room) = outbox.sender.reserve(CHUNK)?
         {
             let next = match self.events.pop_front().or_else(|| self.admit()) {
                 Some(event) => Some((event, 0)),
                 None => self.take_in(room),
             };
-            next.into_iter()
-                .for_each(|(event, len)| outbox.send(&ToKernel::Event(event), len));
+            // Only now, since what has been taken in may be the effect of a change.
+            if self.take_change() {
+                outbox.held = next.map(|(event, len)| (event, room.part(..len).to_vec()));
+                outbox.send(&ToKernel::Event(Event::Changed), 0);
+            } else if let Some((event, len)) = next {
+                outbox.send(&ToKernel::Event(event), len);
+            }
         }
         Ok(())
     }
 
+    /// How much is queued for the channels that we wait for as long as it takes, or else for the others: sockets,
+    /// and the FIFOs and devices that a worker has opened, which may have no reader but itself.
+    fn queued(&self, is_awaited: bool) -> usize {
+        let lens = self.all.iter().filter_map(|(&id, handle)| {
+            let channel = handle.channel.as_ref()?;
+            let is_opened = self.namespace.as_ref().is_some_and(|it| it.has_opened(id));
+            (is_awaited != (channel.socket.is_some() || is_opened)).then_some(channel.output.len())
+        });
+        lens.sum()
+    }
+
     pub fn finish(&mut self) -> Result<()> {
-        let queued = |this: &Self, is_socket| -> usize {
-            let channels = this.all.values().filter_map(|it| it.channel.as_ref());
-            channels
-                .filter(|it| it.socket.is_some() == is_socket)
-                .map(|it| it.output.len())
-                .sum()
-        };
-        let mut progress = (queued(self, true), Instant::now());
-        while queued(self, false) > 0 || progress.0 > 0 && progress.1.elapsed() < LINGER {
+        let mut progress = (self.queued(false), Instant::now());
+        while self.queued(true) > 0 || progress.0 > 0 && progress.1.elapsed() < LINGER {
             self.collect_news(Some(LINGER));
-            if queued(self, true) < progress.0 {
-                progress = (queued(self, true), Instant::now());
+            if self.queued(false) < progress.0 {
+                progress = (self.queued(false), Instant::now());
             }
+        }
+        let mut channels = self.all.values().filter_map(|it| it.channel.as_ref());
+        if channels.any(|it| it.socket.is_none() && !it.output.is_empty()) {
+            self.lost_write.get_or_insert(Errno::TIMEDOUT);
         }
         Vec::from_iter(self.all.keys().copied())
             .into_iter()

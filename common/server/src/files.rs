@@ -9,7 +9,8 @@ use vmpl_outside::{
 };
 use vmpl_shared::Bytes;
 
-use crate::handles::{Handles, path_of};
+use crate::handles::{At, Handles, path_of};
+use crate::limits::MAX_HANDLES;
 use crate::{Answer, Breach, errno, raw};
 
 fn open_flags(flags: OpenFlags) -> OFlags {
@@ -35,6 +36,24 @@ fn open_flags(flags: OpenFlags) -> OFlags {
     access | others.collect() | OFlags::CLOEXEC | OFlags::NOCTTY | OFlags::NONBLOCK
 }
 
+/// It never waits, for a FIFO's peer or for the holder of a lease.
+pub fn open_at(
+    (directory, path): At,
+    flags: OpenFlags,
+    mode: u32,
+    resolve: ResolveFlags,
+) -> Result<OwnedFd> {
+    if flags.contains(OpenFlags::EXECUTE) {
+        fs::accessat(directory, path, Access::EXEC_OK, AtFlags::EACCESS)?;
+    }
+    let mode = if flags.intersects(OpenFlags::CREATE | OpenFlags::UNNAMED) {
+        Mode::from_bits_truncate(mode & 0o7777)
+    } else {
+        Mode::empty()
+    };
+    fs::openat2(directory, path, open_flags(flags), mode, resolve)
+}
+
 /// The server runs outside the sandbox's syscall policy, so its own memory must stay out of reach,
 /// wherever `/proc` is mounted. Only what is about the whole system can be had of that.
 fn check_not_a_process(fd: &OwnedFd) -> Result<()> {
@@ -51,28 +70,24 @@ fn check_not_a_process(fd: &OwnedFd) -> Result<()> {
 
 impl Handles {
     pub fn open(&mut self, target: Target, flags: OpenFlags, mode: u32, ahead: &Bytes) -> Answer {
-        let (path, follows) = self.path(target)?;
-        if flags.contains(OpenFlags::EXECUTE) {
-            fs::accessat(CWD, &path, Access::EXEC_OK, AtFlags::EACCESS)?;
-        }
-        let mode = if flags.intersects(OpenFlags::CREATE | OpenFlags::UNNAMED) {
-            mode
-        } else {
-            0
+        let (fd, opened) = match &mut self.namespace {
+            Some(_) if self.all.len() >= MAX_HANDLES => return Err(Errno::MFILE),
+            Some(_) if flags.contains(OpenFlags::BULK) => return Err(Errno::INVAL),
+            Some(namespace) => {
+                let (fd, opened) = namespace.open(target, flags, mode, &self.all)?;
+                (fd, Some(opened))
+            }
+            None => {
+                let (path, follows) = self.path(target)?;
+                let resolve = if follows {
+                    ResolveFlags::empty()
+                } else {
+                    ResolveFlags::NO_SYMLINKS
+                };
+                (open_at((CWD, &path), flags, mode, resolve)?, None)
+            }
         };
-        let resolve = if follows {
-            ResolveFlags::empty()
-        } else {
-            ResolveFlags::NO_SYMLINKS
-        };
-        let fd = fs::openat2(
-            CWD,
-            &path,
-            open_flags(flags),
-            Mode::from_bits_truncate(mode),
-            resolve,
-        )?;
-        let attributes = self.mounts.of_fd(fd.as_fd())?;
+        let mut attributes = self.mounts.of_fd(fd.as_fd())?;
         let is_generated = attributes.stability == Stability::Generated;
         if is_generated {
             check_not_a_process(&fd)?;
@@ -87,6 +102,9 @@ impl Handles {
         }
         let id = self.add_file(fd, &attributes);
         self.get(id)?.is_bulk = is_bulk;
+        if let Some((namespace, opened)) = self.namespace.as_mut().zip(opened) {
+            attributes = namespace.adopt(id, opened, attributes);
+        }
         if flags.contains(OpenFlags::TRUNCATE) {
             self.note_size(id, 0);
         }
@@ -126,7 +144,7 @@ impl Handles {
                 more => len += more,
             }
         }
-        self.note_read(id, offset, into.part(..len));
+        self.note_read(id, offset, into.part(..len))?;
         Ok(len)
     }
 
@@ -165,8 +183,20 @@ impl Handles {
             return self.send(id, bytes);
         }
         self.count_transfer(id, bytes.len());
-        if let Err(error) = self.guarded_write(id, at, bytes) {
+        if let Err(error) = self.counted_write(id, at, bytes) {
             self.note_failure(id, error);
+        }
+        Ok(())
+    }
+
+    fn counted_write(&mut self, id: HandleId, at: Position, bytes: &Bytes) -> Result<()> {
+        if let Some(namespace) = &mut self.namespace {
+            let fd = self.all.get(&id).ok_or(Errno::BADF)?.fd.as_fd();
+            namespace.charge_write(id, fd, at, bytes.len())?;
+        }
+        self.guarded_write(id, at, bytes)?;
+        if let Some(namespace) = self.namespace.as_mut().filter(|_| !bytes.is_empty()) {
+            namespace.note_written(id);
         }
         Ok(())
     }
@@ -181,14 +211,15 @@ impl Handles {
         }
     }
 
-    pub fn flush(&mut self, id: HandleId, durability: Durability) -> Result<()> {
+    pub fn flush(&mut self, id: HandleId, durability: Durability) -> Answer {
         let handle = self.get(id)?;
         handle.failure.take().map_or(Ok(()), Err)?;
         match durability {
-            Durability::None => Ok(()),
-            Durability::Data => fs::fdatasync(&handle.fd),
-            Durability::All => fs::fsync(&handle.fd),
+            Durability::None => {}
+            Durability::Data => fs::fdatasync(&handle.fd)?,
+            Durability::All => fs::fsync(&handle.fd)?,
         }
+        Ok(self.stat_if_watched(id))
     }
 
     pub fn seek(&mut self, id: HandleId, offset: i64, whence: u32) -> Answer {

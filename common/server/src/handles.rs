@@ -87,7 +87,10 @@ impl Handles {
     pub fn path(&self, target: Target) -> Result<(Vec<u8>, bool)> {
         Ok(match target {
             Target::Path(path) => (self.places.translate(path)?, false),
-            Target::Handle(id) => (path_of(self.all.get(&id).ok_or(Errno::BADF)?.fd.as_fd()), true),
+            Target::Handle(id) => (
+                path_of(self.all.get(&id).ok_or(Errno::BADF)?.fd.as_fd()),
+                true,
+            ),
         })
     }
 

@@ -118,7 +118,11 @@ impl Outbox {
     /// Returns whether nothing is held any more.
     fn send_held(&mut self) -> Result<bool, Breach> {
         if let Some((event, payload)) = self.held.take() {
-            match self.sender.reserve(payload.len())?.map(|it| it.write(&payload)) {
+            match self
+                .sender
+                .reserve(payload.len())?
+                .map(|it| it.write(&payload))
+            {
                 Some(()) => self.send(&ToKernel::Event(event), payload.len()),
                 None => self.held = Some((event, payload)),
             }
@@ -193,7 +197,7 @@ impl Server {
             handles.watch_files(watcher)?;
         }
         handles.namespace = Some(namespace.into());
-        if matches!(handles.sockets, network::Sockets::Plain) {
+        if let network::Sockets::Plain = handles.sockets {
             handles.sockets = network::Sockets::Refused;
         }
         Ok(())
@@ -330,7 +334,11 @@ impl State {
             Request::Launch { .. } => {
                 return Err(Breach("its kernel is from another version of vmpl"));
             }
-            Request::Lookup { path, known, siblings } => handles.look_up(path, known, siblings, room),
+            Request::Lookup {
+                path,
+                known,
+                siblings,
+            } => handles.look_up(path, known, siblings, room),
             Request::Open {
                 target,
                 flags,

@@ -10,9 +10,10 @@ use rustix::io::{Errno, Result};
 use vmpl_outside::{HandleId, LockKind, Locking, Position, Reply, Span};
 use vmpl_shared::{Bytes, PAGE_SIZE};
 
+use crate::Answer;
 use crate::files::write_all;
 use crate::handles::{Handles, path_of};
-use crate::{Answer, done};
+use crate::limits::MAX_CLAIMED_PAGES;
 
 const PAGE: u64 = PAGE_SIZE as u64;
 
@@ -80,16 +81,18 @@ impl Handles {
     }
 
     pub fn lock(&mut self, id: HandleId, action: Locking) -> Answer {
+        let is_first = self.locks_of(id)?.1.owner.is_none();
+        let may_write = is_first && (self.namespace.as_mut()).is_none_or(|it| it.may_write(id));
         let (fd, locks) = self.locks_of(id)?;
-        if locks.owner.is_none() {
+        if is_first {
             // A later lock may be of the other kind, and through another handle.
             let is_file =
                 fs::FileType::from_raw_mode(fs::fstat(fd)?.st_mode) == fs::FileType::RegularFile;
-            let needs_more = is_file && !fs::fcntl_getfl(fd)?.contains(OFlags::RDWR);
+            let needs_more = may_write && is_file && !fs::fcntl_getfl(fd)?.contains(OFlags::RDWR);
             let reopened = needs_more.then(|| {
                 fs::open(
                     path_of(fd.as_fd()),
-                    OFlags::RDWR | OFlags::CLOEXEC,
+                    OFlags::RDWR | OFlags::CLOEXEC | OFlags::NONBLOCK,
                     Mode::empty(),
                 )
             });
@@ -101,7 +104,7 @@ impl Handles {
         }
         let owner = locks.owner.as_ref().expect("it has just been opened");
         let set = |span, kind| control(owner, FcntlArg::F_OFD_SETLK(&describe(span, kind)?));
-        done(match action {
+        match action {
             Locking::Bytes(span, kind) => set(span, kind),
             Locking::File(None) => fs::flock(owner, FlockOperation::Unlock),
             Locking::File(Some(LockKind::Shared)) => {
@@ -135,11 +138,24 @@ impl Handles {
                 };
                 return Ok((reply, 0));
             }
+        }?;
+        Ok(match action {
+            Locking::Bytes(_, Some(_)) | Locking::File(Some(_)) | Locking::Claim => {
+                self.stat_if_watched(id)
+            }
+            _ => (Reply::Done, 0),
         })
     }
 
     /// The kernel reads whole pages, and keeps those that it has.
-    pub fn note_read(&mut self, id: HandleId, offset: u64, bytes: &Bytes) {
+    pub fn note_read(&mut self, id: HandleId, offset: u64, bytes: &Bytes) -> Result<()> {
+        if self.namespace.is_some() && self.locks_of(id).is_ok_and(|it| it.1.seen.is_some()) {
+            let claims = self.locks.values().filter_map(|it| it.seen.as_ref());
+            let pages = claims.map(BTreeMap::len).sum::<usize>() + bytes.len().div_ceil(PAGE_SIZE);
+            (pages <= MAX_CLAIMED_PAGES)
+                .then_some(())
+                .ok_or(Errno::NOMEM)?;
+        }
         if let Ok((
             _,
             Locks {
@@ -151,6 +167,7 @@ impl Handles {
                 seen.entry(index).or_insert_with(|| hash(page));
             }
         }
+        Ok(())
     }
 
     pub fn note_size(&mut self, id: HandleId, size: u64) {

@@ -9,30 +9,66 @@ use vmpl_outside::{
 };
 use vmpl_shared::Bytes;
 
-use crate::handles::Handles;
+use crate::handles::{At, Handles};
+use crate::limits::MAX_LISTINGS;
 use crate::{Answer, errno, places};
 
+/// For a hard link, `source` gives a path of the file, and whether its last link is to be followed.
+pub fn make_at<'a>(
+    (directory, path): At,
+    node: NewNode<'a>,
+    source: impl FnOnce(Target<'a>) -> Result<(Vec<u8>, bool)>,
+) -> Result<()> {
+    match node {
+        NewNode::Directory(mode) => fs::mkdirat(directory, path, Mode::from_bits_truncate(mode)),
+        NewNode::Symlink(target) => fs::symlinkat(target, directory, path),
+        NewNode::Plain(mode) => match FileType::from_raw_mode(mode) {
+            kind @ (FileType::RegularFile | FileType::Fifo | FileType::Socket) => {
+                fs::mknodat(directory, path, kind, Mode::from_raw_mode(mode), 0)
+            }
+            _ => Err(Errno::PERM),
+        },
+        NewNode::Link(old) => {
+            let (old, follows) = source(old)?;
+            let mut flags = AtFlags::empty();
+            flags.set(AtFlags::SYMLINK_FOLLOW, follows);
+            fs::linkat(CWD, old, directory, path, flags)
+        }
+    }
+}
+
 impl Handles {
-    pub fn unlink(&self, path: &[u8], is_directory: bool) -> Result<()> {
+    pub fn unlink(&mut self, path: &[u8], is_directory: bool) -> Result<()> {
         let flags = if is_directory {
             AtFlags::REMOVEDIR
         } else {
             AtFlags::empty()
         };
-        fs::unlinkat(CWD, self.places.translate(path)?, flags)
+        let act = |(directory, path): At| fs::unlinkat(directory, path, flags);
+        match &mut self.namespace {
+            Some(namespace) => namespace.remove(path, act),
+            None => act((CWD, &self.places.translate(path)?)),
+        }
     }
 
-    pub fn rename(&self, from: &[u8], to: &[u8], mode: RenameMode) -> Result<()> {
+    pub fn rename(&mut self, from: &[u8], to: &[u8], mode: RenameMode) -> Result<()> {
         let flags = match mode {
             RenameMode::Replace => RenameFlags::empty(),
             RenameMode::Keep => RenameFlags::NOREPLACE,
             RenameMode::Exchange => RenameFlags::EXCHANGE,
         };
+        let act = |from: At, to: At| fs::renameat_with(from.0, from.1, to.0, to.1, flags);
+        if let Some(namespace) = &mut self.namespace {
+            return namespace.rename((from, to), mode, act);
+        }
         let (from, to) = (self.places.translate(from)?, self.places.translate(to)?);
-        fs::renameat_with(CWD, from, CWD, to, flags)
+        act((CWD, &from), (CWD, &to))
     }
 
-    pub fn look_up(&mut self, path: &[u8], known: usize, room: &Bytes) -> Answer {
+    pub fn look_up(&mut self, path: &[u8], known: usize, siblings: bool, room: &Bytes) -> Answer {
+        if let Some(namespace) = &mut self.namespace {
+            return namespace.look_up((path, known), siblings, &mut self.mounts, room);
+        }
         let lookup = self.places.translate_lookup(path, known)?;
         let (path, start) = (&lookup.path[..], lookup.known);
         let ends = Vec::from_iter(places::ends(path, start));
@@ -79,35 +115,24 @@ impl Handles {
     }
 
     pub fn make(&mut self, path: &[u8], node: NewNode) -> Answer {
-        match (self.places.translate(path)?, node) {
-            (path, NewNode::Directory(mode)) => fs::mkdir(path, Mode::from_bits_truncate(mode))?,
-            (path, NewNode::Symlink(target)) => fs::symlink(target, path)?,
-            (path, NewNode::Plain(mode)) => match FileType::from_raw_mode(mode) {
-                kind @ (FileType::RegularFile | FileType::Fifo | FileType::Socket) => {
-                    fs::mknodat(CWD, path, kind, Mode::from_raw_mode(mode), 0)?;
-                }
-                _ => return Err(Errno::PERM),
-            },
-            (path, NewNode::Link(old)) => {
-                let (old, follows) = self.path(old)?;
-                fs::linkat(
-                    CWD,
-                    old,
-                    CWD,
-                    path,
-                    if follows {
-                        AtFlags::SYMLINK_FOLLOW
-                    } else {
-                        AtFlags::empty()
-                    },
-                )?;
-            }
+        match &mut self.namespace {
+            Some(namespace) => namespace.make(path, node, &self.all)?,
+            None => make_at((CWD, &self.places.translate(path)?), node, |it| {
+                self.path(it)
+            })?,
         }
         self.stat(Target::Path(path))
     }
 
     pub fn list(&mut self, id: HandleId, restart: bool, room: &Bytes) -> Answer {
-        let handle = self.get(id)?;
+        let is_first = self.get(id)?.listing.is_none();
+        let hidden = self.namespace.as_ref().map(|it| it.hidden_in(id));
+        let hidden = hidden.transpose()?;
+        let listings = || self.all.values().filter(|it| it.listing.is_some()).count();
+        if hidden.is_some() && restart && is_first && listings() >= MAX_LISTINGS {
+            return Err(Errno::MFILE);
+        }
+        let handle = self.all.get_mut(&id).ok_or(Errno::BADF)?;
         if restart {
             // Opening it anew would ask for the right to list it again.
             handle.listing = Some(Dir::new(rustix::io::fcntl_dupfd_cloexec(&handle.fd, 0)?)?);
@@ -125,7 +150,7 @@ impl Handles {
             } else {
                 (kind.as_raw_mode() >> 12) as u8
             };
-            if !matches!(name, b"." | b"..") {
+            if !matches!(name, b"." | b"..") && !hidden.as_ref().is_some_and(|it| it(name)) {
                 batch = postcard::to_extend(
                     &Listed {
                         inode: entry.ino(),

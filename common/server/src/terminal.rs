@@ -23,7 +23,18 @@ impl Handles {
         room: &Bytes,
     ) -> Answer {
         self.drain(id);
+        // A worker could set a serial line so that it never drains.
+        let waits = self.namespace.is_none();
         let fd = self.get(id)?.fd.as_fd();
+        let action = match action {
+            Terminal::SetMode { when: when @ 1..3 } if !waits => {
+                if when == 2 {
+                    termios::tcflush(fd, QueueSelector::IFlush)?;
+                }
+                Terminal::SetMode { when: 0 }
+            }
+            _ => action,
+        };
         let queues = [
             QueueSelector::IFlush,
             QueueSelector::OFlush,
@@ -40,6 +51,7 @@ impl Handles {
             (Terminal::GetSize, 0) => (libc::TIOCGWINSZ, WINSIZE_SIZE),
             (Terminal::SetSize, WINSIZE_SIZE) => (libc::TIOCSWINSZ, 0),
             (Terminal::Unread, 0) => (libc::FIONREAD, size_of::<libc::c_int>()),
+            (Terminal::Drain, 0) if !waits => return done(termios::tcgetattr(fd)),
             (Terminal::Drain, 0) => return done(termios::tcdrain(fd)),
             (Terminal::Discard(queue @ 0..3), 0) => {
                 return done(termios::tcflush(fd, queues[usize::from(queue)]));

@@ -10,7 +10,6 @@ mod host;
 mod locks;
 mod nodes;
 mod owners;
-mod protect;
 mod protocol;
 mod share;
 #[cfg(test)]
@@ -28,10 +27,10 @@ use clap::Parser;
 use rustix::fs::Mode;
 use rustix::process::{Resource, Rlimit, getrlimit, setrlimit};
 use vhost::vhost_user::Listener;
+use vmpl_protection::{Paths, Protection};
 
 use crate::confine::Sandbox;
 use crate::owners::Owners;
-use crate::protect::{Paths, Protection};
 use crate::share::{Access, Share};
 
 /// Descriptors that the connection to the machine needs.

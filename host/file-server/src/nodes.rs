@@ -16,9 +16,9 @@ use rustix::fs::{FileType, OFlags, Statx};
 use rustix::io::Errno;
 use virtiofsd::fuse::ROOT_ID;
 use virtiofsd::passthrough::file_handle::FileHandle;
+use vmpl_protection::Place;
 
 use crate::host::{self, Found, Inode, Name};
-use crate::protect::Place;
 
 /// Of a node or a handle. None is used twice.
 pub type Id = u64;

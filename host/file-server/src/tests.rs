@@ -8,12 +8,12 @@ use std::path::PathBuf;
 use rustix::fs::{AtFlags, OFlags, RenameFlags};
 use rustix::io::Errno;
 use virtiofsd::fuse::{ROOT_ID, SetattrIn, SetattrValid};
+use vmpl_protection::{Paths, Protection};
 
 use crate::host::{self, Name};
 use crate::locks::{END, Kind, Lock};
 use crate::nodes::Id;
 use crate::owners::Owners;
-use crate::protect::{Paths, Protection};
 use crate::share::{Access, New, Share};
 
 const BUDGET: usize = 16;

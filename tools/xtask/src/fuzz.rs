@@ -9,7 +9,7 @@ use crate::dist;
 use crate::files::{self, Key};
 use crate::project::Project;
 
-const TARGETS: [&str; 11] = [
+const TARGETS: [&str; 12] = [
     "code_map",
     "elf",
     "enclave_elf",
@@ -20,6 +20,7 @@ const TARGETS: [&str; 11] = [
     "import",
     "monitor",
     "policy",
+    "server",
     "wire",
 ];
 /// Naming it keeps the instrumentation out of build scripts and macros.

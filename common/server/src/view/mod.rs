@@ -1,9 +1,33 @@
 //! What a worker may see and change of this machine's files.
+//!
+//! The worker may be wholly hostile, and nothing else need confine this process. So the [`Namespace`] finds the
+//! file that a request names, judges the request, and only then hands the operation a descriptor of that file,
+//! or one of its directory and a single name. No path of the worker's ever reaches Linux.
 
-use std::collections::BTreeSet;
+mod disk;
+mod entries;
+mod files;
+mod lookup;
+mod policy;
+mod walk;
+mod watcher;
+
+use std::collections::{BTreeSet, HashMap, HashSet};
+use std::fs::File;
+use std::io;
+use std::os::unix::ffi::OsStrExt;
 use std::path::PathBuf;
 
-use vmpl_outside::Rules;
+use rustix::fs::{self, Mode, OFlags};
+use rustix::io::Errno;
+use vmpl_outside::{HandleId, Rules};
+use vmpl_protection::host::Inode;
+use vmpl_protection::{Paths, Protection};
+
+use disk::Disk;
+use files::Opened;
+use policy::Policy;
+use watcher::Watcher;
 
 /// All that a worker can reach. Paths are absolute and free of links.
 #[derive(Clone, Debug, Default)]
@@ -15,6 +39,8 @@ pub struct View {
     pub protected: BTreeSet<PathBuf>,
     /// Whether the same holds for every `.git` that the worker has not made itself.
     pub protect_git: bool,
+    /// The sources that `--share` names. In all others, `protect_git` covers bare repositories too.
+    pub named: BTreeSet<PathBuf>,
     /// Beneath these paths of ours, the worker may make no repository either.
     pub work_trees: BTreeSet<PathBuf>,
     /// `[files]`, by the program's paths. All must allow.
@@ -38,4 +64,80 @@ pub enum Access {
     Static,
     ReadOnly,
     ReadWrite,
+}
+
+/// A [`Root`] that is open.
+struct Mount {
+    path: Vec<u8>,
+    file: File,
+    access: Access,
+    protection: Protection,
+}
+
+/// A [`View`] in force.
+pub struct Namespace {
+    /// The longest path first.
+    mounts: Vec<Mount>,
+    policy: Policy,
+    /// Each handle that the worker has opened by name. Inherited streams and sockets are not among them.
+    opened: HashMap<HandleId, Opened>,
+    /// Directories whose entries do not fit a lookup's reply.
+    large: HashSet<Inode>,
+    pub disk: Disk,
+    pub watcher: Watcher,
+}
+
+/// Those without a number are about a name with a NUL.
+fn os(error: io::Error) -> Errno {
+    Errno::from_io_error(&error).unwrap_or(Errno::INVAL)
+}
+
+impl Mount {
+    fn open(root: &Root, view: &View) -> io::Result<Self> {
+        let path = root.path.as_os_str().as_bytes();
+        walk::check(path)?;
+        let flags = OFlags::PATH | OFlags::CLOEXEC;
+        // Under another path, the worker could write a read-only root through the one around it.
+        let read_only = (view.roots.iter())
+            .filter(|it| it.access != Access::ReadWrite && it.source.starts_with(&root.source))
+            .map(|it| &it.source);
+        let paths = Paths {
+            protect: read_only.chain(&view.protected).cloned().collect(),
+            hide: view.hidden.iter().cloned().collect(),
+            only: Vec::new(),
+            work_tree: view.work_trees.iter().cloned().collect(),
+            protect_git: view.protect_git,
+            protect_bare: view.protect_git && !view.named.contains(&root.source),
+        };
+        Ok(Self {
+            path: path.into(),
+            file: fs::open(&root.source, flags, Mode::empty())?.into(),
+            access: root.access,
+            protection: Protection::new(&root.source, &paths),
+        })
+    }
+}
+
+impl Namespace {
+    pub fn new(view: &View) -> io::Result<Self> {
+        let open = |root: &Root| {
+            Mount::open(root, view).map_err(|error| {
+                let message = format!("cannot share {:?}: {error}", root.source);
+                io::Error::new(error.kind(), message)
+            })
+        };
+        // Of two at one path, the later covers the earlier.
+        let mounts = view.roots.iter().rev().map(open);
+        let mut mounts = mounts.collect::<io::Result<Vec<_>>>()?;
+        mounts.sort_by(|a, b| (b.path.len(), &b.path).cmp(&(a.path.len(), &a.path)));
+        mounts.dedup_by(|a, b| a.path == b.path);
+        Ok(Self {
+            mounts,
+            policy: Policy::new(view),
+            opened: HashMap::new(),
+            large: HashSet::new(),
+            disk: Disk::new(view.disk),
+            watcher: Watcher::new(),
+        })
+    }
 }

@@ -8,12 +8,12 @@ use std::sync::Arc;
 use rustix::fs::{self, AtFlags, FileType, Mode, OFlags, RenameFlags};
 use rustix::io::Errno;
 use virtiofsd::fuse::ROOT_ID;
+use vmpl_protection::{Place, Restriction};
 
 use super::files::passed_on;
 use super::{Entry, SET_ID, Share};
 use crate::host::{self, Found, Name};
 use crate::nodes::Id;
-use crate::protect::{self, Place, Restriction, WorkTree};
 
 /// The mode and owner that the guest wants for a new file.
 #[derive(Clone, Copy)]
@@ -35,14 +35,8 @@ impl Share {
         let (directory, around) = self.readable(parent)?;
         let found = host::find(&directory, name)?;
         let stat = found.as_ref().map(|found| &found.stat);
-        let place = self.protection.place((&directory, around), name, stat)?;
-        if place.restriction != Restriction::Free
-            || around.work_tree.is_some()
-                && found.is_none()
-                && protect::would_start_repository(&directory, name)?
-        {
-            return Err(Errno::ROFS.into());
-        }
+        self.protection
+            .check_free((&directory, around), name, stat)?;
         Ok((directory, found))
     }
 
@@ -197,24 +191,9 @@ impl Share {
         let (from, moved) = self.free_entry(old.0, &old.1)?;
         let (to, replaced) = self.free_entry(new.0, &new.1)?;
         let moved = moved.ok_or(Errno::NOENT)?;
-        let work_tree = self.nodes.node(old.0)?.place.work_tree;
-        let crosses = work_tree != self.nodes.node(new.0)?.place.work_tree;
+        let places = (self.nodes.node(old.0)?.place, self.nodes.node(new.0)?.place);
         for found in replaced.iter().chain([&moved]) {
-            let is_directory = host::kind(&found.stat) == FileType::Directory;
-            if is_directory && self.protection.is_repository(&found.file)? {
-                return Err(Errno::ROFS.into());
-            }
-            // It may hold a repository. `mv` then copies it, and each entry is judged.
-            if is_directory && crosses {
-                return Err(Errno::XDEV.into());
-            }
-            // In a named work tree, no repository could take its place.
-            if is_directory
-                && work_tree != Some(WorkTree::Named)
-                && self.protection.encloses_git(&found.file)?
-            {
-                return Err(Errno::ROFS.into());
-            }
+            self.protection.check_move(found, places.0, places.1)?;
         }
         if let Some(replaced) = &replaced {
             self.keep_protected(replaced)?;

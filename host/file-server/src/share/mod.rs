@@ -15,19 +15,17 @@ use std::path::Path;
 use std::sync::Arc;
 use std::time::{Duration, Instant};
 
-use rustix::fs::{FileType, Statx};
+use rustix::fs::Statx;
 use rustix::io::Errno;
 use virtiofsd::fuse::ROOT_ID;
+use vmpl_protection::{Place, Protection, Restriction, SET_ID};
 
 pub use self::entries::New;
-use crate::host::{self, Found, Inode, Name};
+use crate::host::{self, Found, Name};
 use crate::locks::Locks;
 use crate::nodes::{Id, Key, Nodes};
 use crate::owners::Owners;
-use crate::protect::{Place, Protection, Restriction, WorkTree};
 
-/// Set-user-ID and set-group-ID.
-const SET_ID: u32 = 0o6000;
 /// Bounds the host's memory.
 const MAX_RETRIES: usize = 4096;
 /// A task that has not come back by then found nothing at its path.
@@ -121,23 +119,9 @@ impl Share {
         let (directory, around) = self.readable(parent)?;
         let stat = found.stat;
         let is_mount = !Key::of(&stat).is_on_mount_of(self.nodes.node(parent)?.key);
-        let mut place = self
+        let place = self
             .protection
-            .place((&directory, around), name, Some(&stat))?;
-        if place.restriction == Restriction::Hidden {
-            return Err(Errno::NOENT.into());
-        }
-        if is_mount && host::is_kernel_interface(&found.file)? {
-            place.restriction = Restriction::Closed;
-        }
-        if host::kind(&stat) == FileType::Directory
-            && place.restriction < Restriction::Protected
-            && place.work_tree != Some(WorkTree::Named)
-            // If we cannot look inside, the guest may be hiding a repository.
-            && self.protection.holds_git(&found.file).unwrap_or(true)
-        {
-            place.work_tree = Some(WorkTree::Found(Inode::of(&stat)));
-        }
+            .enter((&directory, around), name, &found, is_mount)?;
         let node = self.nodes.add(found, Some((parent, name.clone())), place);
         Ok(Entry {
             node,

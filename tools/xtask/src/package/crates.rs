@@ -53,7 +53,7 @@ pub fn of_vmpl(project: &Project) -> Result<String> {
 pub fn of_file_server(project: &Project) -> Result<String> {
     let manifest = project.root.join("host/file-server/Cargo.toml");
     let mut crates = linked(project, &manifest, &["vmpl-virtiofsd"])?;
-    crates.retain(|found| found.manifest_path != manifest);
+    crates.retain(|found| !found.manifest_path.starts_with(project.root));
     notice(&crates)
 }
 

@@ -2,6 +2,10 @@
 //!
 //! A file's [`Place`] follows from its directory's and from its name, when the guest looks it up.
 //! The guest can move nothing into or out of a protected place, so the answer lasts.
+//!
+//! A worker is a guest here too: the server of its jobs asks the same questions.
+
+pub mod host;
 
 use std::collections::HashSet;
 use std::ffi::OsStr;
@@ -13,7 +17,12 @@ use std::path::{Path, PathBuf};
 use rustix::fs::{self, AtFlags, FileType, Mode, OFlags, ResolveFlags, Statx, StatxFlags};
 use rustix::io::Errno;
 
-use crate::host::{self, Inode, Name};
+use crate::host::{Found, Inode, Name};
+
+/// Set-user-ID and set-group-ID.
+pub const SET_ID: u32 = 0o6000;
+/// Bounds the host's memory. A further `.git` or `HEAD` of the guest's is protected like any other.
+const MAX_MADE: usize = 1 << 16;
 
 /// From the least to the most.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq, PartialOrd, Ord)]
@@ -59,25 +68,26 @@ impl Place {
 }
 
 /// What the launcher asks for, by real paths.
-#[derive(Default, clap::Args)]
+#[derive(Default)]
+#[cfg_attr(feature = "clap", derive(clap::Args))]
 pub struct Paths {
     /// A path that the guest may not change, move or create
-    #[arg(long)]
+    #[cfg_attr(feature = "clap", arg(long))]
     pub protect: Vec<PathBuf>,
     /// A path that the guest may not see
-    #[arg(long)]
+    #[cfg_attr(feature = "clap", arg(long))]
     pub hide: Vec<PathBuf>,
     /// A path that the guest may see, if it may not see all
-    #[arg(long)]
+    #[cfg_attr(feature = "clap", arg(long))]
     pub only: Vec<PathBuf>,
     /// A directory below which the guest may not start a repository
-    #[arg(long)]
+    #[cfg_attr(feature = "clap", arg(long))]
     pub work_tree: Vec<PathBuf>,
     /// Protect every .git that the guest has not made
-    #[arg(long)]
+    #[cfg_attr(feature = "clap", arg(long))]
     pub protect_git: bool,
     /// Protect every HEAD that the guest has not made, and the configuration beside it
-    #[arg(long)]
+    #[cfg_attr(feature = "clap", arg(long))]
     pub protect_bare: bool,
 }
 
@@ -215,7 +225,7 @@ impl Protection {
     }
 
     /// The place of the entry `name`, which is `found` or does not exist, in `directory`.
-    pub fn place(
+    fn place(
         &self,
         (directory, around): (&File, Place),
         name: &Name,
@@ -247,6 +257,68 @@ impl Protection {
         Ok(place)
     }
 
+    /// The place of `found`, which is the entry `name` of `directory`, and of all that it holds.
+    pub fn enter(
+        &self,
+        directory: (&File, Place),
+        name: &Name,
+        found: &Found,
+        is_mount: bool,
+    ) -> Result<Place> {
+        let mut place = self.place(directory, name, Some(&found.stat))?;
+        if place.restriction == Restriction::Hidden {
+            return Err(Errno::NOENT.into());
+        }
+        if is_mount && host::is_kernel_interface(&found.file)? {
+            place.restriction = Restriction::Closed;
+        }
+        if host::kind(&found.stat) == FileType::Directory
+            && place.restriction < Restriction::Protected
+            && place.work_tree != Some(WorkTree::Named)
+            // If we cannot look inside, the guest may be hiding a repository.
+            && self.holds_git(&found.file).unwrap_or(true)
+        {
+            place.work_tree = Some(WorkTree::Found(Inode::of(&found.stat)));
+        }
+        Ok(place)
+    }
+
+    /// Whether the guest may take `name` from `found`, or give it to another file.
+    pub fn check_free(
+        &self,
+        (directory, around): (&File, Place),
+        name: &Name,
+        found: Option<&Statx>,
+    ) -> Result<()> {
+        if self.place((directory, around), name, found)?.restriction != Restriction::Free
+            || around.work_tree.is_some()
+                && found.is_none()
+                && would_start_repository(directory, name)?
+        {
+            return Err(Errno::ROFS.into());
+        }
+        Ok(())
+    }
+
+    /// Whether a rename between directories in these places may move or replace `found`.
+    pub fn check_move(&self, found: &Found, from: Place, to: Place) -> Result<()> {
+        if host::kind(&found.stat) != FileType::Directory {
+            return Ok(());
+        }
+        if self.is_repository(&found.file)? {
+            return Err(Errno::ROFS.into());
+        }
+        // It may hold a repository. `mv` then copies it, and each entry is judged.
+        if from.work_tree != to.work_tree {
+            return Err(Errno::XDEV.into());
+        }
+        // In a named work tree, no repository could take its place.
+        if from.work_tree != Some(WorkTree::Named) && self.encloses_git(&found.file)? {
+            return Err(Errno::ROFS.into());
+        }
+        Ok(())
+    }
+
     fn marks(&self) -> impl Iterator<Item = &Name> {
         self.git.iter().chain(&self.head)
     }
@@ -266,7 +338,7 @@ impl Protection {
 
     /// Notes that the guest has just given a file this name.
     pub fn named(&mut self, directory: &File, name: &Name, stat: &Statx) -> Result<()> {
-        if self.is_mark(directory, name, stat)? {
+        if self.made.len() < MAX_MADE && self.is_mark(directory, name, stat)? {
             self.made.insert((Inode::of(stat), host::birth(stat)));
         }
         Ok(())
@@ -287,17 +359,17 @@ impl Protection {
     }
 
     /// Whether `directory` is the top of a work tree that the guest has not made.
-    pub fn holds_git(&self, directory: &File) -> Result<bool> {
+    fn holds_git(&self, directory: &File) -> Result<bool> {
         self.holds(directory, &self.git)
     }
 
     /// Whether it is that, or a bare repository.
-    pub fn is_repository(&self, directory: &File) -> Result<bool> {
+    fn is_repository(&self, directory: &File) -> Result<bool> {
         Ok(self.holds_git(directory)? || self.holds(directory, &self.head)?)
     }
 
     /// Whether such a repository lies anywhere below `top`. Moving it would free its path for another.
-    pub fn encloses_git(&self, top: &File) -> Result<bool> {
+    fn encloses_git(&self, top: &File) -> Result<bool> {
         let mut pending = Vec::from_iter(self.git.iter().map(|_| PathBuf::from(".")));
         while let Some(path) = pending.pop() {
             let (flags, how) = (OFlags::DIRECTORY, ResolveFlags::NO_SYMLINKS);
@@ -386,7 +458,7 @@ impl Protection {
 
 /// Whether a new entry `name` could make git take `directory` for a repository, bare or not, and run
 /// the commands in its configuration.
-pub fn would_start_repository(directory: &File, name: &Name) -> Result<bool> {
+fn would_start_repository(directory: &File, name: &Name) -> Result<bool> {
     for mark in [Name::new(b".git")?, Name::new(b"HEAD")?] {
         if *name == mark {
             return Ok(true);
