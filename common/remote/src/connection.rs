@@ -48,7 +48,8 @@ pub fn keep_alive(socket: impl AsFd) -> io::Result<()> {
     sockopt::set_tcp_keepintvl(&socket, PATIENCE / 6)?;
     Ok(sockopt::set_tcp_user_timeout(
         &socket,
-        PATIENCE.as_millis() as u32,
+        // Linux's timers fire late.
+        (PATIENCE * 5 / 6).as_millis() as u32,
     )?)
 }
 

@@ -167,7 +167,7 @@ mod tests {
         let mut peer = TcpStream::connect(address).unwrap();
         let (_, socket) = listeners.0[0].next().unwrap();
         assert_eq!(sockopt::socket_keepalive(&socket), Ok(true));
-        assert_eq!(sockopt::tcp_user_timeout(&socket), Ok(30_000));
+        assert!((1..30_000).contains(&sockopt::tcp_user_timeout(&socket).unwrap()));
 
         // So that the limit on silence passes many times.
         let limit = Duration::from_millis(1);

@@ -13,7 +13,7 @@ use vmpl_outside::{
     Receiver, Reply, Report, Request, Sender, ToKernel, ToServer,
 };
 use vmpl_policy::Policy;
-use vmpl_server::{Breach, Server, Supervisor};
+use vmpl_server::{Server, Supervisor};
 use vmpl_shared::Bytes;
 
 pub fn start(arguments: &str, net: Option<&str>, is_enforced: bool) -> anyhow::Result<Started> {
@@ -100,12 +100,9 @@ impl Worker {
     }
 
     /// Lets the server work once, and returns its reply, if it has made one.
-    pub fn turn(
-        &mut self,
-        wait: Duration,
-    ) -> std::result::Result<Option<Result<(Reply, Vec<u8>)>>, Breach> {
+    fn turn(&mut self, wait: Duration) -> Option<Result<(Reply, Vec<u8>)>> {
         self.server.collect_news(Some(wait));
-        self.server.serve()?;
+        self.server.serve().unwrap();
         let mut reply = None;
         while let Some(message) = self.answers.peek().unwrap() {
             let payload = message.payload.to_vec();
@@ -118,13 +115,13 @@ impl Worker {
             }
             self.answers.consume();
         }
-        Ok(reply)
+        reply
     }
 
     pub fn call(&mut self, request: Request, payload: &[u8]) -> Result<(Reply, Vec<u8>)> {
         self.post(Some(1), request, payload);
         loop {
-            if let Some(reply) = self.turn(Duration::ZERO).unwrap() {
+            if let Some(reply) = self.turn(Duration::ZERO) {
                 return reply;
             }
         }
@@ -229,7 +226,7 @@ impl Worker {
             },
             bytes,
         );
-        self.turn(Duration::ZERO).unwrap();
+        self.turn(Duration::ZERO);
     }
 
     pub fn close(&mut self, handle: HandleId) {
@@ -276,7 +273,7 @@ impl Worker {
                 let (_, news, payload) = self.news.remove(index);
                 return Some((news, String::from_utf8_lossy(&payload).into()));
             }
-            self.turn(Duration::from_millis(5)).unwrap();
+            self.turn(Duration::from_millis(5));
         }
         None
     }
