@@ -76,6 +76,8 @@ pub struct Worker {
     answers: Queue,
     /// Of the last reply.
     pub payload: Vec<u8>,
+    /// The payloads of all events.
+    pub data: Vec<u8>,
     /// All but the date, in order. A reply that tells of a change adds [`Event::Changed`].
     pub events: Vec<Event>,
 }
@@ -98,6 +100,7 @@ impl Worker {
             requests,
             answers,
             payload: Vec::new(),
+            data: Vec::new(),
             events: Vec::new(),
         }
     }
@@ -120,7 +123,10 @@ impl Worker {
         for [header, payload] in self.answers.messages().drain(..) {
             match postcard::from_bytes(&header).unwrap() {
                 ToKernel::Event(Event::Date(_)) => {}
-                ToKernel::Event(event) => self.events.push(event),
+                ToKernel::Event(event) => {
+                    self.events.push(event);
+                    self.data.extend(payload);
+                }
                 ToKernel::Reply {
                     result,
                     has_changed,

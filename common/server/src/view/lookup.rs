@@ -40,7 +40,7 @@ impl Namespace {
             depth: names(&at).count().saturating_sub(1),
             next: self.root(mount),
         };
-        for name in names(rest) {
+        for (depth, name) in (names(&at).count()..).zip(names(rest)) {
             let directory = match end.next {
                 Ok(node) if node.spot.kind().is_dir() => node,
                 _ => break,
@@ -48,7 +48,7 @@ impl Namespace {
             let below = join(&at, name);
             end = End {
                 next: self.step(&directory, name),
-                depth: names(&at).count(),
+                depth,
                 directory: Some((directory, std::mem::replace(&mut at, below))),
             };
         }
@@ -67,15 +67,15 @@ impl Namespace {
         (is_boundary && !rest.is_empty())
             .then_some(())
             .ok_or(Errno::INVAL)?;
-        let end = self.walk_to_end(path);
-        let mut end = end.or_else(|error| match error {
-            Errno::NOENT => Ok(End {
+        let mut end = match self.walk_to_end(path) {
+            // It is in no root.
+            Err(Errno::NOENT) => End {
                 directory: None,
                 depth: names(start).count(),
-                next: Err(error),
-            }),
-            _ => Err(error),
-        })?;
+                next: Err(Errno::NOENT),
+            },
+            end => end?,
+        };
         let Some(directories) = end.depth.checked_sub(names(start).count()) else {
             // What the kernel took for a directory is none any more.
             let next = Err(missing(end.next.err().unwrap_or(Errno::NOTDIR), None));

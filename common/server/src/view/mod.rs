@@ -45,6 +45,8 @@ pub struct View {
     pub work_trees: BTreeSet<PathBuf>,
     /// `[files]`, by the program's paths. All must allow.
     pub rules: Vec<Rules>,
+    /// The links on the way to what those deny, by the program's paths. They cannot be moved or removed.
+    pub denied_links: BTreeSet<PathBuf>,
     /// How many bytes may be written.
     pub disk: Option<u64>,
 }

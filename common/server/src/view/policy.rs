@@ -14,6 +14,7 @@ use super::View;
 
 pub struct Policy {
     layers: Vec<Rules>,
+    links: Vec<PathBuf>,
     /// What is denied at the launch, and the files beneath that have other links. The time of birth tells each
     /// from a later use of its number.
     closed: HashSet<(Inode, (i64, u32))>,
@@ -55,6 +56,7 @@ impl Policy {
         }
         Self {
             layers: view.rules.clone(),
+            links: view.denied_links.iter().cloned().collect(),
             closed,
         }
     }
@@ -69,10 +71,11 @@ impl Policy {
         is_allowed.then_some(()).ok_or(Errno::ACCESS)
     }
 
-    /// To move or replace such a directory would take the denied path away from its file.
+    /// To move or replace such a directory or link would take the denied path away from its file.
     pub fn leads_to_denied(&self, path: &[u8]) -> bool {
-        let mut denied = self.layers.iter().flat_map(|it| &it.denied);
-        denied.any(|it| is_within(it, path))
+        let denied = self.layers.iter().flat_map(|it| &it.denied);
+        let links = self.links.iter().map(|it| it.as_os_str().as_bytes());
+        (denied.map(Vec::as_slice).chain(links)).any(|it| is_within(it, path))
     }
 
     /// Whether anything at or beneath `from` would gain a right at `to`. Whoever may take a name away may read

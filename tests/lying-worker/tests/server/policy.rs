@@ -123,23 +123,23 @@ fn a_denied_path_is_closed_by_every_way() {
 
 #[test]
 fn what_would_pass_the_disk_limit_is_not_done() {
-    let span = Span { start: 0, end: 91 };
-    let keep_size = true;
-    let passes: [&dyn Fn(&mut Worker, HandleId) -> Result<Reply>; 5] = [
-        &|worker, file| {
+    type Pass = fn(&mut Worker, HandleId) -> Result<Reply>;
+    let passes: [Pass; 5] = [
+        |worker, file| {
             worker.write(file, Position::At(0), &[1; 91]);
             worker.call(flush(file))
         },
-        &|worker, file| {
+        |worker, file| {
             worker.write(file, Position::At(100), &[1]);
             worker.call(flush(file))
         },
-        &|worker, file| worker.call(Request::Change(Target::Handle(file), Change::Size(101))),
-        &|worker, file| {
+        |worker, file| worker.call(Request::Change(Target::Handle(file), Change::Size(101))),
+        |worker, file| {
+            let (span, keep_size) = (Span { start: 0, end: 91 }, true);
             let change = Change::Allocate { span, keep_size };
             worker.call(Request::Change(Target::Handle(file), change))
         },
-        &|worker, _| worker.call(mkdir("/work/more")),
+        |worker, _| worker.call(mkdir("/work/more")),
     ];
     for pass in passes {
         let tree = Tree::default();
@@ -156,5 +156,21 @@ fn what_would_pass_the_disk_limit_is_not_done() {
         assert_eq!(pass(&mut worker, file), Err(EDQUOT));
         assert!(worker.server.is_over_disk() && !tree.path("work/more").exists());
         assert_eq!(fs::read(tree.path("work/new")).unwrap(), [0; 10]);
+    }
+}
+
+#[test]
+fn a_link_on_the_way_to_a_denied_path_stays() {
+    let tree = Tree::default();
+    std::os::unix::fs::symlink("../keys", tree.path("work/dir/keys")).unwrap();
+    let mut view = tree.view();
+    view.denied_links.insert("/work/dir/keys".into());
+    let mut worker = Worker::new(view);
+    for request in [
+        remove("/work/dir/keys", false),
+        rename("/work/file", "/work/dir/keys"),
+        rename("/work/dir", "/work/new"),
+    ] {
+        assert_eq!(worker.call(request.clone()), Err(EBUSY), "{request:?}");
     }
 }

@@ -1,5 +1,6 @@
 use std::fs::{self, File};
 use std::io::Write;
+use std::os::unix::net::UnixStream;
 
 use rustix::event::{PollFd, PollFlags, Timespec, poll};
 use vmpl_outside::Event::Changed;
@@ -10,6 +11,11 @@ use crate::*;
 fn is_watched(worker: &mut Worker, handle: HandleId) -> bool {
     let stat = Request::Stat(Target::Handle(handle));
     worker.attributes(stat).unwrap().is_watched
+}
+
+fn has_news(worker: &Worker) -> bool {
+    let news = PollFd::from_borrowed_fd(worker.server.news(), PollFlags::IN);
+    poll(&mut [news], Some(&Timespec::default())) == Ok(1)
 }
 
 #[test]
@@ -68,8 +74,7 @@ fn a_foreign_change_is_told_once_until_the_next_request() {
     assert_eq!(worker.news(), []);
 
     tree.write("work/dir/file", "1");
-    let news = PollFd::from_borrowed_fd(worker.server.news(), PollFlags::IN);
-    assert_eq!(poll(&mut [news], Some(&Timespec::default())), Ok(1));
+    assert!(has_news(&worker));
     assert_eq!(worker.news(), [Changed]);
     tree.write("work/dir/file", "2");
     assert_eq!(worker.news(), []);
@@ -140,4 +145,38 @@ fn a_directory_that_is_made_again_is_watched_again() {
         assert_eq!(worker.news(), [Changed]);
         fs::remove_dir_all(tree.path("other/new")).unwrap();
     }
+}
+
+#[test]
+fn a_peers_data_follows_the_change_whole() {
+    let ((tree, mut worker), (ours, mut theirs)) = (start(), UnixStream::pair().unwrap());
+    worker.server.introduce(ours.into());
+    worker.stat("/work/file").unwrap();
+    assert_eq!(worker.news(), [Event::Visitor(HandleId(1))]);
+    theirs.write_all(b"done").unwrap();
+    worker.server.collect_news(None);
+    tree.write("work/file", "new");
+    worker.server.serve().unwrap();
+    worker.receive();
+    let data = Event::Handle(HandleId(1), News::Data);
+    assert_eq!(worker.events, [Changed, data]);
+    assert_eq!(worker.data, b"done");
+}
+
+#[test]
+fn watching_goes_on_after_an_overflow() {
+    let (tree, mut worker) = start();
+    let handle = worker.open("/work/dir/file", READ).unwrap();
+    let limit = fs::read_to_string("/proc/sys/fs/inotify/max_queued_events").unwrap();
+    let mut files = ["work/a", "work/b"].map(|it| File::create(tree.path(it)).unwrap());
+    // Two alike in a row would be merged.
+    (0..=limit.trim().parse().unwrap()).for_each(|n: usize| files[n % 2].write_all(b"x").unwrap());
+    assert_eq!(worker.news(), [Changed]);
+    while has_news(&worker) {
+        worker.news();
+    }
+    assert!(is_watched(&mut worker, handle));
+    assert_eq!(worker.news(), []);
+    tree.write("work/dir/file", "new");
+    assert_eq!(worker.news(), [Changed]);
 }
