@@ -16,6 +16,7 @@ pub const EXAMPLES: &[(&str, &[Example])] = &[
         ("Leave this directory as it is, and keep what a build wrote", "vmpl run --share .:scratch --changes out -- make"),
         ("Serve on port 8080 of this host's loopback", "vmpl run --publish 8080:8000 -- python3 -m http.server"),
         ("Run an image from `docker save`", "vmpl run --rootfs app.tar"),
+        ("Run on another machine, with this one's files", "vmpl run --on 192.0.2.7:7000 --key client.key -- make"),
     ]),
     ("vmpl boot", &[
         ("Open a root shell in a fresh guest", "vmpl boot"),

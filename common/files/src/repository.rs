@@ -153,10 +153,14 @@ pub fn is_mark(path: &Path) -> bool {
 
 /// The outermost entry on the way from `top` to `path` that is a mark, or lies beside a `HEAD` as a
 /// bare repository's settings do.
-pub fn part_around<'a>(path: &'a Path, top: &Path) -> Option<&'a Path> {
+pub fn part_around<'a>(
+    path: &'a Path,
+    top: &Path,
+    is_file: impl Fn(&Path) -> bool,
+) -> Option<&'a Path> {
     let way = path.ancestors().take_while(|it| *it != top);
     let way = way.filter(|it| it.starts_with(top));
-    way.filter(|it| is_mark(it) || it.with_file_name("HEAD").is_file())
+    way.filter(|it| is_mark(it) || is_file(&it.with_file_name("HEAD")))
         .last()
 }
 

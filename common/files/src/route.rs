@@ -16,24 +16,29 @@ pub struct Route {
 impl Route {
     /// `None` for an empty path, or one that loops.
     pub fn to(path: &Path) -> Option<Self> {
+        Self::by(path, &|it| it.read_link().ok())
+    }
+
+    /// The same in another tree. `read_link` gets paths that are real but for their last name.
+    pub fn by(path: &Path, read_link: &impl Fn(&Path) -> Option<PathBuf>) -> Option<Self> {
         let (links, end) = (Vec::new(), PathBuf::new());
         let mut route = Self { links, end };
-        route.follow(&std::path::absolute(path).ok()?)?;
+        route.follow(&std::path::absolute(path).ok()?, read_link)?;
         Some(route)
     }
 
-    fn follow(&mut self, path: &Path) -> Option<()> {
+    fn follow(&mut self, path: &Path, read_link: &impl Fn(&Path) -> Option<PathBuf>) -> Option<()> {
         for component in path.components() {
             match component {
                 Component::CurDir => {}
                 Component::ParentDir => _ = self.end.pop(),
                 _ => self.end.push(component),
             }
-            if let Ok(target) = self.end.read_link() {
+            if let Some(target) = read_link(&self.end) {
                 (self.links.len() < MAX_LINKS).then_some(())?;
                 self.links.push(self.end.clone());
                 self.end.pop();
-                self.follow(&target)?;
+                self.follow(&target, read_link)?;
             }
         }
         Some(())

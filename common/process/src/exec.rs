@@ -43,6 +43,15 @@ pub unsafe fn as_a_shell_does(command: &mut Command, environment: Vec<(OsString,
 
 /// The file that `execvp` would run.
 pub fn find_program(name: &OsStr, search_path: Option<&OsStr>) -> Option<PathBuf> {
+    find_program_by(name, search_path, can_run)
+}
+
+/// The same in another tree, of whose files `can_run` knows.
+pub fn find_program_by(
+    name: &OsStr,
+    search_path: Option<&OsStr>,
+    can_run: impl Fn(&Path) -> bool,
+) -> Option<PathBuf> {
     if name.as_bytes().contains(&b'/') {
         return Some(PathBuf::from(name)).filter(|path| can_run(path));
     }

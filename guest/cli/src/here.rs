@@ -27,14 +27,18 @@ pub struct Here {
 impl Here {
     pub const ONLY_THESE: &str = "this is already an SEV-SNP guest, so of the guest options only --timeout \
         and --share .git apply";
-}
 
-impl Place for Here {
-    fn check(&self, keep_fds: &[RawFd]) -> Result<()> {
+    pub fn check_open(keep_fds: &[RawFd]) -> Result<()> {
         match keep_fds.iter().find(|&&fd| !inherited::is_open(fd)) {
             Some(fd) => bail!("--keep-fd {fd}: that descriptor is not open"),
             None => Ok(()),
         }
+    }
+}
+
+impl Place for Here {
+    fn check(&self, keep_fds: &[RawFd]) -> Result<()> {
+        Self::check_open(keep_fds)
     }
 
     fn start(self, run: Run) -> Result<Exit> {

@@ -1,8 +1,9 @@
 //! The part of a policy that Linux and the module enforce, which a task takes upon itself as it enters.
 
 use std::ffi::OsString;
+use std::io;
 use std::ops::RangeInclusive;
-use std::path::PathBuf;
+use std::path::{Path, PathBuf};
 
 use serde::{Deserialize, Serialize};
 
@@ -65,7 +66,12 @@ impl Grant {
 
     /// What it is for, with links followed now. `None` if `path` is missing.
     pub fn resolved(&self) -> Option<PathBuf> {
-        let mut path = std::fs::canonicalize(&self.path).ok()?;
+        self.resolved_by(Path::canonicalize)
+    }
+
+    /// The same in another tree.
+    pub fn resolved_by(&self, canonicalize: fn(&Path) -> io::Result<PathBuf>) -> Option<PathBuf> {
+        let mut path = canonicalize(self.path.as_ref()).ok()?;
         path.extend(&self.name);
         Some(path)
     }

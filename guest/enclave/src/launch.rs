@@ -87,11 +87,6 @@ pub fn describe_process() -> io::Result<Launch> {
 pub fn private_exceptions(named: impl Iterator<Item = PathBuf>) -> io::Result<Vec<Mount>> {
     let table = mount_table::read()?;
     let mounts = mount_table::parse(&table).ok_or(io::Error::other("cannot list the mounts"))?;
-    let is_within = |path: &PathBuf| {
-        PRIVATE
-            .iter()
-            .any(|it| path.starts_with(it) && path != Path::new(it))
-    };
     let shares = mounts.iter().filter(|it| {
         matches!(it.kind, b"virtiofs" | b"overlay")
             && PRIVATE.iter().any(|private| it.path == Path::new(private))
@@ -100,16 +95,21 @@ pub fn private_exceptions(named: impl Iterator<Item = PathBuf>) -> io::Result<Ve
         .iter()
         .map(|it| it.path.clone())
         .chain(named.filter_map(|it| it.canonicalize().ok()));
-    let mut paths = Vec::from_iter(
-        others
-            .filter(is_within)
-            .chain(shares.map(|it| it.path.clone())),
-    );
+    let others = others.filter(|path| !PRIVATE.iter().any(|it| path == Path::new(it)));
+    Ok(exceptions_among(
+        others.chain(shares.map(|it| it.path.clone())),
+    ))
+}
+
+/// Those of these real paths that are, or lie in, a private directory.
+pub fn exceptions_among(paths: impl Iterator<Item = PathBuf>) -> Vec<Mount> {
+    let is_private = |path: &PathBuf| PRIVATE.iter().any(|it| path.starts_with(it));
+    let mut paths = Vec::from_iter(paths.filter(is_private));
     paths.sort();
     paths.dedup_by(|path, above| path.starts_with(above));
     let mount = |path: PathBuf| Mount {
         is_directory: path.is_dir(),
         path: path.into_os_string().into_vec(),
     };
-    Ok(paths.into_iter().map(mount).collect())
+    paths.into_iter().map(mount).collect()
 }

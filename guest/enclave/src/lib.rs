@@ -13,6 +13,7 @@ mod signals;
 
 pub use carriers::Conclusion;
 pub use door::Door;
-pub use launch::{describe_process, private_exceptions};
+pub use launch::{describe_process, exceptions_among, private_exceptions};
 pub use local::{Entrances, carry};
 pub use relay::relay;
+pub use signals::{Signals, suspend};

@@ -87,13 +87,7 @@ impl<F: Fn(Conclusion) -> u8 + Send + 'static> Outside for Local<F> {
     fn follow(&mut self, _: u32) -> Option<Conclusion> {
         let ending = self.server.ending();
         if let Some(signal) = self.server.take_suspension().filter(|_| ending.is_none()) {
-            let is_stop = [libc::SIGTSTP, libc::SIGTTIN, libc::SIGTTOU].contains(&signal.into());
-            suffer(if is_stop {
-                signal.into()
-            } else {
-                libc::SIGSTOP
-            });
-            block_only(crate::signals::forwarded());
+            crate::signals::suspend(signal);
         }
         ending.map(|it| Conclusion::Ended(it, None))
     }

@@ -6,11 +6,22 @@ use nix::sys::signal::SigSet;
 use nix::sys::signalfd::{SfdFlags, SignalFd};
 use rustix::process::{Pid, getpid, getppid};
 use vmpl_outside::Recipient;
+use vmpl_process::signals::{block_only, suffer};
 
 pub fn forwarded() -> impl Iterator<Item = i32> {
     (1..=libc::SIGRTMAX()).filter(|it| ![libc::SIGTTIN, libc::SIGTTOU].contains(it))
 }
 
+/// Stops this process as the program has stopped, until it is continued.
+pub fn suspend(signal: u8) {
+    suffer(match signal.into() {
+        signal @ (libc::SIGTSTP | libc::SIGTTIN | libc::SIGTTOU) => signal,
+        _ => libc::SIGSTOP,
+    });
+    block_only(forwarded());
+}
+
+/// Those that are blocked when it is opened.
 pub struct Signals(SignalFd);
 
 impl Signals {

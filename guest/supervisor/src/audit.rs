@@ -1,22 +1,20 @@
 //! Holds what a program uses against `[files]` and `[net]`, since Linux refuses without a word.
 
 use std::collections::BTreeSet;
-use std::fs;
 use std::io::ErrorKind;
 use std::os::unix::fs::MetadataExt;
 use std::path::{Path, PathBuf};
 
 use vmpl_confine::FileAccess;
 use vmpl_files::repository;
-use vmpl_files::route::Route;
 use vmpl_policy::{Net, Policy};
 use vmpl_wire::learned::{Entry, Key, Widened};
 
 use super::net::verdicts::History;
 use super::refusal::{Cause, Refusal};
 use super::resources::{Coverage, DenyList};
-use super::task::Task;
 use super::trace::is_restart;
+use super::tree;
 use super::uses::{FileOp, Use};
 
 /// Later files count as having been there before.
@@ -106,11 +104,11 @@ impl Auditor {
 
     /// The module or the host keeps these from being changed or moved. They need not exist.
     pub fn protect(&mut self, paths: &[PathBuf]) {
-        let own = Task::gone_on(std::process::id());
-        let resolve = |path: &PathBuf| own.resolve(libc::AT_FDCWD, path, true);
-        self.protected.extend(paths.iter().filter_map(resolve));
-        let routes = paths.iter().filter_map(|path| Route::to(path));
-        self.protected.extend(routes.flat_map(|route| route.links));
+        let routes = Vec::from_iter(paths.iter().filter_map(|path| tree::route(path)));
+        self.protected
+            .extend(routes.iter().map(|it| it.end.clone()));
+        self.protected
+            .extend(routes.into_iter().flat_map(|it| it.links));
     }
 
     pub fn protect_repositories(&mut self, tree: &Path) {
@@ -214,8 +212,9 @@ impl Auditor {
     }
 
     fn repository(&self, path: &Path) -> Option<Cause> {
-        let part = repository::part_around(path, self.tree.as_ref()?)?;
-        Some(match part.symlink_metadata() {
+        let is_file = |it: &Path| tree::metadata(it).is_ok_and(|it| it.is_file());
+        let part = repository::part_around(path, self.tree.as_ref()?, is_file)?;
+        Some(match tree::symlink_metadata(part) {
             Err(_) if repository::is_mark(part) => Cause::NewRepository,
             _ => Cause::Protected(part.into()),
         })
@@ -278,7 +277,9 @@ impl Auditor {
             (path, widened) = (made.parent()?, Some(Widened::MadeByTheRun));
         } else if let Some(directory) = numbered_in(path) {
             (path, widened) = (directory, Some(Widened::NameVaries));
-        } else if path.as_os_str().as_encoded_bytes().ends_with(b" (deleted)") && !path.exists() {
+        } else if path.as_os_str().as_encoded_bytes().ends_with(b" (deleted)")
+            && !tree::exists(path)
+        {
             // Linux shows its own unnamed files in the root.
             let directory = path.parent().filter(|it| it.parent().is_some())?;
             (path, widened) = (directory, Some(Widened::MadeByTheRun));
@@ -306,11 +307,11 @@ fn passed_check(result: Result<u64, u16>) -> bool {
 
 /// Whether `result` can be a policy's refusal of `used`, which is one of `all`.
 fn was_refused(used: &Use, all: &[Use], result: Result<u64, u16>) -> bool {
-    let device = |path: &Path| Some(fs::metadata(path.parent()?).ok()?.dev());
+    let device = |path: &Path| Some(tree::metadata(path.parent()?).ok()?.dev());
     match (result.map_err(i32::from), used) {
         // A directory on the way is closed to the user, and the file may not even exist.
         (Err(libc::EACCES), Use::File(_, path)) => {
-            !fs::symlink_metadata(path).is_err_and(|it| it.kind() == ErrorKind::PermissionDenied)
+            !tree::symlink_metadata(path).is_err_and(|it| it.kind() == ErrorKind::PermissionDenied)
         }
         (Err(libc::EACCES), _) => true,
         (Err(libc::EPERM), _) => is_abstract(used),

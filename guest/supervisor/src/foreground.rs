@@ -20,7 +20,7 @@ use vmpl_process::message::say;
 use vmpl_process::signals;
 
 use super::Supervisor;
-use super::outcome::{Cause, Seen};
+use super::outcome::{Cause, Outcome, Seen};
 use super::program::Program;
 use super::signal_witness::Witness;
 
@@ -32,7 +32,7 @@ pub(super) fn time_left(deadline: Option<Instant>) -> Option<Duration> {
 
 /// Turns every signal that can be blocked into something to read.
 #[expect(unsafe_code, reason = "sets a signal's action")]
-fn take_over_signals() -> nix::Result<SignalFd> {
+pub(super) fn take_over_signals() -> nix::Result<SignalFd> {
     SigSet::all().thread_block()?;
     // If it were ignored, Linux would throw the program's exit status away.
     // SAFETY: the default action runs none of our code.
@@ -88,35 +88,19 @@ impl Supervisor {
             return Ok(Exit::Status(status));
         }
         outputs.iter().try_for_each(Sink::release)?;
-        let mut child = Child {
-            pid,
-            witness,
-            interrupted: false,
-        };
+        let mut child = Child::new(pid, witness);
         let ended = loop {
             let signalled = supervisor.wait(Some(signals.as_fd()), time_left(deadline))?;
             if time_left(deadline) == Some(Duration::ZERO) {
                 break None;
             }
-            if signalled {
-                while let Some(received) = signals.read_signal().context("cannot read a signal")? {
-                    child.forward(&received);
-                }
-                if let Some(status) = child.follow()? {
-                    break Some(status);
-                }
+            if signalled && let Some(status) = child.attend(&signals)? {
+                break Some(status);
             }
         };
-        let interrupted = child.interrupted;
-        drop(child);
+        let was_interrupted = child.part(ended);
         let outcome = supervisor.finish(ended.map_or(Seen::TimeLimit, Seen::Status))?;
-        let died_of_it = ended.is_some_and(|status| status.signal() == Some(libc::SIGINT));
-        match outcome.cause {
-            Some(Cause::Time) => say(TIME_LIMIT_REACHED),
-            Some(Cause::Signal) if interrupted && died_of_it => return Ok(Exit::Interrupted),
-            _ => {}
-        }
-        Ok(Exit::Status(outcome.status.unwrap_or(exit::FAILURE)))
+        Ok(exit_after(&outcome, was_interrupted))
     }
 
     /// Returns the child's status if the program never ran. Exec closes `failure`; anything else
@@ -142,7 +126,17 @@ impl Supervisor {
     }
 }
 
-struct Child {
+/// How to end as the program has.
+pub(super) fn exit_after(outcome: &Outcome, was_interrupted: bool) -> Exit {
+    match outcome.cause {
+        Some(Cause::Time) => say(TIME_LIMIT_REACHED),
+        Some(Cause::Signal) if was_interrupted => return Exit::Interrupted,
+        _ => {}
+    }
+    Exit::Status(outcome.status.unwrap_or(exit::FAILURE))
+}
+
+pub(super) struct Child {
     pid: Pid,
     witness: Witness,
     /// SIGINT has come from outside.
@@ -150,6 +144,27 @@ struct Child {
 }
 
 impl Child {
+    pub fn new(pid: Pid, witness: Witness) -> Self {
+        Self {
+            pid,
+            witness,
+            interrupted: false,
+        }
+    }
+
+    /// Passes on the signals that have come. Returns the child's status if it has ended.
+    pub fn attend(&mut self, signals: &SignalFd) -> anyhow::Result<Option<ExitStatus>> {
+        while let Some(received) = signals.read_signal().context("cannot read a signal")? {
+            self.forward(&received);
+        }
+        self.follow()
+    }
+
+    /// Ends the witness. Returns whether the child has died of a SIGINT that we got too.
+    pub fn part(self, ended: Option<ExitStatus>) -> bool {
+        self.interrupted && ended.is_some_and(|status| status.signal() == Some(libc::SIGINT))
+    }
+
     fn forward(&mut self, received: &siginfo) {
         let signal = received.ssi_signo.cast_signed();
         // `None` for the kernel, and so for the terminal.

@@ -19,7 +19,7 @@ use super::{Supervisor, records, resources};
 const AUDITING: &str = "audit: the policy is not enforced, but for its guards and limits";
 const LEARNING: &str = "learning: nothing is enforced but the guards and the policy's limits";
 const BOUND: &str = "the image's policy is enforced all the same";
-const SHARE_ADVICE: &str = ". If it is the host's, show it to the guest with --share";
+pub(super) const SHARE_ADVICE: &str = ". If it is the host's, show it to the guest with --share";
 
 pub struct Job {
     pub command: Vec<OsString>,
@@ -46,6 +46,14 @@ pub enum Origin {
         notice: Option<String>,
         own_files: Vec<PathBuf>,
     },
+}
+
+pub(super) fn notice_of(mode: Mode) -> Option<&'static str> {
+    match mode {
+        Mode::Enforce => None,
+        Mode::Audit => Some(AUDITING),
+        Mode::Learn => Some(LEARNING),
+    }
 }
 
 impl Job {
@@ -97,11 +105,7 @@ impl Job {
                 notice.into_iter().for_each(say);
             }
         }
-        let notice = match options.mode {
-            Mode::Enforce => None,
-            Mode::Audit => Some(AUDITING),
-            Mode::Learn => Some(LEARNING),
-        };
+        let notice = notice_of(options.mode);
         let bound = notice.and(supervisor.policy.image()).map(|_| BOUND);
         notice.into_iter().chain(bound).for_each(say);
         supervisor.run(&program, options.time_limit)

@@ -14,6 +14,7 @@ use vmpl_wire::learned::{Entry, FileUse, Finding, Guest, Key, MAX_SIZE, Named, O
 use super::incident::Verdict;
 use super::json::push_line;
 use super::task::Task;
+use super::tree;
 use super::uses::FileOp;
 
 /// How far beneath what the run has made a path still matters, as in `.local/share/NAME/FILE`. An
@@ -40,11 +41,15 @@ impl Learner {
             learns_names,
             dropped: 0,
         };
-        let real = |path: PathBuf| path.canonicalize().ok().filter(|it| it.to_str().is_some());
-        let toolchains = vmpl_handoff::toolchains::read().into_iter();
+        let real = |path: PathBuf| {
+            tree::canonicalize(&path)
+                .ok()
+                .filter(|it| it.to_str().is_some())
+        };
+        let toolchains = tree::toolchains().into_iter();
         learner.note(Finding::Guest(Guest {
-            home: super::resources::home().and_then(real),
-            toolchains: toolchains.filter_map(|it| real(it.into())).collect(),
+            home: tree::home().and_then(real),
+            toolchains: toolchains.filter_map(real).collect(),
         }));
         let own = Task::waiting(std::process::id());
         let program = program.filter(|_| learns_names);
@@ -150,7 +155,7 @@ fn named(task: &Task, dirfd: i32, path: &Path) -> Option<Named> {
     let real = task.resolve(dirfd, path, true);
     whole.to_str().is_some().then(|| Named {
         path: whole,
-        real: real.filter(|it| it.to_str().is_some() && it.exists()),
+        real: real.filter(|it| it.to_str().is_some() && tree::exists(it)),
     })
 }
 

@@ -5,10 +5,12 @@
 //! program gains nothing by racing it. It does read the program's memory and files, all of which are
 //! hostile, in order to explain what was refused.
 //!
-//! `vmpl run` gives it a [`Job`]; `libvmpl.so` starts a [`detached`] one.
+//! `vmpl run` gives it a [`Job`]; `libvmpl.so` starts a [`detached`] one. A [`remote`] one has no sandbox,
+//! but a program on a worker.
 
 mod address;
 mod audit;
+mod closing;
 mod decode;
 mod denials;
 mod descriptors;
@@ -30,6 +32,7 @@ mod probe;
 mod program;
 pub mod records;
 mod refusal;
+pub mod remote;
 mod report;
 pub mod resources;
 mod signal_witness;
@@ -39,6 +42,7 @@ mod task;
 mod text;
 mod toolchains;
 mod trace;
+mod tree;
 mod uses;
 mod watchdog;
 
@@ -52,12 +56,12 @@ use vmpl_abi::device::{Event, PROTECTION_KEYS, PROTECTION_RMP};
 use vmpl_device::{Device, Sandbox, Settings};
 use vmpl_error::Error;
 use vmpl_files::destinations::Sink;
-use vmpl_outside::Disclosure;
 use vmpl_policy::{Code, ExecuteOnly, Policy};
 use vmpl_process::message::say;
 use vmpl_wire::plan::{self, Mode, Outputs};
 use zerocopy::FromZeros;
 
+use closing::Closing;
 use enclave::{Enclave, Reports};
 pub use job::{Job, Origin};
 use log::Context;
@@ -116,10 +120,7 @@ impl Supervisor {
         let resources = Resources::prepare(&policy, options, outputs.report.is_some())?;
         let probes = probe::find_all(&options.probes)
             .map_err(|error| Error::new(libc::EINVAL, format!("{error:#}")))?;
-        let filter = match options.mode {
-            Mode::Enforce => policy.compile(),
-            Mode::Audit | Mode::Learn => policy.compile_audit(),
-        };
+        let filter = compile(&policy, options.mode);
         let mut observer = Observer::new(&policy, options, outputs.clone(), program)?;
         let execute_only = policy.code.execute_only != ExecuteOnly::Off;
         let settings = Settings {
@@ -163,11 +164,7 @@ impl Supervisor {
         let (reports, reporter) = pair
             .map_err(|error| Error::os("start the enclave", error))?
             .unzip();
-        let disclosure = match (observer.needs_trace, observer.needs_inspection()) {
-            (true, _) => Disclosure::Everything,
-            (_, true) => Disclosure::Verdicts,
-            _ => Disclosure::Numbers,
-        };
+        let disclosure = observer.disclosure();
         let mut supervisor = Self {
             enclave: reporter.map(|reporter| Enclave::new(&policy, filter, disclosure, reporter)),
             reports,
@@ -220,9 +217,10 @@ impl Supervisor {
     }
 
     fn watchdog(&self, deadline: Option<Instant>) -> Result<Option<Watchdog>, Error> {
-        let armed = deadline.map(|deadline| Watchdog::arm(&self.sandbox, deadline));
-        let armed = armed.transpose();
-        armed.map_err(|error| Error::os("set the time limit", error))
+        let sandbox = Arc::downgrade(&self.sandbox);
+        Watchdog::arm(deadline, move || {
+            sandbox.upgrade().is_none_or(|it| it.end().is_ok())
+        })
     }
 
     /// Waits for events, for `other` or at most for `timeout`. Returns whether `other` is readable.
@@ -321,24 +319,31 @@ impl Supervisor {
             policy: &self.policy,
             files: &self.files,
         };
-        self.observer.has_succeeded = outcome.status == Some(0);
-        let finished = self.observer.finish(context, status.dropped_events);
         if let Some((reports, file)) = self.reports.as_ref().zip(self.outputs.missed) {
             // It is only advice.
             let _ = reports.missed.write(file);
         }
         let limit = cause.and_then(|it| self.resources.describe(it));
-        let closing = self
-            .resources
-            .finish(self.reports.map_or(0, |it| it.refused_tasks));
-        closing.into_iter().chain(limit).for_each(say);
-        let (denials, lost) = finished?;
-        if let Some(file) = self.outputs.report {
-            let (denials, mode) = (denials.listing(lost), self.policy.code.execute_only);
-            report::write(file, &outcome, denials, mode, reached, &self.files)
-                .map_err(|error| Error::os("write the report", error))?;
-        }
-        Ok(outcome)
+        let refused_tasks = self.reports.map_or(0, |it| it.refused_tasks);
+        let closing = Closing {
+            outcome,
+            lost: status.dropped_events,
+            lines: Vec::from_iter(
+                self.resources
+                    .finish(refused_tasks)
+                    .into_iter()
+                    .chain(limit),
+            ),
+            protection: reached,
+        };
+        closing.write(self.observer, context, self.outputs.report)
+    }
+}
+
+fn compile(policy: &Policy, mode: Mode) -> Vec<u8> {
+    match mode {
+        Mode::Enforce => policy.compile(),
+        Mode::Audit | Mode::Learn => policy.compile_audit(),
     }
 }
 

@@ -11,6 +11,7 @@ use vmpl_abi::device::{
 };
 use vmpl_error::Error;
 use vmpl_files::destinations::Sink;
+use vmpl_outside::Disclosure;
 use vmpl_policy::{Call, Policy};
 use vmpl_process::message::say;
 use vmpl_wire::plan::{self, Mode, Outputs, Probe};
@@ -28,6 +29,7 @@ use super::refusal::Cause;
 use super::summary::{Ending, Summary};
 use super::task::Task;
 use super::trace::{self, Trace};
+use super::tree;
 use super::uses::{self, Use};
 
 /// A call that takes longer is shown before it returns.
@@ -104,6 +106,15 @@ impl Observer {
     /// Whether a task should wait while we read the arguments of a call that is denied or logged.
     pub fn needs_inspection(&self) -> bool {
         self.log.is_some()
+    }
+
+    /// What it needs to see of an enclave.
+    pub fn disclosure(&self) -> Disclosure {
+        match (self.needs_trace, self.needs_inspection()) {
+            (true, _) => Disclosure::Everything,
+            (_, true) => Disclosure::Verdicts,
+            _ => Disclosure::Numbers,
+        }
     }
 
     /// Makes [`Self::failures_to_watch`] grow.
@@ -409,7 +420,7 @@ impl Observer {
 }
 
 fn exists(tid: u32) -> bool {
-    Path::new(&format!("/proc/{tid}")).exists()
+    !tree::is_remote() && Path::new(&format!("/proc/{tid}")).exists()
 }
 
 fn cannot_write(what: &str) -> impl Fn(io::Error) -> Error {

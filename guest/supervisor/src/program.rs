@@ -15,7 +15,7 @@ use vmpl_error::Error;
 use vmpl_process::message::say;
 use vmpl_process::{exec, exit, inherited};
 
-use super::{descriptors, resources};
+use super::{descriptors, resources, tree};
 
 #[derive(Clone)]
 pub struct Program {
@@ -32,7 +32,7 @@ impl Program {
         let own = self.variables.iter().rfind(|(name, _)| name == "PATH");
         let search_path = own.map(|(_, value)| value.clone());
         let search_path = search_path.or_else(|| std::env::var_os("PATH"));
-        exec::find_program(&self.name, search_path.as_deref())
+        exec::find_program_by(&self.name, search_path.as_deref(), tree::can_run)
     }
 
     /// Returns only if the program never ran, having said why, with the status to exit with.
@@ -47,7 +47,7 @@ impl Program {
     /// What `execvp` would say of a program that [`Self::path`] does not find.
     pub(super) fn why_not_found(&self) -> io::Error {
         let is_path = self.name.as_encoded_bytes().contains(&b'/');
-        let found = is_path.then(|| Path::new(&self.name).metadata());
+        let found = is_path.then(|| tree::metadata(self.name.as_ref()));
         found.map_or(ErrorKind::NotFound.into(), |it| {
             it.err()
                 .unwrap_or(io::Error::from_raw_os_error(libc::EACCES))
@@ -59,12 +59,15 @@ impl Program {
         let path = Path::new(&self.name);
         let is_path = self.name.as_encoded_bytes().contains(&b'/');
         let (status, reason) = match error.kind() {
-            ErrorKind::NotFound if is_path && path.exists() => {
+            ErrorKind::NotFound if is_path && tree::exists(path) => {
                 (exit::NOT_FOUND, "its interpreter is missing".to_owned())
             }
             ErrorKind::NotFound => (exit::NOT_FOUND, "not found".to_owned()),
             _ if error.raw_os_error() == Some(libc::ENOEXEC) => {
-                let found = self.path().unwrap_or_default();
+                let found = self
+                    .path()
+                    .and_then(|it| tree::locate(&it))
+                    .unwrap_or_default();
                 (exit::CANNOT_RUN, exec::why_unfit(&found))
             }
             _ => (exit::CANNOT_RUN, error.to_string()),

@@ -16,6 +16,7 @@ use vmpl_code_map::PAGE_SIZE;
 use vmpl_outside::Question;
 
 use super::enclave::Informant;
+use super::tree;
 
 pub const MAX_PATH: usize = libc::PATH_MAX as usize;
 /// As in Linux.
@@ -43,7 +44,11 @@ impl Task {
             tid,
             memory: OnceCell::new(),
             has_missed: Cell::new(false),
-            place: Place::Sandbox,
+            // A worker's numbers must not lead us to this machine's processes.
+            place: match tree::is_remote() {
+                true => Place::Enclave(None),
+                false => Place::Sandbox,
+            },
         }
     }
 
@@ -80,7 +85,8 @@ impl Task {
                     .into_vec(),
             )
         };
-        Some(OsString::from_vec(self.find(Question::Entry(name.into()), read)?).into())
+        let text = self.find(Question::Entry(name.into()), read)?;
+        (text.len() <= MAX_PATH).then(|| OsString::from_vec(text).into())
     }
 
     /// At most `limit` bytes of it.
@@ -255,7 +261,7 @@ impl Task {
                 Component::Normal(name) => {
                     reached.push(name);
                     if (follow || !after.as_os_str().is_empty())
-                        && let Ok(target) = fs::read_link(&reached)
+                        && let Ok(target) = tree::read_link(&reached)
                     {
                         links += 1;
                         if links > MAX_LINKS || reached.starts_with("/proc") && is_nameless(&target)

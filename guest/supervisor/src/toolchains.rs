@@ -7,7 +7,7 @@ use vmpl_policy::{PathEntry, Policy};
 
 /// Widens `policy` to the toolchains. The image's policy is never widened.
 pub fn admit(policy: &mut Policy) {
-    let list = vmpl_handoff::toolchains::read();
+    let list = crate::tree::toolchains();
     let Some(files) = &mut policy.files else {
         return;
     };

@@ -17,6 +17,7 @@ use vmpl_process::executable::Executable;
 use super::address::Address;
 use super::task::Task;
 use super::text::path_as_unicode;
+use super::tree;
 
 /// A script's interpreter may be a script. Linux follows five, and then comes the ELF loader.
 const MAX_INTERPRETERS: usize = 6;
@@ -269,7 +270,7 @@ fn of_shape(task: &Task, shape: Shape, args: &[u64; 6]) -> Vec<Use> {
 }
 
 fn op_of_open(path: &Path, flags: i32) -> Option<FileOp> {
-    let found = fs::symlink_metadata(path);
+    let found = tree::symlink_metadata(path);
     let writes = flags & libc::O_ACCMODE != libc::O_RDONLY || flags & libc::O_TRUNC != 0;
     match found {
         _ if flags & libc::O_PATH != 0 => None,
@@ -287,7 +288,7 @@ fn control(task: &Task, fd: i32, command: u64) -> Option<Use> {
     let path = task.descriptor(fd).filter(|it| it.starts_with("/dev"))?;
     let supervisor = Task::gone_on(std::process::id());
     let is_inherited = (0..=2).any(|fd| supervisor.descriptor(fd).as_ref() == Some(&path));
-    let is_device = fs::metadata(&path).ok()?.file_type().is_char_device();
+    let is_device = tree::metadata(&path).ok()?.file_type().is_char_device();
     let is_judged = is_device && !is_inherited && !is_free.contains(&(command as u32).into());
     is_judged.then_some(Use::File(FileOp::Write, path))
 }
@@ -329,12 +330,15 @@ fn interpreter(path: &Path) -> Option<PathBuf> {
 
 /// Opening a FIFO or a device could block, or do something. So could breaking a lease.
 pub fn open_regular(path: &Path) -> Option<File> {
-    let open = |path: &Path, flags| File::options().read(true).custom_flags(flags).open(path);
-    let handle = open(path, libc::O_PATH | libc::O_NOFOLLOW).ok()?;
+    let handle = tree::open(path).ok()?;
     let is_program = |it: fs::Metadata| it.is_file() && it.len() > 0;
     handle.metadata().is_ok_and(is_program).then_some(())?;
     let same = format!("/proc/self/fd/{}", handle.as_raw_fd());
-    open(same.as_ref(), libc::O_NONBLOCK).ok()
+    File::options()
+        .read(true)
+        .custom_flags(libc::O_NONBLOCK)
+        .open(same)
+        .ok()
 }
 
 #[cfg(test)]

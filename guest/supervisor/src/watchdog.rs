@@ -3,14 +3,13 @@
 
 use std::io;
 use std::sync::mpsc::{self, RecvTimeoutError, Sender};
-use std::sync::{Arc, Weak};
 use std::thread;
 use std::time::{Duration, Instant};
 
 use nix::sys::signal::{SigEvent, SigevNotify, Signal};
 use nix::sys::timer::{Expiration, Timer, TimerSetTimeFlags};
 use nix::time::ClockId;
-use vmpl_device::Sandbox;
+use vmpl_error::Error;
 
 /// The supervisor's own chance to end the sandbox.
 const GRACE: Duration = Duration::from_secs(2);
@@ -21,16 +20,23 @@ pub struct Watchdog {
 }
 
 impl Watchdog {
-    /// The process may not fork afterwards, since it has a second thread.
-    pub fn arm(sandbox: &Arc<Sandbox>, deadline: Instant) -> io::Result<Self> {
+    /// `end` ends the run, and says whether it could. With a `deadline`, the process may not fork afterwards,
+    /// since it has a second thread.
+    pub fn arm(
+        deadline: Option<Instant>,
+        end: impl FnOnce() -> bool + Send + 'static,
+    ) -> Result<Option<Self>, Error> {
+        let armed = deadline.map(|it| Self::start(it, end)).transpose();
+        armed.map_err(|error| Error::os("set the time limit", error))
+    }
+
+    fn start(deadline: Instant, end: impl FnOnce() -> bool + Send + 'static) -> io::Result<Self> {
         let left = deadline.saturating_duration_since(Instant::now());
         let timer = continue_after(left)?;
         let (cancel, cancelled) = mpsc::channel();
-        let sandbox: Weak<Sandbox> = Arc::downgrade(sandbox);
         thread::Builder::new().spawn(move || {
             if cancelled.recv_timeout(left.saturating_add(GRACE)) == Err(RecvTimeoutError::Timeout)
-                && let Some(sandbox) = sandbox.upgrade()
-                && sandbox.end().is_err()
+                && !end()
             {
                 // The sandbox goes with us.
                 std::process::abort();

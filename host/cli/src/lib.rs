@@ -10,6 +10,7 @@ mod guest;
 mod image;
 mod import;
 mod place;
+mod remote;
 mod trust;
 mod verify;
 mod worker;
@@ -17,14 +18,14 @@ mod worker;
 use clap::{Parser, Subcommand};
 use vmpl_command::{Program, completions, policy, run};
 
-use place::Anywhere;
+use remote::AnyMachine;
 
 /// Runs untrusted programs at a lower privilege level of an AMD SEV-SNP guest
 #[derive(Parser)]
 #[command(name = "vmpl", version, arg_required_else_help = false)]
 pub enum Command {
     /// Run a program confined; outside an SEV-SNP guest, in an emulated one
-    Run(Box<run::Args<Anywhere>>),
+    Run(Box<run::Args<AnyMachine>>),
     /// Boot the guest and run a command or a shell in it, unconfined, as root
     Boot(boot::Args),
     /// Keep a guest running, so that each run in it starts at once
@@ -58,7 +59,7 @@ pub enum Command {
 #[derive(Subcommand)]
 pub enum PolicyCommand {
     #[command(flatten)]
-    Common(policy::Command<Anywhere>),
+    Common(policy::Command<AnyMachine>),
     /// Print another sandbox's filter as a policy, and on stderr what differs
     Import(import::Args),
 }

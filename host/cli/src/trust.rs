@@ -1,4 +1,4 @@
-//! What a guest must prove: the options that `vmpl verify`, `provision` and `call` share.
+//! What a guest must prove: the options that `vmpl verify`, `provision`, `call` and `run --on` share.
 
 use std::fs::File;
 use std::io::Read;
@@ -37,7 +37,15 @@ pub struct Trust {
     #[arg(long, value_name = "FILE")]
     image: Option<PathBuf>,
 
-    /// That file's launch digest, as `vmpl image measure` prints it
+    #[command(flatten)]
+    platform: Platform,
+}
+
+/// The rest of the launch, and the machine. `vmpl run --on` takes these too, and has an `--image` of its own.
+#[derive(clap::Args)]
+#[group(id = "platform")]
+pub struct Platform {
+    /// That image's launch digest, as `vmpl image measure` prints it
     #[arg(long, value_name = "HEX", conflicts_with = "image")]
     digest: Option<LaunchDigest>,
 
@@ -114,6 +122,25 @@ impl Image {
 }
 
 impl Trust {
+    pub fn of_worker(image: Option<PathBuf>, platform: Platform) -> Self {
+        Self {
+            bundle: None,
+            identity: Some(ExpectedBundle::WORKER.identity),
+            allow_debug: false,
+            image,
+            platform,
+        }
+    }
+
+    /// Those that [`Self::read`] reads, but for a bundle and what is installed.
+    pub fn files(&self) -> Vec<PathBuf> {
+        let Platform {
+            certs, crl, root, ..
+        } = &self.platform;
+        let all = self.image.iter().chain(certs).chain(crl).chain(root);
+        all.cloned().collect()
+    }
+
     pub fn read(self, nonce: Nonce, origin: Origin) -> Result<(Expected, Named)> {
         let head = self
             .bundle
@@ -121,7 +148,8 @@ impl Trust {
             .map(vmpl_pack::read_head)
             .transpose()?;
         let identity = head.as_ref().map(|it| it.identity.0).or(self.identity);
-        let image = match (self.image, self.digest) {
+        let platform = self.platform;
+        let image = match (self.image, platform.digest) {
             (Some(path), _) => Some(Image::open(path)?),
             (None, Some(_)) => None,
             (None, None) => {
@@ -132,23 +160,28 @@ impl Trust {
                 Some(Image::open(installed(ENCLAVE_IMAGE)?)?)
             }
         };
-        if let (Some(image), Some(_)) = (&image, identity) {
+        if let (Some(image), Some(identity)) = (&image, identity) {
             ensure!(
                 image.contents.has_enclave_kernel,
-                "{} is a stock image, which runs no bundle; name an enclave image",
-                image.path.display()
+                "{} is a stock image, which runs no {}; name an enclave image",
+                image.path.display(),
+                if identity == ExpectedBundle::WORKER.identity {
+                    "worker"
+                } else {
+                    "bundle"
+                }
             );
         }
-        let by_digest = || Vec::from_iter(self.digest.map(|it| it.0));
+        let by_digest = || Vec::from_iter(platform.digest.map(|it| it.0));
         let launch = Expectations {
             digests: image.as_ref().map_or_else(by_digest, Image::digests),
             nonce,
-            minimum_tcb: self.min_tcb,
-            mitigations: self.mitigations,
-            product: self.product,
-            roots: read_all(self.root.as_slice(), Certificate::parse_all)?,
-            certificates: read_all(&self.certs, Certificate::parse_all)?,
-            revocation_lists: read_all(&self.crl, RevocationList::parse_all)?,
+            minimum_tcb: platform.min_tcb,
+            mitigations: platform.mitigations,
+            product: platform.product,
+            roots: read_all(platform.root.as_slice(), Certificate::parse_all)?,
+            certificates: read_all(&platform.certs, Certificate::parse_all)?,
+            revocation_lists: read_all(&platform.crl, RevocationList::parse_all)?,
             now: SystemTime::now(),
         };
         let bundle = identity.map(|identity| ExpectedBundle {

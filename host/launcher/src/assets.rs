@@ -5,8 +5,11 @@ use std::path::{Path, PathBuf};
 
 use anyhow::{Context, Result, ensure};
 
-use super::payload::Payload;
+use super::payload::{ENCLAVE_IMAGE, IMAGE, INITRD, KERNEL, Payload};
 use super::{Options, kvm};
+
+const EMULATOR: &str = "qemu-system-x86_64";
+const FILE_SERVER: &str = "virtiofsd";
 
 pub struct Assets {
     /// Or the QEMU that runs in its place.
@@ -24,17 +27,28 @@ impl Assets {
                 None if options.kvm => kvm::QEMU.into(),
                 None => emulator()?,
             },
-            virtiofsd: helper("file server", "virtiofsd")?,
+            virtiofsd: helper("file server", FILE_SERVER)?,
         })
     }
 }
 
 pub fn emulator() -> Result<PathBuf> {
-    helper("emulator", "qemu-system-x86_64")
+    helper("emulator", EMULATOR)
+}
+
+/// All that a later boot would read or run. It need not exist.
+pub fn all_installed() -> Result<Vec<PathBuf>> {
+    let helpers = [EMULATOR, FILE_SERVER].map(helper_path);
+    let parts = [IMAGE, ENCLAVE_IMAGE, KERNEL, INITRD].map(installed);
+    helpers.into_iter().chain(parts).collect()
+}
+
+fn helper_path(name: &str) -> Result<PathBuf> {
+    Ok(prefix()?.join("libexec/vmpl").join(name))
 }
 
 fn helper(what: &str, name: &str) -> Result<PathBuf> {
-    readable(what, prefix()?.join("libexec/vmpl").join(name))
+    readable(what, helper_path(name)?)
 }
 
 /// The directory above the one that holds this program.

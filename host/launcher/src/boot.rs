@@ -1,6 +1,5 @@
 //! Decides all that holds for a whole guest, before anything starts.
 
-use std::collections::BTreeMap;
 use std::ffi::OsString;
 use std::path::{Path, PathBuf};
 
@@ -15,8 +14,8 @@ use super::assets::Assets;
 use super::etc::{Account, Etc};
 use super::options::Access;
 use super::shares::{self, Shares};
-use super::toolchain::{self, Toolchains};
-use super::{Options, kvm, machine, rootfs, standalone, staying};
+use super::toolchain::Toolchains;
+use super::{Options, kvm, machine, rootfs, standalone};
 
 /// What each run in a guest starts from. A guest that stays sends it to its clients.
 #[derive(Clone, Serialize, Deserialize)]
@@ -68,13 +67,8 @@ impl Boot {
             Some(bundle) => Shares::plan_bundle(&directory, &options.share, bundle)?,
             None => Shares::plan(&directory, &options.share, root)?,
         };
-        if let Some(name) = std::env::var_os("PWD") {
-            shares.add_name(name.as_ref());
-        }
-        // What a guest left there would decide what a later command runs.
-        for place in staying::places().chain(vmpl_rootfs::cache()) {
-            shares.keep_out_of(&place)?;
-        }
+        shares.add_shell_name();
+        shares.keep_out_of_ours()?;
         let mut etc = Etc::gather(Path::new("/etc"), options.network.is_on());
         let setting = Setting {
             shares,
@@ -133,16 +127,9 @@ impl Boot {
 
     /// Has the file servers keep sandboxes from `paths`, and from all that a later command would run.
     pub fn protect(&mut self, paths: &[PathBuf]) -> Result<()> {
-        let shares = &mut self.setting.shares;
-        shares.protect_repositories(&self.directory)?;
-        shares.protect_commands(&self.directory, &toolchain::command_directories());
-        let ours = std::env::current_exe().context("cannot find the vmpl executable")?;
-        let paths = paths.iter().chain([&ours]).chain(&self.options.rootfs);
-        let paths = paths.map(PathBuf::as_path);
-        for path in paths.chain(inputs(&self.assets).map(|it| it.1)) {
-            shares.protect(path);
-        }
-        Ok(())
+        let paths = paths.iter().chain(&self.options.rootfs);
+        let paths = (paths.map(PathBuf::as_path)).chain(inputs(&self.assets).map(|it| it.1));
+        (self.setting.shares).protect_from_program(&self.directory, paths)
     }
 
     /// Call it once, when the shares are complete.
@@ -154,14 +141,9 @@ impl Boot {
             image,
             ..
         } = &self.setting;
-        let etc = std::mem::take(&mut self.etc.nodes).into_iter();
-        let mut nodes =
-            BTreeMap::from_iter(etc.map(|(path, it)| (Path::new("/etc").join(path), it)));
+        let mut nodes = std::mem::take(&mut self.etc).into_nodes(shares);
         let files = self.options.files.clone().into_iter();
         nodes.extend(files.map(|(path, bytes)| (path, Node::File(bytes))));
-        for (path, target) in &shares.links {
-            nodes.insert(path.clone(), Node::Link(target.into()));
-        }
         let mounts = shares.directories.iter().map(|(path, access)| Mount {
             path: path.into(),
             writes: match access {

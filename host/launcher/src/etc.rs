@@ -11,7 +11,7 @@ use vmpl_wire::plan::Node;
 use vmpl_wire::plan::User;
 use vmpl_wire::{HOSTNAME, slirp};
 
-use super::shares::SYSTEM;
+use super::shares::{SYSTEM, Shares};
 
 /// Files and whole trees. A final `*` matches any ending. Nothing here may be a usual place for
 /// credentials, as `gitconfig`, `pip.conf`, `environment` and `maven/settings.xml` are.
@@ -58,8 +58,10 @@ const WANTED: &[&str] = &[
     "timezone",
     "vim",
 ];
+const SOURCES: &str = "passwd: files\ngroup: files\nhosts: files";
 const MAX_FILE_SIZE: u64 = 2 << 20;
 
+#[derive(Default)]
 pub struct Etc {
     /// By path below `/etc`.
     pub nodes: BTreeMap<PathBuf, Node>,
@@ -103,7 +105,7 @@ impl Etc {
         etc.write("hostname", format!("{HOSTNAME}\n"));
         let hosts = format!("127.0.0.1 localhost\n127.0.1.1 {HOSTNAME}\n::1 localhost\n");
         etc.write("hosts", hosts);
-        let mut sources = "passwd: files\ngroup: files\nhosts: files".to_owned();
+        let mut sources = SOURCES.to_owned();
         if network {
             sources += " dns";
             etc.write("resolv.conf", format!("nameserver {}\n", slirp::RESOLVER));
@@ -112,6 +114,23 @@ impl Etc {
         let mounts = Node::Link("/proc/self/mounts".into());
         etc.nodes.insert("mtab".into(), mounts);
         etc
+    }
+
+    /// Adds `lines` to `hosts`. With `are_all`, no other name exists.
+    pub fn add_hosts(&mut self, lines: &str, are_all: bool) {
+        self.write("hosts", self.read("hosts") + lines);
+        if are_all {
+            self.write("nsswitch.conf", format!("{SOURCES}\n"));
+        }
+    }
+
+    /// By their whole paths, and with the links that lead to `shares`.
+    pub fn into_nodes(self, shares: &Shares) -> BTreeMap<PathBuf, Node> {
+        let ours = self.nodes.into_iter();
+        let ours = ours.map(|(path, it)| (Path::new("/etc").join(path), it));
+        let links = shares.links.iter();
+        ours.chain(links.map(|(path, target)| (path.clone(), Node::Link(target.into()))))
+            .collect()
     }
 
     /// Copies only what every user of the host may read, whoever the caller is.

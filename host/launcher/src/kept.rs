@@ -27,10 +27,42 @@ impl<T: Send + 'static> Keeper<T> {
 
 /// Takes no more than `limit` bytes. Says where the files are, if there were any.
 pub fn keep(archive: impl Read, limit: u64) -> Result<Option<String>> {
+    unpack(archive, limit, &places())
+}
+
+/// The second is for a user without a home.
+fn places() -> Vec<PathBuf> {
     let own = state_directory().map(|state| state.join("vmpl/kept"));
-    // The second is for a user without a home.
-    let places = Vec::from_iter(own.into_iter().chain([std::env::temp_dir()]));
-    unpack(archive, limit, &places)
+    Vec::from_iter(own.into_iter().chain([std::env::temp_dir()]))
+}
+
+/// Moves the entries with these `names` out of `root`, which is among the temporary files. Nothing is copied,
+/// so they stay among those if the usual place is on another file system.
+pub fn keep_entries(root: &Path, names: &[PathBuf]) -> Result<Option<String>> {
+    let Some((first, others)) = names.split_first() else {
+        return Ok(None);
+    };
+    let move_to = |directory: &Path, name: &PathBuf| {
+        let place = directory.join(name);
+        std::fs::create_dir_all(place.parent().unwrap_or(directory))?;
+        std::fs::rename(root.join(name), place)
+    };
+    let attempt = |place: PathBuf| {
+        let directory = new_directory(&[place])?;
+        let moved = move_to(&directory, first);
+        moved.inspect_err(|_| drop(std::fs::remove_dir_all(&directory)))?;
+        io::Result::Ok(directory)
+    };
+    let none = Err(io::ErrorKind::NotFound.into());
+    let directory = (places().into_iter()).fold(none, |made, it| made.or_else(|_| attempt(it)))?;
+    let moved = others.iter().try_for_each(|it| move_to(&directory, it));
+    moved.with_context(|| format!("{} has only some", directory.display()))?;
+    Ok(Some(describe(
+        first,
+        others.len(),
+        "outside the shares",
+        &directory,
+    )))
 }
 
 pub fn state_directory() -> Option<PathBuf> {
@@ -80,19 +112,28 @@ fn unpack(archive: impl Read, limit: u64, places: &[PathBuf]) -> Result<Option<S
     result.with_context(|| format!("{} has only some", directory.display()))?;
 
     let first = first.unwrap_or_default();
-    let (name, place) = (Path::new("/").join(&first), directory.join(&first));
-    Ok(Some(match others {
+    Ok(Some(describe(
+        &first,
+        others,
+        "in the guest's memory",
+        &directory,
+    )))
+}
+
+fn describe(first: &Path, others: usize, whereabouts: &str, directory: &Path) -> String {
+    let (name, place) = (Path::new("/").join(first), directory.join(first));
+    match others {
         0 => format!(
-            "the command left {} in the guest's memory; it is kept as {}",
+            "the command left {} {whereabouts}; it is kept as {}",
             name.display(),
             place.display()
         ),
         _ => format!(
-            "the command left {} and {others} more in the guest's memory; they are kept in {}",
+            "the command left {} and {others} more {whereabouts}; they are kept in {}",
             name.display(),
             directory.display()
         ),
-    }))
+    }
 }
 
 #[cfg(test)]

@@ -149,7 +149,9 @@ pub fn run_server(
     let log = boot.claim_outputs(&mut destinations)?;
     // What is typed, or follows in a script, stays with the caller.
     rustix::stdio::dup2_stdin(File::open("/dev/null")?)?;
-    let command = [GUEST_VMPL.into()].into_iter().chain(arguments(host, guest));
+    let command = [GUEST_VMPL.into()]
+        .into_iter()
+        .chain(arguments(host, guest));
     let job = Job {
         command: command.map(Into::into).collect(),
         ..Job::default()

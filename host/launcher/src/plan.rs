@@ -70,7 +70,7 @@ fn confinement(confined: &Confined, setting: &Setting, unserved: &Unserved) -> R
     })
 }
 
-fn environment(
+pub fn environment(
     callers: impl IntoIterator<Item = (OsString, OsString)>,
     tools: &Variables,
     asked: &[(OsString, OsString)],

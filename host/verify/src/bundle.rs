@@ -23,6 +23,17 @@ pub enum Origin {
 }
 
 impl ExpectedBundle {
+    /// The enclave of a worker's job, which has no bundle.
+    pub const WORKER: Self = Self {
+        identity: Service::WORKER,
+        allow_debug: false,
+        origin: Origin::Linux,
+    };
+
+    pub fn is_worker(&self) -> bool {
+        self.identity == Service::WORKER
+    }
+
     /// What the report must have been made for.
     pub(crate) fn report_nonce(&self, evidence: &Evidence, nonce: Nonce) -> Nonce {
         match (self.origin, evidence.statement) {
@@ -35,6 +46,10 @@ impl ExpectedBundle {
         let check = |name, finding| Check { name, finding };
         let service = match evidence.service() {
             Ok(service) => service,
+            Err(why) if self.is_worker() => {
+                let why = format!("it is no worker that `vmpl worker` has started ({why})");
+                return vec![check("bundle", Finding::Failure(why))];
+            }
             Err(why) => return vec![check("bundle", Finding::Failure(why.into()))],
         };
         let mut checks = vec![
@@ -50,7 +65,11 @@ impl ExpectedBundle {
 
     fn check_identity(&self, service: &Service) -> Finding {
         let [found, wanted] = [service.identity, self.identity].map(hex::encode);
-        let bad = format!("the guest runs another bundle: {found}, not {wanted}");
+        let bad = match service.identity {
+            _ if self.is_worker() => format!("it is no worker: it runs the bundle {found}"),
+            Service::WORKER => "it is a worker, for `vmpl run --on`, and runs no bundle".into(),
+            _ => format!("the guest runs another bundle: {found}, not {wanted}"),
+        };
         judge(service.identity == self.identity, found, bad)
     }
 

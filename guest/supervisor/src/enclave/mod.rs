@@ -11,8 +11,8 @@ use vmpl_error::Error;
 use vmpl_policy::{ExecuteOnly, Policy};
 
 pub use bundle::Bundle;
-pub use reports::{Informant, Reports};
-pub use server::Enclave;
+pub use reports::{Informant, Milestone, Reports};
+pub use server::{Enclave, conclude, name_program, streams};
 
 /// Refuses what an enclave cannot give. `chosen` is the option that overrides the policy.
 pub fn check_code(policy: &Policy, chosen: Option<ExecuteOnly>) -> Result<(), Error> {

@@ -1,4 +1,6 @@
 //! The way of the enclave kernel's reports from the server to the supervisor, and of questions back.
+//!
+//! A worker's kernel may report anything, in any order. Neither process may come to wait for the other by that.
 
 use std::collections::{HashSet, VecDeque};
 use std::ffi::OsStr;
@@ -11,17 +13,21 @@ use std::sync::Arc;
 use rustix::io::retry_on_intr;
 use rustix::net::{self, AddressFamily, RecvFlags, SendFlags, SocketFlags, SocketType};
 use serde::{Deserialize, Serialize};
-use vmpl_abi::device::Event;
-use vmpl_outside::{Ending, Endpoint, MAX_HEADER, MAX_PAYLOAD, Notice, Question, Report, Used};
+use vmpl_abi::device::{ACTION_PROBE, ACTION_VIOLATION, Event};
+use vmpl_outside::{
+    Ending, Endpoint, MAX_HEADER, MAX_PAYLOAD, Notice, Question, Report, Usage, Used,
+};
 use zerocopy::{FromBytes, FromZeros};
 
 use crate::log::Context;
 use crate::observer::Observer;
-use crate::task::Task;
+use crate::task::{MAX_PATH, Task};
 use crate::uses::Use;
 
 /// Of the paths that a bundle lacks, so many of the last are kept.
 const MAX_MISSED: usize = 2048;
+/// With room for what [`Message`] adds.
+const MAX_MESSAGE: usize = MAX_HEADER + MAX_PAYLOAD + 64;
 
 #[derive(Serialize, Deserialize)]
 enum Message<'a> {
@@ -29,6 +35,15 @@ enum Message<'a> {
     Report(#[serde(borrow)] Report<'a>, &'a [u8], bool),
     /// The server's own status cannot tell a signal from an exit with 128 more.
     Ended(Ending),
+    Reached(Milestone),
+}
+
+/// What the server of a worker's enclave has to say itself.
+#[derive(Serialize, Deserialize)]
+pub enum Milestone {
+    /// The worker has taken the job.
+    Start,
+    DiskLimit,
 }
 
 fn send(socket: &OwnedFd, message: &impl Serialize) -> Option<()> {
@@ -40,26 +55,57 @@ fn send(socket: &OwnedFd, message: &impl Serialize) -> Option<()> {
 
 /// `None` if there is none, or the other side has gone.
 fn receive(socket: &OwnedFd, flags: RecvFlags) -> Option<Vec<u8>> {
-    let mut bytes = Vec::with_capacity(MAX_HEADER + MAX_PAYLOAD);
+    let mut bytes = Vec::with_capacity(MAX_MESSAGE);
     retry_on_intr(|| net::recv(socket, rustix::buffer::spare_capacity(&mut bytes), flags)).ok()?;
     Some(bytes).filter(|it| !it.is_empty())
 }
 
 /// The server's end.
 #[derive(Clone)]
-pub struct Reporter(Arc<OwnedFd>);
+pub struct Reporter {
+    socket: Arc<OwnedFd>,
+    /// The supervisor waits for an answer.
+    is_asked: bool,
+}
 
 impl Reporter {
     pub fn ended(&self, ending: Ending) {
         // Without a supervisor, the sandbox is gone in any case.
-        let _ = send(&self.0, &Message::Ended(ending));
+        let _ = send(&self.socket, &Message::Ended(ending));
+    }
+
+    pub fn reached(&self, milestone: Milestone) {
+        let _ = send(&self.socket, &Message::Reached(milestone));
+    }
+
+    fn pass_on(&mut self, report: Report, payload: &[u8], waits: bool) -> Option<Question> {
+        self.is_asked = false;
+        send(&self.socket, &Message::Report(report, payload, waits)).filter(|()| waits)?;
+        let question = receive(&self.socket, RecvFlags::empty())?;
+        let question: Option<Question> = postcard::from_bytes(&question).ok()?;
+        self.is_asked = question.is_some();
+        question
     }
 }
 
 impl vmpl_server::Supervisor for Reporter {
     fn report(&mut self, report: Report, payload: Vec<u8>, may_ask: bool) -> Option<Question> {
-        send(&self.0, &Message::Report(report, &payload, may_ask)).filter(|()| may_ask)?;
-        postcard::from_bytes(&receive(&self.0, RecvFlags::empty())?).ok()?
+        match report {
+            Report::Answer if self.is_asked => return self.pass_on(report, &payload, true),
+            // The next one says the same, and more.
+            Report::Usage(_) if self.is_asked => return None,
+            _ => {}
+        }
+        while self.is_asked {
+            self.pass_on(Report::Answer, &[], true);
+        }
+        self.pass_on(report, &payload, may_ask)
+    }
+}
+
+impl AsFd for Reporter {
+    fn as_fd(&self) -> BorrowedFd<'_> {
+        self.socket.as_fd()
     }
 }
 
@@ -70,6 +116,10 @@ pub struct Reports {
     pub refused_tasks: u64,
     pub ending: Option<Ending>,
     pub missed: Missed,
+    /// These three are only about a worker's enclave.
+    pub has_started: bool,
+    pub is_over_disk: bool,
+    pub usage: Option<Usage>,
 }
 
 /// The paths that a bundle's program has looked for in vain, in order, and each once.
@@ -123,8 +173,14 @@ impl Reports {
                 refused_tasks: 0,
                 ending: None,
                 missed: Missed::default(),
+                has_started: false,
+                is_over_disk: false,
+                usage: None,
             },
-            Reporter(theirs.into()),
+            Reporter {
+                socket: theirs.into(),
+                is_asked: false,
+            },
         ))
     }
 
@@ -137,11 +193,23 @@ impl Reports {
                 self.ending = Some(ending);
                 return Some(false);
             }
+            Message::Reached(milestone) => {
+                match milestone {
+                    Milestone::Start => self.has_started = true,
+                    Milestone::DiskLimit => self.is_over_disk = true,
+                }
+                return Some(false);
+            }
         };
         let peer = |it: Endpoint| SocketAddr::new(it.address, it.port).into();
         match report {
             Report::Event => {
-                let event = Event::read_from_bytes(payload).ok()?;
+                // An enclave has neither probes nor protected code, and reports each call by itself.
+                let event = match Event::read_from_bytes(payload) {
+                    Ok(it) if ![ACTION_PROBE, ACTION_VIOLATION].contains(&it.action) => it,
+                    _ => return Some(waits),
+                };
+                let event = Event { count: 1, ..event };
                 observer.take_from(
                     &Task::in_enclave(event.tid, waits.then(|| Informant(self.socket.clone()))),
                     &event,
@@ -155,6 +223,7 @@ impl Reports {
                 errno,
             } => {
                 let used = match used {
+                    Used::File(_, path) if path.len() > MAX_PATH => return Some(waits),
                     Used::File(op, path) => Use::File(op, OsStr::from_bytes(path).into()),
                     Used::Connect(to) => Use::Connect(peer(to)),
                     Used::Bind(port) => Use::Bind(port),
@@ -178,7 +247,8 @@ impl Reports {
             Report::Unimplemented(number) => observer.summary.note_unimplemented(number),
             Report::TaskLimit => self.refused_tasks += 1,
             Report::Notice(Notice::Missed(path)) => self.missed.note(path),
-            Report::Answer | Report::Notice(_) | Report::Usage(_) => {}
+            Report::Usage(usage) => self.usage = Some(usage),
+            Report::Answer | Report::Notice(_) => {}
         }
         Some(waits)
     }

@@ -23,7 +23,7 @@ use vmpl_server::{Server, Supervisor};
 use super::bundle::{Bundle, Herald};
 use super::reports::Reporter;
 use crate::program::Program;
-use crate::resources;
+use crate::{resources, tree};
 
 const SERVICE_ADVICE: &str = "; a service holds all its files, and reserves `memory` for each of the \
     `clients` in [enclave.sealed]";
@@ -34,14 +34,17 @@ pub struct Enclave {
     policy: Policy,
     /// The paths of `deny`, for each layer.
     denied: Vec<Vec<Vec<u8>>>,
-    memory_limit: Option<u64>,
-    reporter: Reporter,
+    pub memory_limit: Option<u64>,
+    pub reporter: Reporter,
     pub bundle: Option<Arc<Bundle>>,
 }
 
 fn rules(layer: &Restrictions) -> Rules {
     let grant = |it: &vmpl_confine::Grant| {
-        let path = it.resolved()?.into_os_string().into_vec();
+        let path = it
+            .resolved_by(tree::canonicalize)?
+            .into_os_string()
+            .into_vec();
         Some(Grant {
             made_from: it.name.as_ref().map(|name| path.len() - name.len()),
             path,
@@ -63,7 +66,7 @@ fn rules(layer: &Restrictions) -> Rules {
 
 /// Copies of the descriptors that an `exec` would pass on.
 #[expect(unsafe_code, reason = "borrows descriptors by number")]
-fn streams(keep: &[RawFd]) -> io::Result<Vec<(RawFd, OwnedFd)>> {
+pub fn streams(keep: &[RawFd]) -> io::Result<Vec<(RawFd, OwnedFd)>> {
     let numbers = std::collections::BTreeSet::from_iter((0..3).chain(keep.iter().copied()));
     // SAFETY: each is open, and nothing in this process closes it.
     let open = numbers
@@ -106,6 +109,22 @@ impl Enclave {
         }
     }
 
+    /// Gives the kernel's policy its rules, with links followed now.
+    pub fn resolve(&mut self, restrictions: &Restrictions) {
+        self.policy.rules = restrictions.layers().map(rules).collect();
+        for (rules, denied) in self.policy.rules.iter_mut().zip(&self.denied) {
+            // An audit has no lists, and denies nothing.
+            rules.denied = rules.files.as_ref().map_or(Vec::new(), |_| denied.clone());
+        }
+        self.policy.refuse_jit = restrictions.refuse_jit;
+    }
+
+    /// Puts `launch` under the policy.
+    pub fn bind(&self, launch: &mut Launch) {
+        launch.memory = launch.memory.min(self.memory_limit.unwrap_or(u64::MAX));
+        launch.policy = self.policy.clone();
+    }
+
     /// Returns only if the enclave never ran, having said why, with the status to exit with. It calls
     /// `started` once the enclave is about to run.
     pub fn serve(
@@ -138,12 +157,7 @@ impl Enclave {
             Some(bundle) => restrictions.files = Some(bundle.grants()),
             None => resources::prepare_launch(&mut restrictions, &path)?,
         }
-        self.policy.rules = restrictions.layers().map(rules).collect();
-        for (rules, denied) in self.policy.rules.iter_mut().zip(self.denied) {
-            // An audit has no lists, and denies nothing.
-            rules.denied = rules.files.as_ref().map_or(Vec::new(), |_| denied);
-        }
-        self.policy.refuse_jit = restrictions.refuse_jit;
+        self.resolve(&restrictions);
         let device = Device::open()?;
         let enclave = device.open_enclave()?;
         inherited::restore(&program.keep_fds).map_err(|errno| cannot(errno.into()))?;
@@ -159,8 +173,7 @@ impl Enclave {
             }
             None => describe_program(&mut launch, program, path, &restrictions).map_err(cannot)?,
         }
-        launch.memory = launch.memory.min(self.memory_limit.unwrap_or(u64::MAX));
-        launch.policy = self.policy;
+        self.bind(&mut launch);
 
         // First, so that all of the enclave's memory is charged to the sandbox's cgroup.
         vmpl_confine::enter(
@@ -210,11 +223,20 @@ fn describe_program(
     let granted = restrictions.files.iter().flatten();
     let granted = granted.map(|it| PathBuf::from(&it.path));
     launch.mounts = private_exceptions(granted.chain([".".into(), path.clone()]))?;
-    launch.environment = program.environment().into_iter().map(variable).collect();
+    name_program(launch, program, path, program.environment());
+    Ok(())
+}
+
+pub fn name_program(
+    launch: &mut Launch,
+    program: &Program,
+    path: PathBuf,
+    environment: Vec<(OsString, OsString)>,
+) {
+    launch.environment = environment.into_iter().map(variable).collect();
     let arguments = [&program.name].into_iter().chain(&program.args);
     launch.arguments = arguments.map(|it| it.clone().into_vec()).collect();
     launch.program = path.into_os_string().into_vec();
-    Ok(())
 }
 
 fn out_of_memory(limit: Option<u64>) -> String {
@@ -233,7 +255,7 @@ fn fail(reason: impl std::fmt::Display) -> u8 {
 }
 
 /// Returns the status to exit with, or dies of the program's signal.
-fn conclude(
+pub fn conclude(
     program: &Program,
     bundle: Option<&Bundle>,
     limit: Option<u64>,

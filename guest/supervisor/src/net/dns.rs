@@ -22,7 +22,10 @@ pub struct Settings {
 
 impl Settings {
     pub fn read() -> Self {
-        let bytes = std::fs::read("/etc/resolv.conf").unwrap_or_default();
+        let path = crate::tree::locate("/etc/resolv.conf".as_ref());
+        let bytes = path
+            .and_then(|it| std::fs::read(it).ok())
+            .unwrap_or_default();
         Self::parse(&String::from_utf8_lossy(&bytes))
     }
 

@@ -6,6 +6,7 @@ use vmpl_confine::{FileAccess, Grant};
 use vmpl_policy::{Policy, covers_by_name};
 
 use super::{launch, restrictions};
+use crate::tree;
 
 const SELF: &str = "/proc/self";
 
@@ -101,14 +102,17 @@ impl Coverage {
 }
 
 fn resolve(grant: Grant) -> Option<Resolved> {
-    let (real, has_any_ending) = (grant.resolved()?, grant.has_any_ending());
+    let (real, has_any_ending) = (
+        grant.resolved_by(tree::canonicalize)?,
+        grant.has_any_ending(),
+    );
     let directory = grant
         .name
-        .and_then(|_| std::fs::canonicalize(grant.path).ok());
-    let own = Path::new("/proc").join(std::process::id().to_string());
-    let real = match real.strip_prefix(own) {
-        Ok(rest) => Path::new(SELF).join(rest),
-        Err(_) => real,
+        .and_then(|_| tree::canonicalize(grant.path.as_ref()).ok());
+    let own = tree::canonicalize(SELF.as_ref());
+    let real = match own.ok().and_then(|own| real.strip_prefix(own).ok()) {
+        Some(rest) => Path::new(SELF).join(rest),
+        None => real,
     };
     Some(Resolved {
         path: real,

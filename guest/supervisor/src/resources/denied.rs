@@ -6,13 +6,14 @@ use std::os::fd::OwnedFd;
 use std::os::unix::fs::MetadataExt;
 use std::path::{Path, PathBuf};
 
-use rustix::fs::{self, Mode, OFlags};
+use rustix::fs;
 use vmpl_device::Sandbox;
 use vmpl_error::Error;
 use vmpl_files::route::Route;
 use vmpl_policy::{PathEntry, Policy};
 
 use super::paths::{locate, unfit};
+use crate::tree;
 
 fn entries(policy: &Policy) -> impl Iterator<Item = &PathEntry> {
     policy.files.iter().flat_map(|files| &files.deny)
@@ -37,7 +38,7 @@ pub struct DenyList {
 impl DenyList {
     pub fn new(policy: &Policy) -> Self {
         let routes = entries(policy).map(locate);
-        let routes = routes.filter_map(|path| Route::to(&path).map(|route| (path, route)));
+        let routes = routes.filter_map(|path| tree::route(&path).map(|route| (path, route)));
         Self {
             routes: routes.collect(),
             linked: OnceCell::new(),
@@ -53,6 +54,11 @@ impl DenyList {
         self.routes.into_iter().map(|(_, route)| route.end)
     }
 
+    /// The links on the way to that.
+    pub fn into_links(self) -> impl Iterator<Item = PathBuf> {
+        self.routes.into_iter().flat_map(|(_, route)| route.links)
+    }
+
     /// The entry that closes `resolved`, which is absolute and has no link before its last name.
     pub fn closing(&self, resolved: &Path) -> Option<&Path> {
         let by_path = self.routes.iter().position(|(path, route)| {
@@ -60,7 +66,7 @@ impl DenyList {
             resolved.starts_with(&route.end) || route.links.iter().any(is_own_link)
         });
         let by_inode = || {
-            let file = (!self.is_empty()).then(|| resolved.symlink_metadata().ok())??;
+            let file = (!self.is_empty()).then(|| tree::symlink_metadata(resolved).ok())??;
             (!file.is_dir() && file.nlink() > 1).then_some(())?;
             let linked = self.linked.get_or_init(|| self.find_linked());
             linked.get(&(file.dev(), file.ino())).copied()
@@ -88,7 +94,7 @@ impl DenyList {
                 linked.insert((stat.st_dev, stat.st_ino), index);
                 Ok(())
             };
-            if let Ok(top) = fs::open(&route.end, OFlags::PATH | OFlags::CLOEXEC, Mode::empty()) {
+            if let Ok(top) = tree::open(&route.end).map(OwnedFd::from) {
                 // What cannot be examined only goes unexplained.
                 let _ = note(&top).and_then(|()| vmpl_confine::for_each_way_in(&top, &mut note));
             }

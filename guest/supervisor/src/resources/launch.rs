@@ -7,8 +7,9 @@ use elf::abi::{PF_W, PF_X, PT_GNU_STACK, PT_LOAD};
 use vmpl_confine::{FileAccess, Grant, Restrictions};
 use vmpl_error::Error;
 use vmpl_policy::Escaped;
-use vmpl_process::exec::can_run;
 use vmpl_process::executable::{Executable, MAX_CHAIN};
+
+use crate::tree;
 
 /// What `execvp` runs for a file that Linux does not know how to run.
 const SHELL: &str = "/bin/sh";
@@ -46,7 +47,11 @@ pub fn prepare_launch(restrictions: &mut Restrictions, program: &Path) -> Result
 }
 
 pub(super) fn is_program(path: &Path) -> bool {
-    can_run(path) && Executable::open(path).is_some()
+    tree::can_run(path) && open(path).is_some()
+}
+
+fn open(path: &Path) -> Option<Executable> {
+    Executable::open(&tree::locate(path)?)
 }
 
 /// `program`, its interpreter, and so on.
@@ -58,14 +63,14 @@ fn chain(program: &Path) -> impl Iterator<Item = PathBuf> {
 }
 
 fn interpreter(path: &Path) -> Option<PathBuf> {
-    match Executable::new(File::open(path).ok()?) {
+    match Executable::new(File::open(tree::locate(path)?).ok()?) {
         Some(executable) => executable.interpreter(),
         None => Some(SHELL.into()),
     }
 }
 
 fn has_writable_code(path: &Path) -> bool {
-    let segments = Executable::open(path).and_then(|executable| executable.segments());
+    let segments = open(path).and_then(|executable| executable.segments());
     segments.into_iter().flatten().any(|segment| {
         let writable = match segment.p_type {
             // Linux makes the part that is not in the file writable, whatever the flags say.

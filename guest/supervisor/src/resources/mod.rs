@@ -19,7 +19,7 @@ pub use cgroup::Cgroup;
 pub use coverage::Coverage;
 pub use denied::{DenyList, enforce_deny_list};
 pub use launch::prepare_launch;
-pub use paths::{check_paths, home};
+pub use paths::check_paths;
 
 pub struct Resources {
     restrictions: Restrictions,
@@ -43,10 +43,7 @@ impl Resources {
             .need_cgroup()
             .then(|| Cgroup::create(&limits, measures));
         let cgroup = cgroup.transpose()?;
-        let mut restrictions = match options.mode {
-            Mode::Enforce => restrictions(policy),
-            Mode::Audit | Mode::Learn => Restrictions::default(),
-        };
+        let mut restrictions = enforced(policy, options.mode);
         if let Some(image) = policy.image().map(self::restrictions) {
             restrictions.bind(image);
         }
@@ -86,25 +83,7 @@ impl Resources {
 
     /// The closing line, if `cause` is a limit that the module enforces.
     pub(super) fn describe(&self, cause: Cause) -> Option<String> {
-        let (ours, image) = (self.limits, self.image_limits);
-        let (limit, is_images) = match cause {
-            Cause::Cpu => (
-                format!(
-                    "{} of processor time",
-                    humantime::format_duration(ours.cpu_time?)
-                ),
-                ours.cpu_time == image.cpu_time,
-            ),
-            Cause::Disk => (
-                format!("{} written to files", Size(ours.disk?)),
-                ours.disk == image.disk,
-            ),
-            _ => return None,
-        };
-        Some(format!(
-            "the sandbox reached its limit of {limit}{}",
-            cgroup::origin(is_images)
-        ))
+        describe_limit(cause, self.limits, self.image_limits)
     }
 
     /// Removes the cgroup of a sandbox that has ended, and returns the closing lines. An enclave's
@@ -114,18 +93,48 @@ impl Resources {
             .cgroup
             .map(|cgroup| cgroup.finish(&self.image_limits))
             .unwrap_or_default();
-        if let Some(tasks) = self.limits.tasks.filter(|_| refused_tasks > 0) {
-            let refused = cgroup::counted(
-                refused_tasks,
-                "new process or thread",
-                "new processes or threads",
-            );
-            lines.push(format!(
-                "the enclave reached its limit of {}, and refused {refused}",
-                cgroup::counted(tasks.into(), "task", "tasks")
-            ));
-        }
+        lines.extend(describe_refused_tasks(self.limits, refused_tasks));
         lines
+    }
+}
+
+/// The closing line, if `cause` is the limit on processor time or that on disk.
+pub(super) fn describe_limit(cause: Cause, ours: Limits, image: Limits) -> Option<String> {
+    let (limit, is_images) = match cause {
+        Cause::Cpu => (
+            format!(
+                "{} of processor time",
+                humantime::format_duration(ours.cpu_time?)
+            ),
+            ours.cpu_time == image.cpu_time,
+        ),
+        Cause::Disk => (
+            format!("{} written to files", Size(ours.disk?)),
+            ours.disk == image.disk,
+        ),
+        _ => return None,
+    };
+    Some(format!(
+        "the sandbox reached its limit of {limit}{}",
+        cgroup::origin(is_images)
+    ))
+}
+
+/// The closing line, if an enclave's kernel has refused any.
+pub(super) fn describe_refused_tasks(limits: Limits, count: u64) -> Option<String> {
+    let tasks = limits.tasks.filter(|_| count > 0)?;
+    let refused = cgroup::counted(count, "new process or thread", "new processes or threads");
+    Some(format!(
+        "the enclave reached its limit of {}, and refused {refused}",
+        cgroup::counted(tasks.into(), "task", "tasks")
+    ))
+}
+
+/// What holds of the sandbox's own `policy` in `mode`.
+pub(super) fn enforced(policy: &Policy, mode: Mode) -> Restrictions {
+    match mode {
+        Mode::Enforce => restrictions(policy),
+        Mode::Audit | Mode::Learn => Restrictions::default(),
     }
 }
 

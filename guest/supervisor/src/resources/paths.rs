@@ -1,6 +1,5 @@
 //! The paths of `[files]`.
 
-use std::fs;
 use std::io::{self, ErrorKind};
 use std::os::fd::OwnedFd;
 use std::path::{Component, Path, PathBuf};
@@ -14,6 +13,7 @@ use vmpl_files::route::Route;
 use vmpl_policy::{Escaped, Files, PathEntry, Policy, covers_by_name};
 
 use super::launch;
+use crate::tree::{self, home};
 
 /// Every dynamic program is started through it, and nobody thinks of listing it.
 const LOADER: &str = "/lib64/ld-linux-x86-64.so.2";
@@ -23,14 +23,7 @@ const MAX_LINKS: u32 = 40;
 /// Landlock would have to open these to a name in them, with their devices and sealed file systems.
 const NO_PLACE_FOR_NAMES: [&str; 2] = ["/", "/dev"];
 
-/// The directory that `~` stands for.
-pub fn home() -> Option<PathBuf> {
-    std::env::var_os("HOME")
-        .map(PathBuf::from)
-        .filter(|it| it.is_absolute())
-}
-
-/// The path in this guest.
+/// The path for the program.
 pub(super) fn locate(entry: &PathEntry) -> PathBuf {
     match home().zip(entry.in_home()) {
         Some((home, rest)) => reachable(&home.join(rest)),
@@ -57,7 +50,8 @@ fn entries(files: &Files) -> impl Iterator<Item = (&PathEntry, Grant)> {
             .ancestors()
             .filter(|it| names.iter().any(|name| covers_by_name(name, it)))
             .last();
-        let directory = outermost.and_then(|it| it.ancestors().skip(1).find(|it| it.is_dir()));
+        let is_directory = |it: &&Path| tree::metadata(it).is_ok_and(|it| it.is_dir());
+        let directory = outermost.and_then(|it| it.ancestors().skip(1).find(is_directory));
         let name = directory.and_then(|it| path.strip_prefix(it).ok());
         let name = name.filter(|it| it.iter().all(|name| name != ".."));
         let grant = Grant {
@@ -98,15 +92,15 @@ pub fn check_paths(policy: &Policy, advice: &str) -> Result<(), Error> {
         return Err(unfit(policy, entry, "needs an absolute path in HOME"));
     }
     let writable = entries(files).filter(|(_, it)| it.access == FileAccess::Write);
-    let writable = Vec::from_iter(writable.filter_map(|(_, grant)| grant.resolved()));
+    let writable =
+        Vec::from_iter(writable.filter_map(|(_, grant)| grant.resolved_by(tree::canonicalize)));
     let shares = shares_beside_image().map_err(|error| Error::os("list the mounts", error))?;
     let is_missing =
         |error: &io::Error| matches!(error.kind(), ErrorKind::NotFound | ErrorKind::NotADirectory);
     for (entry, grant) in entries(files) {
         let path = Path::new(&grant.path);
         let has_no_place = grant.name.is_some()
-            && path
-                .canonicalize()
+            && tree::canonicalize(path)
                 .is_ok_and(|real| NO_PLACE_FOR_NAMES.map(Path::new).contains(&&*real));
         if let Some(link) = link_into_share(&shares, path) {
             let link = Escaped(&link.to_string_lossy()).to_string();
@@ -114,7 +108,7 @@ pub fn check_paths(policy: &Policy, advice: &str) -> Result<(), Error> {
                 format!("follows the image's link \"{link}\" to a share; name its target instead");
             return Err(unfit(policy, entry, &reason));
         }
-        let reason = match fs::metadata(path).map(|_| link_out_of(&writable, path, MAX_LINKS)) {
+        let reason = match tree::metadata(path).map(|_| link_out_of(&writable, path, MAX_LINKS)) {
             _ if has_no_place => format!(
                 "would be made in {}, where `create` cannot; make it first, and use `write`{advice}",
                 path.display()
@@ -147,7 +141,8 @@ pub(super) fn unfit(policy: &Policy, entry: &PathEntry, reason: &str) -> Error {
 
 /// Empty unless the root is an image's, as with `--rootfs`.
 fn shares_beside_image() -> io::Result<Vec<PathBuf>> {
-    let is_image = rustix::fs::statfs("/").is_ok_and(|it| it.f_type == libc::OVERLAYFS_SUPER_MAGIC);
+    let is_image = !tree::is_remote()
+        && rustix::fs::statfs("/").is_ok_and(|it| it.f_type == libc::OVERLAYFS_SUPER_MAGIC);
     let table = is_image
         .then(mount_table::read)
         .transpose()?
@@ -180,13 +175,12 @@ fn link_out_of(writable: &[PathBuf], path: &Path, links_left: u32) -> Option<Pat
     path.ancestors().find_map(|link| {
         // With a final slash or dot, Linux would follow it.
         let link: PathBuf = link.components().collect();
-        let text = link.read_link().ok()?;
-        let home = std::path::absolute(&link)
-            .ok()?
-            .parent()?
-            .canonicalize()
-            .ok()?;
-        let (place, target) = (home.join(link.file_name()?), link.canonicalize().ok()?);
+        let text = tree::read_link(&link).ok()?;
+        let home = tree::canonicalize(std::path::absolute(&link).ok()?.parent()?).ok()?;
+        let (place, target) = (
+            home.join(link.file_name()?),
+            tree::canonicalize(&link).ok()?,
+        );
         if writable
             .iter()
             .any(|it| covers_by_name(it, &place) && !covers_by_name(it, &target))
@@ -202,7 +196,8 @@ fn link_out_of(writable: &[PathBuf], path: &Path, links_left: u32) -> Option<Pat
 fn reachable(path: &Path) -> PathBuf {
     let mut result = PathBuf::new();
     for component in path.components() {
-        if component == Component::ParentDir && matches!(result.try_exists(), Ok(false)) {
+        let is_missing = |it| tree::metadata(it).is_err_and(|it| it.kind() == ErrorKind::NotFound);
+        if component == Component::ParentDir && is_missing(&result) {
             result.pop();
         } else {
             result.push(component);
@@ -225,6 +220,8 @@ pub(super) fn pin(path: &Path, first: Pid) -> Option<OwnedFd> {
 
 #[cfg(test)]
 mod tests {
+    use std::fs;
+
     use super::*;
 
     #[test]

@@ -3,12 +3,12 @@
 mod build;
 mod call;
 mod convert;
-mod keygen;
+pub mod keygen;
 mod learn;
 mod provision;
 mod run;
 mod show;
-mod visit;
+pub mod visit;
 
 use anyhow::Result;
 use vmpl_command::bundle;

@@ -6,6 +6,7 @@ use std::time::{Duration, Instant};
 
 use anyhow::{Context, Result, ensure};
 use vmpl_channel::{MAX_PLAIN, PREFIX, Session, frame_len};
+use vmpl_evidence::Timed;
 
 pub struct Link {
     stream: TcpStream,
@@ -40,10 +41,15 @@ impl Link {
         self.read_exact(&mut body).map(|()| body)
     }
 
-    fn left(&self) -> io::Result<Duration> {
-        let left = self.deadline.checked_duration_since(Instant::now());
-        left.filter(|it| !it.is_zero())
-            .ok_or(ErrorKind::TimedOut.into())
+    pub fn stream(&mut self) -> &mut TcpStream {
+        &mut self.stream
+    }
+
+    fn timed(&self) -> Timed<'_> {
+        Timed::new(
+            &self.stream,
+            self.deadline.saturating_duration_since(Instant::now()),
+        )
     }
 }
 
@@ -54,22 +60,19 @@ fn explain(result: io::Result<usize>) -> io::Result<usize> {
             ErrorKind::UnexpectedEof,
             "it closed the connection",
         )),
-        Err(error) if error.kind() == ErrorKind::WouldBlock => Err(ErrorKind::TimedOut.into()),
         other => other,
     }
 }
 
 impl Read for Link {
     fn read(&mut self, into: &mut [u8]) -> io::Result<usize> {
-        self.stream.set_read_timeout(Some(self.left()?))?;
-        explain(self.stream.read(into))
+        explain(self.timed().read(into))
     }
 }
 
 impl Write for Link {
     fn write(&mut self, bytes: &[u8]) -> io::Result<usize> {
-        self.stream.set_write_timeout(Some(self.left()?))?;
-        explain(self.stream.write(bytes))
+        explain(self.timed().write(bytes))
     }
 
     fn flush(&mut self) -> io::Result<()> {
@@ -90,6 +93,10 @@ impl Channel {
 
     pub fn allow(&mut self, limit: Duration) {
         self.link.allow(limit);
+    }
+
+    pub(super) fn into_parts(self) -> (TcpStream, Session) {
+        (self.link.stream, self.session)
     }
 
     /// In full frames, but for the last.

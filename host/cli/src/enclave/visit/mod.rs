@@ -1,7 +1,8 @@
-//! What `provision` and `call` share: reach a guest, attest it, and only then shake hands with its enclave.
+//! What `provision`, `call` and `run --on` share: reach a guest, attest it, and only then shake hands with its enclave.
 
 mod link;
 mod refusal;
+mod worker;
 
 use std::io::{self, ErrorKind};
 use std::net::{SocketAddr, ToSocketAddrs};
@@ -16,7 +17,7 @@ use vmpl_channel::{Answer, Purpose};
 use vmpl_evidence::{Unanswered, ask_for_evidence};
 use vmpl_policy::parse_duration;
 use vmpl_process::message::say;
-use vmpl_verify::{Nonce, Origin};
+use vmpl_verify::{Nonce, Origin, Service};
 
 use crate::trust::{Expected, Trust};
 use link::Link;
@@ -24,6 +25,8 @@ use link::Link;
 pub use link::Channel;
 pub use refusal::by_enclave;
 
+/// That of `--wait`.
+pub const USUAL_WAIT: &str = "60s";
 const PAUSE: Duration = Duration::from_millis(200);
 /// How long one try may take. A guest's first report takes seconds, however little of `--wait` is left.
 const SHORTEST_TRY: Duration = Duration::from_secs(5);
@@ -41,7 +44,7 @@ pub struct Args {
     trust: Trust,
 
     /// How long to keep trying a guest that may still be booting
-    #[arg(long, value_name = "DURATION", value_parser = parse_duration, default_value = "60s")]
+    #[arg(long, value_name = "DURATION", value_parser = parse_duration, default_value = USUAL_WAIT)]
     wait: Duration,
 
     /// How long an attested enclave may take to turn to us
@@ -90,18 +93,36 @@ impl Visit {
 
     /// Only the attested enclave can read what goes into the channel. `key` is the one that we show it.
     pub fn open(&self, purpose: Purpose, key: &[u8; 32]) -> Result<(Channel, Answer)> {
-        let address = &self.address;
-        let (mut link, evidence) = self.get_evidence()?;
-        let verdict = self.expected.examine(&evidence);
-        let Some(service) = verdict.service else {
-            let why = refusal::by_checks(&verdict, &self.expected, &evidence);
-            bail!("{address} is refused: {why}");
-        };
+        let (link, evidence) = self.get_evidence()?;
+        let (service, _) = self.examine(&evidence)?;
+        self.shake_hands(link, &service, purpose, key)
+    }
 
-        let (handshake, frame) = Handshake::start(&service, purpose, key, random()?);
+    /// Also returns whether the machine is emulated.
+    fn examine(&self, evidence: &[u8]) -> Result<(Service, bool)> {
+        let verdict = self.expected.examine(evidence);
+        let Some(service) = verdict.service else {
+            let why = refusal::by_checks(&verdict, &self.expected, evidence);
+            bail!("{} is refused: {why}", self.address);
+        };
+        Ok((service, verdict.claims_emulation))
+    }
+
+    fn shake_hands(
+        &self,
+        mut link: Link,
+        service: &Service,
+        purpose: Purpose,
+        key: &[u8; 32],
+    ) -> Result<(Channel, Answer)> {
+        let address = &self.address;
+        let (handshake, frame) = Handshake::start(service, purpose, key, random()?);
         link.allow(self.timeout);
         let body = link.send_frame(&frame).and_then(|()| link.receive_body());
         let body = body.map_err(|error| match error.kind() {
+            ErrorKind::TimedOut if purpose == Purpose::Job => {
+                anyhow!("{address} has not answered the handshake in {:?}", self.timeout)
+            }
             ErrorKind::TimedOut => anyhow!(
                 "{address} has not turned to us in {:?}; --timeout sets another limit",
                 self.timeout
@@ -129,15 +150,7 @@ impl Visit {
                 Ok(answered) => return Ok(answered),
                 // A published port accepts, and then closes, until the guest listens.
                 Err(Unanswered::Io(error)) => error,
-                Err(Unanswered::Stranger) => {
-                    bail!("{address} is not where an enclave listens: it speaks another protocol")
-                }
-                Err(Unanswered::TooLong(len)) => {
-                    bail!("{address} is refused: its answer of {len} bytes is too large")
-                }
-                Err(Unanswered::Complaint(text)) => {
-                    bail!("{address} gave no evidence, and says (unverified): {text}")
-                }
+                Err(other) => return Err(self.explain(other)),
             };
             if Instant::now() + PAUSE >= end {
                 bail!(
@@ -149,6 +162,26 @@ impl Visit {
                 say(format_args!("waiting up to {:?} for {address}", self.wait));
             }
             thread::sleep(PAUSE);
+        }
+    }
+
+    fn explain(&self, unanswered: Unanswered) -> anyhow::Error {
+        let address = &self.address;
+        let wanted = match self.expected.bundle.is_some_and(|it| it.is_worker()) {
+            true => "a worker",
+            false => "an enclave",
+        };
+        match unanswered {
+            Unanswered::Io(error) => anyhow!("{address} gave no evidence ({error})"),
+            Unanswered::Stranger => {
+                anyhow!("{address} is not where {wanted} listens: it speaks another protocol")
+            }
+            Unanswered::TooLong(len) => {
+                anyhow!("{address} is refused: its answer of {len} bytes is too large")
+            }
+            Unanswered::Complaint(text) => {
+                anyhow!("{address} gave no evidence, and says (unverified): {text}")
+            }
         }
     }
 
