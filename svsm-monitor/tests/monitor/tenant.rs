@@ -3,8 +3,8 @@
 use std::sync::{Barrier, Mutex};
 use std::thread;
 
-use vmpl_abi::enclave::SERVICE_OFFSET;
 use vmpl_abi::enclave::kernel_call::{CLAIM_BUNDLE, CLAIM_PLAIN};
+use vmpl_abi::enclave::{SERVICE_OFFSET, Service};
 use vmpl_snp::vmsa::EXIT_VMGEXIT;
 use zerocopy::IntoBytes;
 
@@ -57,6 +57,36 @@ fn a_bundle_is_the_last_enclave_of_its_boot() {
             INVALID_REQUEST
         );
         assert_eq!(attested(&mut linux), manifest_with(1));
+    }
+}
+
+fn claim_job(guest: Guest, cpu: &mut Cpu, kernel: Kernel, fill: u8) -> u64 {
+    let mut service = [fill; SERVICE_SIZE];
+    service[8..40].copy_from_slice(&Service::WORKER);
+    guest
+        .state()
+        .poke(kernel.calling_area + SERVICE_OFFSET, &service);
+    cpu.kernel_call(kernel, CLAIM_BUNDLE, 0, 0)
+}
+
+#[test]
+fn a_workers_jobs_follow_only_each_other() {
+    let (guest, cpu, kernel) = with_enclave_kernel();
+    let mut linux = Caller::on(guest, cpu, 0);
+    for fill in 1..3 {
+        assert_eq!(claim_job(guest, &mut linux.cpu, kernel, fill), OK);
+        for call in [CLAIM_PLAIN, CLAIM_BUNDLE] {
+            assert_eq!(
+                claim(guest, &mut linux.cpu, kernel, call, 9),
+                INVALID_REQUEST
+            );
+        }
+        assert!(attested(&mut linux).ends_with(&[fill; 64]));
+    }
+    for call in [CLAIM_PLAIN, CLAIM_BUNDLE] {
+        let (guest, mut cpu, kernel) = with_enclave_kernel();
+        assert_eq!(claim(guest, &mut cpu, kernel, call, 1), OK);
+        assert_eq!(claim_job(guest, &mut cpu, kernel, 2), INVALID_REQUEST);
     }
 }
 

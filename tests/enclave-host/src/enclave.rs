@@ -19,7 +19,7 @@ use zerocopy::{FromBytes, FromZeros, Immutable, IntoBytes};
 
 use crate::elf::{DATA, DATA_SIZE, Program};
 use crate::machine::Host;
-use crate::{Outside, heap};
+use crate::{Outside, Relay, heap};
 
 /// By default, `/program` runs in `/out`, and all is allowed.
 pub struct Setup {
@@ -81,11 +81,16 @@ impl Setup {
         self.start_with(|_| ()).unwrap()
     }
 
+    /// As a worker's job. The error says why there is none.
+    pub fn start_job(self, relay: Relay) -> Result<Enclave, &'static str> {
+        self.start_with(|it| it.move_away(relay))
+    }
+
     /// `prepare` comes before the first request. The error is the lie that the kernel has caught.
     pub fn start_with(self, prepare: impl FnOnce(&mut Outside)) -> Result<Enclave, &'static str> {
         let mut outside = Outside::new(self.root.path(), self.launch);
         prepare(&mut outside);
-        let (sender, receiver) = (outside.from_kernel.sender(), outside.to_kernel.receiver());
+        let (sender, receiver) = (outside.rings().0.sender(), outside.rings().1.receiver());
         let outside = Rc::new(RefCell::new(outside));
         let machine = Rc::new(Host::new(outside.clone(), self.memory));
         let mut enclave = Enclave {
@@ -152,7 +157,7 @@ impl Enclave {
             }
             let mut outside = self.outside();
             outside.send_news();
-            if matches!(self.next, Next::Idle(_)) && outside.to_kernel.is_empty() {
+            if matches!(self.next, Next::Idle(_)) && outside.rings().1.is_empty() {
                 return self.next;
             }
         }

@@ -14,8 +14,10 @@ mod heap;
 mod machine;
 mod outside;
 pub mod queue;
+mod relay;
 
 pub use bundle::{Bundle, Visitor};
 pub use enclave::{Enclave, Setup};
 pub use heap::frames;
 pub use outside::{Outside, Silent};
+pub use relay::Relay;

@@ -140,6 +140,9 @@ impl Machine for Host {
 
     fn claim(&self, bundle: Option<&Service>) -> bool {
         self.service.set(bundle.copied());
+        if let Some(relay) = &mut self.outside.borrow_mut().relay {
+            relay.service = bundle.copied();
+        }
         true
     }
 

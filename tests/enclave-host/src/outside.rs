@@ -1,10 +1,11 @@
 //! Linux's part: the real server, sockets that lead nowhere, and a way to lie.
 
 use std::collections::BTreeMap;
+use std::ffi::OsString;
 use std::io::{PipeReader, PipeWriter, pipe};
 use std::net::{Ipv4Addr, Ipv6Addr};
 use std::os::unix::ffi::OsStringExt;
-use std::path::Path;
+use std::path::{Path, PathBuf};
 use std::time::Duration;
 
 use vmpl_outside::errno::{EAFNOSUPPORT, EPERM, Errno};
@@ -12,10 +13,10 @@ use vmpl_outside::{
     Attach, Endpoint, Event, HandleId, Launch, News, OpenFlags, Position, Question, Reply, Report,
     Request, Target, ToServer,
 };
-use vmpl_server::{Breach, Server, Supervisor};
+use vmpl_server::{Access, Breach, Root, Server, Supervisor, View};
 
-use crate::fence;
 use crate::queue::{Packet, Queue};
+use crate::{Relay, fence};
 
 /// After so many waits for a reply that was dropped, the transport breaks.
 const PATIENCE: u32 = 100;
@@ -48,7 +49,9 @@ pub struct Outside {
     /// The other ends of descriptors 0 and 1, which are handles 1 and 2.
     pub stdin: PipeWriter,
     pub stdout: PipeReader,
-    pub(crate) from_kernel: Queue,
+    /// For a job: what lies between the kernel and all this.
+    pub relay: Option<Relay>,
+    from_kernel: Queue,
     to_server: Queue,
     from_server: Queue,
     root: Vec<u8>,
@@ -74,6 +77,7 @@ impl Outside {
             breaks_writes: false,
             stdin,
             stdout,
+            relay: None,
             from_kernel: Queue::default(),
             to_server,
             from_server,
@@ -83,16 +87,49 @@ impl Outside {
         }
     }
 
+    /// Makes this the far end of `relay`. Only `/out` can change then.
+    pub(crate) fn move_away(&mut self, relay: Relay) {
+        let top = PathBuf::from(OsString::from_vec(std::mem::take(&mut self.root)));
+        let root = |path: &str, access| Root {
+            path: path.into(),
+            source: top.join(&path[1..]),
+            access,
+        };
+        let roots = vec![root("/", Access::Static), root("/out", Access::ReadWrite)];
+        self.server
+            .show(View {
+                roots,
+                ..View::default()
+            })
+            .unwrap();
+        self.relay = Some(relay);
+    }
+
+    /// The kernel's ends of the rings.
+    pub(crate) fn rings(&self) -> (Queue, Queue) {
+        match &self.relay {
+            Some(relay) => (relay.outwards.clone(), relay.inwards.clone()),
+            None => (self.from_kernel.clone(), self.to_kernel.clone()),
+        }
+    }
+
     pub(crate) fn be_awaited(&mut self) {
         self.serve();
+        if let Some(relay) = &mut self.relay {
+            relay.round_trips += 1;
+            relay.push(&self.to_kernel);
+        }
         self.vain_waits += 1;
         if self.vain_waits > PATIENCE {
-            self.to_kernel.push(Packet::garbled());
+            self.rings().1.push(Packet::garbled());
         }
     }
 
     /// Answers what the kernel has sent.
     pub(crate) fn serve(&mut self) {
+        self.relay
+            .iter_mut()
+            .for_each(|it| it.pull(&self.from_kernel));
         while let Some(packet) = self.from_kernel.pop() {
             let ToServer { call, request } = postcard::from_bytes(&packet.header).unwrap();
             self.requests.push(format!("{request:?}"));
@@ -108,9 +145,12 @@ impl Outside {
     }
 
     /// Passes on what has happened to the streams.
-    pub(crate) fn send_news(&mut self) {
+    pub fn send_news(&mut self) {
         self.server.collect_news(Some(Duration::ZERO));
         self.run_server();
+        self.relay
+            .iter_mut()
+            .for_each(|it| it.push(&self.to_kernel));
     }
 
     fn answer(&mut self, call: Option<u64>, request: &Request, payload: &[u8]) -> Option<Packet> {

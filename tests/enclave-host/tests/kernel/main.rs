@@ -11,6 +11,7 @@ mod policy;
 mod random;
 mod sealed;
 mod server;
+mod worker;
 
 mod prelude {
     pub use enclave_kernel::Next;
