@@ -7,6 +7,7 @@ use std::io::{self, Read, Write};
 use std::os::unix::net::UnixStream;
 use std::os::unix::process::{CommandExt, ExitStatusExt};
 use std::process::{Child, Command, Stdio};
+use std::sync::RwLock;
 
 use anyhow::{Context, Result, anyhow};
 use rustix::process::{Signal, set_parent_process_death_signal};
@@ -17,6 +18,10 @@ use vmpl_remote::gate::Turn;
 
 /// When memory runs out, Linux kills the job first.
 const OOM_SCORE: i16 = 1000;
+
+/// A new process has all our descriptors until its exec. Linux takes the nonce for a report only at the last close
+/// of its file, and without it the report fails. So nothing is spawned while evidence is gathered.
+pub(crate) static SPAWNING: RwLock<()> = RwLock::new(());
 
 /// To the new process: start an enclave, and wait for a client's connection and key.
 #[derive(Serialize, Deserialize)]
@@ -44,6 +49,7 @@ impl Process {
     /// Call it on the main thread, whose end kills the process.
     pub fn start() -> Result<Self> {
         let spawn = || {
+            let _alone = SPAWNING.write();
             let handoff = Handoff::new(AwaitJob)?.inheritable()?;
             let mut command = Command::new("/proc/self/exe");
             command.arg0("vmpl").args(handoff.arguments()).env_clear();

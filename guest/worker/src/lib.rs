@@ -13,10 +13,10 @@ use std::path::PathBuf;
 use std::thread;
 use std::time::Duration;
 
-use anyhow::{Context, Result, ensure};
+use anyhow::{Context, Result, anyhow, ensure};
 use vmpl_abi::monitor::MAX_VCPUS;
 use vmpl_command::bundle::parse_address;
-use vmpl_evidence::Nonce;
+use vmpl_evidence::{Evidence, Nonce};
 use vmpl_process::message::say;
 use vmpl_remote::gate::{Gate, MAX_QUEUE, Machine, Missed};
 
@@ -77,8 +77,7 @@ pub fn main(Here { args, published }: Here) -> Result<u8> {
     let mut process = Process::start()?;
     // The operator should hear of a failure first. And an emulator makes its root certificate only for the first
     // report, while a client needs it beforehand.
-    vmpl_attest::gather(&Nonce([0; 64])).context("cannot get evidence")?;
-    let gather = |nonce: &Nonce| vmpl_attest::gather(nonce).map_err(|it| format!("{it:#}"));
+    gather(&Nonce([0; 64])).map_err(|why| anyhow!("cannot get evidence: {why}"))?;
     let keys = authorized.keys();
     let gate = Gate::open(listener, keys, args.queue, machine()?, Box::new(gather))?;
     say(format_args!("waiting for jobs on {address}"));
@@ -116,6 +115,11 @@ fn check_guest() -> Result<()> {
         "this image has a policy, which cannot bind a worker's jobs; use one without"
     );
     Ok(())
+}
+
+fn gather(nonce: &Nonce) -> Result<Evidence, String> {
+    let _no_spawn = job::SPAWNING.read();
+    vmpl_attest::gather(nonce).map_err(|it| format!("{it:#}"))
 }
 
 fn machine() -> Result<Machine> {
