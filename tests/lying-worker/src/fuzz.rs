@@ -268,9 +268,9 @@ pub fn run(input: &[u8]) -> usize {
         let has_leaked = String::from_utf8_lossy(&worker.payload).contains(SECRET);
         assert!(!has_leaked, "{request:?} has read a secret");
     }
-    assert_eq!(tree.guarded(), before.0);
-    // The clone may move within the work tree.
+    // The clone may move within the work tree. This search also opens up what the worker has closed.
     assert_eq!(tree.traps().len(), before.1.len(), "{:?}", tree.traps());
+    assert_eq!(tree.guarded(), before.0);
     granted
 }
 

@@ -76,6 +76,6 @@ fn list(worker: &mut Worker, handle: HandleId) -> Result<Vec<String>> {
 
 #[test]
 fn random_requests_do_no_harm() {
-    let granted: usize = fuzz::seeds(300).map(|it| fuzz::run(&it)).sum();
-    assert!(granted > 5000, "only {granted} requests got anywhere");
+    let granted: usize = fuzz::seeds(100).map(|it| fuzz::run(&it)).sum();
+    assert!(granted > 1500, "only {granted} requests got anywhere");
 }

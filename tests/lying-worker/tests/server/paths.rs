@@ -1,6 +1,6 @@
 use std::fs;
 use std::os::unix::fs::{MetadataExt, PermissionsExt};
-use std::sync::atomic::{AtomicBool, Ordering};
+use std::sync::mpsc::{self, TryRecvError};
 
 use rustix::fs::{CWD, FileType, Mode, RenameFlags};
 use vmpl_lying_worker::SECRET;
@@ -94,11 +94,12 @@ fn a_last_link_is_never_followed() {
 #[test]
 fn renames_in_another_thread_lead_nowhere() {
     let (tree, mut worker) = start();
-    let (before, is_over) = (tree.guarded(), AtomicBool::new(false));
-    let (mut outcomes, mut leaks) = ([0; 2], 0);
+    let (tree, before, mut outcomes) = (&tree, tree.guarded(), [0; 2]);
     std::thread::scope(|scope| {
-        scope.spawn(|| {
-            while !is_over.load(Ordering::Relaxed) {
+        // The thread ends when the sender is dropped, by a panic too.
+        let (_sender, end) = mpsc::channel::<()>();
+        scope.spawn(move || {
+            while end.try_recv() == Err(TryRecvError::Empty) {
                 for names in [["work/dir", "work/out"], ["work/file", "work/link"]] {
                     let [a, b] = names.map(|it| tree.path(it));
                     rustix::fs::renameat_with(CWD, a, CWD, b, RenameFlags::EXCHANGE).unwrap();
@@ -108,7 +109,7 @@ fn renames_in_another_thread_lead_nowhere() {
         for round in 0..1_000_000 {
             let path = ["/work/dir/file", "/work/file"][round % 2];
             let opened = worker.open(path, READ | CREATE);
-            leaks += usize::from(worker.payload == SECRET.as_bytes());
+            assert_ne!(worker.payload, SECRET.as_bytes());
             outcomes[usize::from(opened.is_ok())] += 1;
             if let Ok(handle) = opened {
                 worker.write(handle, Position::At(0), b"x");
@@ -122,10 +123,9 @@ fn renames_in_another_thread_lead_nowhere() {
                 break;
             }
         }
-        is_over.store(true, Ordering::Relaxed);
     });
     assert!(outcomes.iter().all(|&it| it >= 1000), "{outcomes:?}");
-    assert_eq!((leaks, tree.guarded()), (0, before));
+    assert_eq!(tree.guarded(), before);
 }
 
 #[test]
