@@ -609,7 +609,7 @@ fn a_share_can_show_only_some_paths() {
 
 #[test]
 fn a_group_that_a_namespace_hides_is_left_to_the_host() {
-    let mut stat = host::stat(&File::open("/").unwrap()).unwrap();
+    let mut stat = host::stat(File::open("/").unwrap()).unwrap();
     (stat.stx_uid, stat.stx_gid) = (65534, 65534);
     let mut shown = |groups: &[u32], mode| {
         let (uid, gid, groups, hidden) = (7, 8, groups.to_vec(), true);
