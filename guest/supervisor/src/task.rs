@@ -231,6 +231,17 @@ impl Task {
         })
     }
 
+    /// Only an enclave's kernel knows the links in its own `/proc`.
+    fn read_link(&self, path: &Path) -> Option<PathBuf> {
+        let own = path.strip_prefix(format!("/proc/{}", self.tid)).ok();
+        match own.and_then(Path::to_str) {
+            Some(name) if name.starts_with("fd/") || ["cwd", "exe", "root"].contains(&name) => {
+                self.link(name)
+            }
+            _ => tree::read_link(path).ok(),
+        }
+    }
+
     /// Where `path` leads for this task, from the directory `dirfd`. The last component need not
     /// exist, and is followed only with `follow`. `None` for a pipe or the like. It opens nothing.
     pub fn resolve(&self, dirfd: i32, path: &Path, follow: bool) -> Option<PathBuf> {
@@ -261,7 +272,7 @@ impl Task {
                 Component::Normal(name) => {
                     reached.push(name);
                     if (follow || !after.as_os_str().is_empty())
-                        && let Ok(target) = tree::read_link(&reached)
+                        && let Some(target) = self.read_link(&reached)
                     {
                         links += 1;
                         if links > MAX_LINKS || reached.starts_with("/proc") && is_nameless(&target)

@@ -8,6 +8,7 @@ use std::time::Duration;
 use p384::ecdsa::signature::Signer;
 use p384::ecdsa::{Signature, SigningKey};
 use sha2::{Digest, Sha512};
+use vmpl_abi::enclave::Service;
 use vmpl_abi::services::WithBundle;
 use vmpl_bundle::Manifest;
 use vmpl_channel::*;
@@ -43,7 +44,21 @@ pub struct Guest {
 
 impl Guest {
     pub fn running(manifest: &Manifest) -> Self {
-        let keys = Keys::new([1; 64], identity(manifest), manifest.is_debug);
+        Self::with_keys(
+            manifest,
+            Keys::new([1; 64], identity(manifest), manifest.is_debug),
+        )
+    }
+
+    /// The enclave of a job. Its keys follow from `seed`.
+    pub fn worker(seed: u8) -> Self {
+        Self::with_keys(
+            &Manifest::default(),
+            Keys::new([seed; 64], Service::WORKER, false),
+        )
+    }
+
+    fn with_keys(manifest: &Manifest, keys: Keys) -> Self {
         Self {
             manifest: manifest.clone(),
             services: WithBundle::new(keys.service()).as_bytes().into(),
@@ -148,7 +163,10 @@ impl Write for Peer {
 
 impl Peer {
     pub fn accept(listener: &TcpListener) -> Self {
-        let (stream, _) = listener.accept().unwrap();
+        Self::new(listener.accept().unwrap().0)
+    }
+
+    pub fn new(stream: TcpStream) -> Self {
         stream
             .set_read_timeout(Some(Duration::from_secs(60)))
             .unwrap();

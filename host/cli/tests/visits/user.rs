@@ -153,11 +153,16 @@ impl User {
 
     /// A shell splits the arguments, as it would those that a user pastes.
     pub fn vmpl(&self, arguments: &str) -> Ran {
+        Ran(self.command(arguments).output().unwrap())
+    }
+
+    pub fn command(&self, arguments: &str) -> Command {
         let mut shell = Command::new("sh");
         shell.args(["-c", &format!("exec bin/vmpl {arguments}")]);
         shell
             .current_dir(&self.directory)
             .env("XDG_STATE_HOME", self.path("my state"));
-        Ran(shell.stdin(Stdio::null()).output().unwrap())
+        shell.stdin(Stdio::null());
+        shell
     }
 }

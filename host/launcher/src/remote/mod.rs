@@ -101,13 +101,9 @@ pub fn run(
 
     // From here on there is something to clean up. The supervisor takes what has come meanwhile.
     SigSet::all().thread_block()?;
-    let skeleton = Skeleton::make(
-        etc.into_nodes(&shares),
-        &shares,
-        &account,
-        &user,
-        &directory,
-    );
+    let mut nodes = etc.into_nodes(&shares);
+    nodes.extend(terminals.nodes());
+    let skeleton = Skeleton::make(nodes, &shares, &account, &user, &directory);
     let skeleton = skeleton.context("cannot make the program's root among the temporary files")?;
     let view = view::make(&shares, &skeleton, &terminals, job.policy.limits.disk);
     let names = started.names.into_iter();

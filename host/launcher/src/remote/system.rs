@@ -51,6 +51,9 @@ pub fn fixed() -> BTreeMap<PathBuf, Node> {
         ("/proc/self", &PID.to_string()),
         ("/proc/mounts", "self/mounts"),
         ("/dev/fd", "/proc/self/fd"),
+        ("/dev/stdin", "/proc/self/fd/0"),
+        ("/dev/stdout", "/proc/self/fd/1"),
+        ("/dev/stderr", "/proc/self/fd/2"),
     ];
     nodes.extend(links.map(|(path, target)| (path.into(), Node::Link(target.into()))));
     nodes.extend(SETTINGS.map(|(name, value)| file(format!("/proc/sys/{name}"), value)));

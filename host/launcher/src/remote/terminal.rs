@@ -1,5 +1,6 @@
 //! The terminals among the program's streams. It uses them directly, as an enclave in a guest does.
 
+use std::ffi::OsString;
 use std::fs::File;
 use std::os::fd::{AsFd, AsRawFd, BorrowedFd, OwnedFd, RawFd};
 use std::os::unix::ffi::OsStringExt;
@@ -8,13 +9,24 @@ use std::path::PathBuf;
 use rustix::fs::{self, Mode, OFlags};
 use rustix::termios::{self, OptionalActions, Termios};
 use vmpl_server::{Access, Root};
+use vmpl_wire::plan::Node;
 
+use super::system::PID;
 use crate::terminal::in_background;
 
 const CONTROLLING: &str = "/dev/tty";
 
-/// Each with the modes that it had at the start.
-pub struct Terminals(Vec<(File, Termios)>);
+pub struct Terminals(Vec<Terminal>);
+
+struct Terminal {
+    /// The program's descriptor.
+    number: RawFd,
+    device: File,
+    /// In `/dev/pts`.
+    name: Option<PathBuf>,
+    /// As they were at the start.
+    modes: Termios,
+}
 
 impl Terminals {
     /// Each of `streams` is open.
@@ -24,7 +36,14 @@ impl Terminals {
             // SAFETY: it is our caller's, which nothing in this process closes.
             let fd = unsafe { BorrowedFd::borrow_raw(number) };
             let modes = termios::tcgetattr(fd).ok().filter(|_| !is_master(fd))?;
-            Some((fd.try_clone_to_owned().ok()?.into(), modes))
+            let name = termios::ttyname(fd, Vec::new()).ok();
+            let name = name.map(|it| PathBuf::from(OsString::from_vec(it.into_bytes())));
+            Some(Terminal {
+                number,
+                device: fd.try_clone_to_owned().ok()?.into(),
+                name: name.filter(|it| it.starts_with("/dev/pts")),
+                modes,
+            })
         };
         Self(streams.filter_map(examine).collect())
     }
@@ -32,10 +51,8 @@ impl Terminals {
     /// Their names, and no other terminal's.
     pub fn roots(&self) -> Vec<Root> {
         let mut paths = Vec::new();
-        for (device, _) in &self.0 {
-            let name = termios::ttyname(device, Vec::new()).ok();
-            let name = name.map(|it| PathBuf::from(std::ffi::OsString::from_vec(it.into_bytes())));
-            paths.extend(name.filter(|it| it.starts_with("/dev/pts")));
+        for Terminal { device, name, .. } in &self.0 {
+            paths.extend(name.clone());
             paths.extend(is_controlling(device.as_fd()).then(|| CONTROLLING.into()));
         }
         let root = |path: PathBuf| Root {
@@ -46,8 +63,24 @@ impl Terminals {
         paths.into_iter().map(root).collect()
     }
 
+    /// For the skeleton: the entries of `/dev/pts`, and the links by which a policy's `/dev/stdout` means one.
+    pub fn nodes(&self) -> impl Iterator<Item = (PathBuf, Node)> {
+        let named = self
+            .0
+            .iter()
+            .filter_map(|it| Some((it.number, it.name.as_ref()?)));
+        named.flat_map(|(number, name)| {
+            let link = format!("/proc/{PID}/fd/{number}").into();
+            [
+                (link, Node::Link(name.into())),
+                (name.clone(), Node::File(Vec::new())),
+            ]
+        })
+    }
+
     pub fn restore(&self) {
-        for (device, modes) in self.0.iter().filter(|it| !in_background(&it.0)) {
+        for Terminal { device, modes, .. } in self.0.iter().filter(|it| !in_background(&it.device))
+        {
             // This fails only when the terminal has hung up.
             let _ = termios::tcsetattr(device, OptionalActions::Now, modes);
         }
