@@ -72,3 +72,34 @@ unsafe impl GlobalAlloc for Wiping {
         }
     }
 }
+
+#[cfg(test)]
+mod tests {
+    use std::fs::File;
+    use std::os::unix::fs::FileExt;
+
+    use super::*;
+
+    const SECRET: u8 = 0xa5;
+    /// Later calls reuse the top of the stack.
+    const SIZE: usize = 32 << 10;
+
+    fn address(bytes: &[u8]) -> u64 {
+        black_box(bytes).as_ptr().expose_provenance() as u64
+    }
+
+    #[test]
+    fn nothing_is_left_on_the_stack_or_in_a_freed_block() {
+        let memory = File::open("/proc/self/mem").unwrap();
+        let places = after(|| {
+            let (stack, heap) = ([black_box(SECRET); SIZE], vec![SECRET; 256]);
+            [address(&stack), address(&heap)]
+        });
+        for place in places {
+            let mut left = [0; 32];
+            // The allocator writes to the start of a freed block.
+            memory.read_exact_at(&mut left, place + 64).unwrap();
+            assert_ne!(left, [SECRET; 32]);
+        }
+    }
+}

@@ -107,6 +107,7 @@ fn the_server_is_confined_has_forgotten_the_key_and_dies_with_the_supervisor() {
     let parts = [&bytes[1..16], &bytes[16..31], &digits.as_bytes()[32..]];
     let memory = fs::File::open(format!("{server}/mem")).unwrap();
     let maps = fs::read_to_string(format!("{server}/maps")).unwrap();
+    let mut has_found_address = false;
     for line in maps.lines().filter(|it| it.contains(" rw")) {
         let mut ends = line
             .split(['-', ' '])
@@ -116,7 +117,9 @@ fn the_server_is_confined_has_forgotten_the_key_and_dies_with_the_supervisor() {
         memory.read_exact_at(&mut contents, start).unwrap();
         let has = |part: &&[u8]| contents.windows(part.len()).any(|it| it == *part);
         assert!(!parts.iter().any(has), "{line}");
+        has_found_address |= has(&worker.address.to_string().as_bytes());
     }
+    assert!(has_found_address);
     client.signal(Signal::KILL);
     kernel.stall();
     assert_eq!(client.finish().0.status.signal(), Some(libc::SIGKILL));
