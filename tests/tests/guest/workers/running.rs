@@ -52,8 +52,8 @@ fn streams_and_statuses_are_the_programs(t: &Test) {
     let output = sh(t, script).exits(7);
     assert_eq!((&*output.out(), &*output.err()), ("1\n", "aside\n"));
     assert_eq!(sh(t, "$RUN -- yes | head -1").expect_success(), "y\n");
-    let unread = sh(t, "seq 2 | { $RUN -- sh -c 'read line'; cat; }");
-    assert_eq!(unread.expect_success(), "2\n");
+    let shared = sh(t, "seq 3 | $RUN -- sh -c 'read line; cat'");
+    assert_eq!(shared.expect_success(), "2\n3\n");
     t.write("text", "");
     for (command, status) in [
         ("sh -c 'kill -SEGV $$'", 139),
@@ -147,6 +147,8 @@ action = 'kill'
 fn stable(mut lines: Vec<Value>) -> Vec<Value> {
     let keys = "time pid ip args decoded wall_seconds cpu_seconds peak_memory_bytes";
     for line in &mut lines {
+        // Linux cannot tell which program of an enclave has made a call.
+        line["executable"].take();
         for key in keys.split(' ') {
             if let Some(value) = line.get_mut(key) {
                 *value = value.is_null().into();
@@ -162,7 +164,7 @@ fn the_policy_gives_the_same_summary_log_and_report(t: &Test) {
     t.write("p.toml", POLICY);
     let refused = "cat open shut; echo >open; : </dev/tcp/127.0.0.1/2; /usr/bin/uname; exit 3";
     let runs = [
-        ("", refused, 3, &["shut", "uname", "port 2"][..]),
+        ("", refused, 3, &["uname", "shut", "port 2"][..]),
         ("", "sync", 159, &["sync"]),
         ("--audit", refused, 3, &["would have denied"]),
     ];

@@ -66,6 +66,7 @@ fn start_worker(t: &Test, guest: &Guest) {
     assert_eq!(started.status, 0, "{:?}", guest.sh("cat /run/worker.log"));
 }
 
+/// The guest shares the test's directory, so no script here may list that: one name in it has the marker.
 fn the_workers_linux_finds_no_marker_and_runs_no_other_enclave(t: &Test) {
     let seed = u64::from_le_bytes(MARKER.as_bytes().try_into().unwrap()).wrapping_mul(FACTOR);
     let free = TcpListener::bind("127.0.0.1:0")
@@ -87,7 +88,7 @@ fn the_workers_linux_finds_no_marker_and_runs_no_other_enclave(t: &Test) {
     client.send(&(text() + "\n"));
     client.says(&((text() + "\n").repeat(5) + "\n"));
     assert_eq!(canary::scan_in(guest, t, seed), [0, 0], "while it runs");
-    assert_message(guest.sh(format!("{RUN} true")), 125, "worker");
+    assert_message(guest.sh(format!("{RUN} true")), 125, "no other enclave");
     client.process.signal(rustix::process::Signal::USR1);
     client.exits(0);
 
@@ -97,11 +98,11 @@ fn the_workers_linux_finds_no_marker_and_runs_no_other_enclave(t: &Test) {
     });
     guest.sh("kill $(cat /run/worker.pid)").exits(0);
     wait_until("its last enclave is gone", || {
-        guest.sh("pgrep -f await-jo[b]").status == 1
+        guest.sh("pgrep -f 'await-jo[b]'").status == 1
     });
     assert_eq!(canary::scan_in(guest, t, seed), [0, 0], "afterwards");
     assert!(!log().contains(MARKER));
-    assert_message(guest.sh(format!("{RUN} true")), 125, "worker");
+    assert_message(guest.sh(format!("{RUN} true")), 125, "no other enclave");
 
     // The control: the scan finds the same text once Linux has read it.
     guest.sh("cp copy /tmp").exits(0);
