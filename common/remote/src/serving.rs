@@ -1,6 +1,6 @@
 //! Runs a [`Server`] for a worker's enclave, and finds out when that is gone.
 //!
-//! The server sends the date every second, and the kernel answers. Only its frames count as signs of life, so
+//! The server sends the date every second, and the kernel answers. Only its requests count as signs of life, so
 //! neither the worker's Linux nor the network can feign them.
 
 use std::io;
@@ -22,7 +22,7 @@ const PAUSE: Duration = Duration::from_millis(250);
 pub struct Serving {
     pub server: Server,
     connection: Connection,
-    /// How long we have waited since the last frame. The time in which we were stopped or busy is not the
+    /// How long we have waited since the last request. The time in which we were stopped or busy is not the
     /// worker's fault.
     silence: Duration,
 }
@@ -57,7 +57,7 @@ impl Serving {
 
     fn serve(&mut self, mut tend: impl FnMut(&mut Server, bool)) -> Result<Ending, Failure> {
         loop {
-            let frames = self.connection.frames_taken();
+            let obeyed = self.server.obeyed();
             self.connection.receive();
             let has_other = self.server.collect_news(Some(Duration::ZERO));
             self.server.serve()?;
@@ -65,7 +65,7 @@ impl Serving {
                 return Ok(ending);
             }
             tend(&mut self.server, has_other);
-            if self.connection.frames_taken() > frames {
+            if self.server.obeyed() > obeyed {
                 self.silence = Duration::ZERO;
             } else if self.silence >= SILENCE_LIMIT {
                 return Err(Failure::Silent(SILENCE_LIMIT));

@@ -122,6 +122,7 @@ impl Handles {
     }
 
     pub fn watch(&mut self, id: HandleId) -> Result<()> {
+        self.check_keyboard(id)?;
         if self.channel(id).is_ok_and(|(fd, _)| !is_readable(fd)) {
             self.await_input(id);
             return Err(Errno::AGAIN);

@@ -9,7 +9,7 @@ use vmpl_outside::{
 };
 use vmpl_shared::Bytes;
 
-use crate::handles::{At, Handles, path_of};
+use crate::handles::{At, Handles, close, path_of};
 use crate::limits::MAX_HANDLES;
 use crate::{Answer, Breach, errno, raw};
 
@@ -202,6 +202,10 @@ impl Handles {
     }
 
     pub fn note_failure(&mut self, id: HandleId, error: Errno) {
+        // Far from its files, a program may write much more before it hears, and few look at what `close` says.
+        if self.namespace.is_some() {
+            self.lost_write.get_or_insert(error);
+        }
         if self
             .get(id)
             .is_ok_and(|it| it.failure.replace(error).is_none())
@@ -212,9 +216,14 @@ impl Handles {
     }
 
     pub fn flush(&mut self, id: HandleId, durability: Durability) -> Answer {
+        let is_workers = self.namespace.is_some();
         let handle = self.get(id)?;
         handle.failure.take().map_or(Ok(()), Err)?;
         match durability {
+            Durability::None if is_workers => {
+                let closed = close(rustix::io::fcntl_dupfd_cloexec(&handle.fd, 0)?);
+                closed.inspect_err(|&error| _ = self.lost_write.get_or_insert(error))?;
+            }
             Durability::None => {}
             Durability::Data => fs::fdatasync(&handle.fd)?,
             Durability::All => fs::fsync(&handle.fd)?,

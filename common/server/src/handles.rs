@@ -60,6 +60,11 @@ pub fn path_of(fd: BorrowedFd) -> Vec<u8> {
     format!("/proc/thread-self/fd/{}", fd.as_raw_fd()).into()
 }
 
+/// NFS reports a failed write only now.
+pub fn close(fd: OwnedFd) -> Result<()> {
+    nix::unistd::close(fd).map_err(|errno| Errno::from_raw_os_error(errno as i32))
+}
+
 impl Handles {
     pub fn new() -> Result<Self> {
         Ok(Self {
@@ -144,6 +149,9 @@ impl Handles {
             locks.handles -= 1;
             if locks.handles == 0 {
                 self.locks.remove(&identity);
+            }
+            if self.namespace.is_some() {
+                self.lost_write = self.lost_write.or(close(handle.fd).err());
             }
         }
     }

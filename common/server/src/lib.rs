@@ -38,7 +38,7 @@ use vmpl_shared::Bytes;
 use handles::Handles;
 pub use network::{Aim, MAX_SOCKETS, Network, Route};
 pub use sockets::new_socket;
-pub use view::{Access, Root, View};
+pub use view::{Access, Keyboard, Root, View};
 
 /// How often the enclave's date is put right.
 const DATE_INTERVAL: Duration = Duration::from_secs(1);
@@ -135,6 +135,7 @@ pub struct Server {
     receiver: Box<dyn Receiver + Send>,
     outbox: Outbox,
     header: Vec<u8>,
+    obeyed: u64,
     state: State,
 }
 
@@ -171,6 +172,7 @@ impl Server {
                 held: None,
             },
             header: Vec::new(),
+            obeyed: 0,
             state: State {
                 launch,
                 encoded_launch: None,
@@ -257,6 +259,7 @@ impl Server {
                 namespace.watcher.drain();
             }
             self.receiver.consume();
+            self.obeyed += 1;
         }
         state.handles.send_news(outbox)?;
         outbox.is_behind = !outbox.sender.flush()? || outbox.held.is_some();
@@ -266,6 +269,11 @@ impl Server {
     /// How much has been read from and written to a bundle and its stores.
     pub fn bulk_bytes(&self) -> u64 {
         self.state.handles.bulk_bytes
+    }
+
+    /// How many requests, so far.
+    pub fn obeyed(&self) -> u64 {
+        self.obeyed
     }
 
     /// Readable when [`Self::collect_news`] would find any.

@@ -10,6 +10,8 @@ pub const MAX_QUEUED: usize = 64 << 20;
 pub const MAX_EVENTS: usize = 1 << 16;
 /// Pages of claimed files whose hashes are kept, which makes 4 GiB of them. A read of more fails with ENOMEM.
 pub const MAX_CLAIMED_PAGES: usize = 1 << 20;
+/// FIFOs that the worker has made. Further ones cannot be opened.
+pub const MAX_FIFOS: usize = 1 << 16;
 /// Further directories are not watched.
 pub const MAX_WATCHES: usize = 8192;
 /// File systems, and directories that are too large to send ahead. Either table is emptied when it is full.

@@ -8,13 +8,25 @@ use vmpl_outside::{HandleId, Reply, Terminal};
 use vmpl_shared::Bytes;
 
 use crate::handles::Handles;
-use crate::{Answer, done, raw};
+use crate::{Answer, Keyboard, done, raw};
 
 const TERMIOS_SIZE: usize = 36;
 const TERMIOS2_SIZE: usize = size_of::<libc::termios2>();
 const WINSIZE_SIZE: usize = size_of::<libc::winsize>();
 
 impl Handles {
+    /// EIO for a terminal whose keys are not for the worker, as for one that has hung up.
+    pub fn check_keyboard(&self, id: HandleId) -> rustix::io::Result<()> {
+        let is_closed = self
+            .namespace
+            .as_ref()
+            .is_some_and(|it| it.keyboard == Keyboard::Closed);
+        let is_terminal = || self.all.get(&id).is_some_and(|it| termios::isatty(&it.fd));
+        (!is_closed || !is_terminal())
+            .then_some(())
+            .ok_or(Errno::IO)
+    }
+
     pub fn terminal(
         &mut self,
         id: HandleId,
@@ -25,8 +37,19 @@ impl Handles {
         self.drain(id);
         // A worker could set a serial line so that it never drains.
         let waits = self.namespace.is_none();
+        let keyboard = self.namespace.as_ref().map(|it| it.keyboard);
         let fd = self.get(id)?.fd.as_fd();
         let action = match action {
+            // In a guest, these would reach only the guest's own terminal.
+            Terminal::SetSize if keyboard.is_some() => return done(termios::tcgetattr(fd)),
+            Terminal::SetMode { .. } | Terminal::Discard(_)
+                if keyboard.is_some_and(|it| it != Keyboard::Keys) =>
+            {
+                return done(termios::tcgetattr(fd));
+            }
+            Terminal::Unread if keyboard == Some(Keyboard::Closed) && termios::isatty(fd) => {
+                return Err(Errno::IO);
+            }
             Terminal::SetMode { when: when @ 1..3 } if !waits => {
                 if when == 2 {
                     termios::tcflush(fd, QueueSelector::IFlush)?;

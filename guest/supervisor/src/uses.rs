@@ -319,7 +319,11 @@ fn socket(task: &Task, fd: i32, address: Option<Address>, shape: Shape) -> Optio
 
 /// The file at `path`, and the interpreters that Linux starts for it.
 pub fn of_exec(task: &Task, path: PathBuf) -> Vec<Use> {
-    let next = |path: &PathBuf| task.resolve(AT_FDCWD, &interpreter(path)?, true);
+    let next = |path: &PathBuf| match tree::is_remote() {
+        // From our questions, a worker would learn the first line of a file that it may not read.
+        true => tree::route(&interpreter(path)?).map(|it| it.end),
+        false => task.resolve(AT_FDCWD, &interpreter(path)?, true),
+    };
     let chain = std::iter::successors(Some(path), next).take(1 + MAX_INTERPRETERS);
     chain.map(|path| Use::File(FileOp::Execute, path)).collect()
 }

@@ -14,6 +14,7 @@ use super::watcher::Sight;
 use super::{Namespace, disk, os};
 use crate::files::open_at;
 use crate::handles::{At, Table, path_of};
+use crate::limits::MAX_FIFOS;
 use crate::names::make_at;
 
 /// A name in a directory, and the file that has it.
@@ -134,7 +135,13 @@ impl Namespace {
         (self.disk).spend(disk::ENTRY, || make_at(entry.at(), node, source))?;
         self.watcher.expect(&entry.sight(), ReadFlags::CREATE);
         match host::stat_at(&entry.directory.file, &entry.name).map_err(os)? {
-            Some(stat) => self.note_named(&entry, &stat),
+            Some(stat) => {
+                let is_new_fifo = matches!(node, NewNode::Plain(_)) && host::kind(&stat).is_fifo();
+                if is_new_fifo && self.fifos.len() < MAX_FIFOS {
+                    self.fifos.insert((Inode::of(&stat), host::birth(&stat)));
+                }
+                self.note_named(&entry, &stat)
+            }
             None => Ok(()),
         }
     }

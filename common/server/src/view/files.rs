@@ -6,7 +6,7 @@
 use std::os::fd::{AsFd, BorrowedFd, OwnedFd};
 
 use rustix::fs::inotify::ReadFlags;
-use rustix::fs::{self, CWD, FileType, Mode, ResolveFlags};
+use rustix::fs::{self, CWD, FileType, Mode, OFlags, ResolveFlags};
 use rustix::io::{Errno, Result};
 use rustix::process::{getegid, geteuid, getgroups};
 use vmpl_outside::{
@@ -204,6 +204,13 @@ impl Namespace {
         if writes && !kind.is_dir() || kind.is_fifo() && !spot.is_root {
             self.check_changeable(spot)?;
         }
+        if kind.is_fifo()
+            && !self
+                .fifos
+                .contains(&(Inode::of(&spot.stat), host::birth(&spot.stat)))
+        {
+            return Err(Errno::ACCESS);
+        }
         let name = path_of(fd);
         let reopened = open_at((CWD, &name), flags, 0, ResolveFlags::empty())?;
         if writes && kind.is_file() {
@@ -264,6 +271,9 @@ impl Namespace {
             let fd = all.get(&id).ok_or(Errno::BADF)?.fd.as_fd();
             if self.has_opened(id) {
                 self.disk.charge_change(fd, change)?;
+            } else if fs::fcntl_getfl(fd)?.contains(OFlags::APPEND) {
+                // With `>>`, the user means to keep what is there.
+                return Err(Errno::PERM);
             }
             return act(fd, change).map(|()| self.note_written(id));
         }

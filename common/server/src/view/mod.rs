@@ -15,10 +15,11 @@ mod watcher;
 use std::collections::{BTreeSet, HashMap, HashSet};
 use std::fs::File;
 use std::io;
+use std::os::fd::OwnedFd;
 use std::os::unix::ffi::OsStrExt;
 use std::path::PathBuf;
 
-use rustix::fs::{self, Mode, OFlags};
+use rustix::fs::{self, CWD, Mode, OFlags, ResolveFlags};
 use rustix::io::Errno;
 use vmpl_outside::{HandleId, Rules};
 use vmpl_protection::host::Inode;
@@ -49,6 +50,7 @@ pub struct View {
     pub denied_links: BTreeSet<PathBuf>,
     /// How many bytes may be written.
     pub disk: Option<u64>,
+    pub keyboard: Keyboard,
 }
 
 #[derive(Clone, Debug)]
@@ -58,6 +60,25 @@ pub struct Root {
     /// Ours: a directory, or a single file such as `/dev/tty`.
     pub source: PathBuf,
     pub access: Access,
+}
+
+impl Root {
+    /// Another job may have put a link in its place while this one was queued.
+    pub fn open(&self) -> io::Result<OwnedFd> {
+        let (flags, how) = (OFlags::PATH | OFlags::CLOEXEC, ResolveFlags::NO_SYMLINKS);
+        Ok(fs::openat2(CWD, &self.source, flags, Mode::empty(), how)?)
+    }
+}
+
+/// What a worker gets of a terminal, besides writing to it.
+#[derive(Clone, Copy, Debug, Default, PartialEq)]
+pub enum Keyboard {
+    #[default]
+    Closed,
+    /// It can read, in the modes that the terminal has.
+    Lines,
+    /// It can set those too.
+    Keys,
 }
 
 #[derive(Clone, Copy, Debug, PartialEq)]
@@ -85,6 +106,9 @@ pub struct Namespace {
     opened: HashMap<HandleId, Opened>,
     /// Directories whose entries do not fit a lookup's reply.
     large: HashSet<Inode>,
+    /// Those that the worker has made. Any other may belong to a process of this machine.
+    fifos: HashSet<(Inode, (i64, u32))>,
+    pub keyboard: Keyboard,
     pub disk: Disk,
     pub watcher: Watcher,
 }
@@ -98,7 +122,6 @@ impl Mount {
     fn open(root: &Root, view: &View) -> io::Result<Self> {
         let path = root.path.as_os_str().as_bytes();
         walk::check(path)?;
-        let flags = OFlags::PATH | OFlags::CLOEXEC;
         // Under another path, the worker could write a read-only root through the one around it.
         let read_only = (view.roots.iter())
             .filter(|it| it.access != Access::ReadWrite && it.source.starts_with(&root.source))
@@ -113,7 +136,7 @@ impl Mount {
         };
         Ok(Self {
             path: path.into(),
-            file: fs::open(&root.source, flags, Mode::empty())?.into(),
+            file: root.open()?.into(),
             access: root.access,
             protection: Protection::new(&root.source, &paths),
         })
@@ -138,6 +161,8 @@ impl Namespace {
             policy: Policy::new(view),
             opened: HashMap::new(),
             large: HashSet::new(),
+            fifos: HashSet::new(),
+            keyboard: view.keyboard,
             disk: Disk::new(view.disk),
             watcher: Watcher::new(),
         })

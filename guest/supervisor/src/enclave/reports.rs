@@ -9,6 +9,7 @@ use std::net::SocketAddr;
 use std::os::fd::{AsFd, BorrowedFd, OwnedFd};
 use std::os::unix::ffi::OsStrExt;
 use std::sync::Arc;
+use std::sync::atomic::{AtomicBool, Ordering::Relaxed};
 
 use rustix::io::retry_on_intr;
 use rustix::net::{self, AddressFamily, RecvFlags, SendFlags, SocketFlags, SocketType};
@@ -65,40 +66,48 @@ fn receive(socket: &OwnedFd, flags: RecvFlags) -> Option<Vec<u8>> {
 pub struct Reporter {
     socket: Arc<OwnedFd>,
     /// The supervisor waits for an answer.
-    is_asked: bool,
+    is_asked: Arc<AtomicBool>,
 }
 
 impl Reporter {
     pub fn ended(&self, ending: Ending) {
+        self.settle();
         // Without a supervisor, the sandbox is gone in any case.
         let _ = send(&self.socket, &Message::Ended(ending));
     }
 
     pub fn reached(&self, milestone: Milestone) {
+        self.settle();
         let _ = send(&self.socket, &Message::Reached(milestone));
     }
 
-    fn pass_on(&mut self, report: Report, payload: &[u8], waits: bool) -> Option<Question> {
-        self.is_asked = false;
+    /// Ends the questions that the kernel has left open, or the next message would pass for an answer.
+    fn settle(&self) {
+        while self.is_asked.load(Relaxed) {
+            self.pass_on(Report::Answer, &[], true);
+        }
+    }
+
+    fn pass_on(&self, report: Report, payload: &[u8], waits: bool) -> Option<Question> {
+        self.is_asked.store(false, Relaxed);
         send(&self.socket, &Message::Report(report, payload, waits)).filter(|()| waits)?;
         let question = receive(&self.socket, RecvFlags::empty())?;
         let question: Option<Question> = postcard::from_bytes(&question).ok()?;
-        self.is_asked = question.is_some();
+        self.is_asked.store(question.is_some(), Relaxed);
         question
     }
 }
 
 impl vmpl_server::Supervisor for Reporter {
     fn report(&mut self, report: Report, payload: Vec<u8>, may_ask: bool) -> Option<Question> {
+        let is_asked = self.is_asked.load(Relaxed);
         match report {
-            Report::Answer if self.is_asked => return self.pass_on(report, &payload, true),
+            Report::Answer if is_asked => return self.pass_on(report, &payload, true),
             // The next one says the same, and more.
-            Report::Usage(_) if self.is_asked => return None,
+            Report::Usage(_) if is_asked => return None,
             _ => {}
         }
-        while self.is_asked {
-            self.pass_on(Report::Answer, &[], true);
-        }
+        self.settle();
         self.pass_on(report, &payload, may_ask)
     }
 }
@@ -179,7 +188,7 @@ impl Reports {
             },
             Reporter {
                 socket: theirs.into(),
-                is_asked: false,
+                is_asked: Arc::default(),
             },
         ))
     }

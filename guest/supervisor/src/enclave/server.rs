@@ -287,9 +287,9 @@ pub fn conclude(
             None => program.explain(&os_error(errno)),
         },
         Ending::NotAlone => fail(format_args!(
-            "this guest has already run {}; a guest runs one bundle, once, and no other enclave, so \
-             boot another",
-            bundle.map_or("a bundle", |_| "an enclave")
+            "this guest has already run {}; a guest runs one bundle, once, or a worker's jobs, and no \
+             other enclave, so boot another",
+            bundle.map_or("a bundle or a worker", |_| "an enclave")
         )),
         Ending::NeverRead(status) => fail(format_args!(
             "the program ended with status {status} before it read stdin, so there is nothing to serve"

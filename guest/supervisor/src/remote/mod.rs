@@ -49,12 +49,6 @@ pub struct Job {
     pub names: Vec<(String, IpAddr)>,
 }
 
-pub struct Ended {
-    pub exit: Exit,
-    /// The program has started, and has had no chance to clean up.
-    pub was_cut_short: bool,
-}
-
 impl Job {
     /// Call it once, while this process has one thread. It takes over the signals for good.
     ///
@@ -64,7 +58,7 @@ impl Job {
         self,
         serve: impl FnOnce(StandIn) -> anyhow::Result<u8>,
         on_start: impl FnOnce(),
-    ) -> anyhow::Result<Ended> {
+    ) -> anyhow::Result<Exit> {
         let (mut policy, options, outputs) = (self.policy, self.sandbox, self.outputs);
         let deadline = (options.time_limit).and_then(|it| Instant::now().checked_add(it));
         tree::enter(self.tree)?;
@@ -81,10 +75,7 @@ impl Job {
             variables: self.environment,
         };
         let Some(path) = program.path() else {
-            return Ok(Ended {
-                exit: Exit::Status(program.explain(&program.why_not_found())),
-                was_cut_short: false,
-            });
+            return Ok(Exit::Status(program.explain(&program.why_not_found())));
         };
         let mut restrictions = resources::enforced(&policy, options.mode);
         resources::prepare_launch(&mut restrictions, &path)?;

@@ -13,20 +13,18 @@ use rustix::process::{self, Pid, PidfdFlags, Signal, WaitId, WaitIdOptions};
 use vmpl_abi::device::{PROTECTION_OFF, STATUS_OVER_CPU, STATUS_OVER_DISK};
 use vmpl_error::Error;
 use vmpl_files::destinations::Sink;
-use vmpl_outside::Ending;
 use vmpl_policy::{Limits, Policy};
 use vmpl_process::exit::{self, Exit};
 use vmpl_process::message::say;
 use vmpl_wire::plan::Outputs;
 
-use super::Ended;
 use crate::closing::Closing;
 use crate::enclave::Reports;
 use crate::foreground::{Child, exit_after, time_left};
 use crate::log::Context;
 use crate::mapper::Files;
 use crate::observer::Observer;
-use crate::outcome::{Cause, Outcome, Seen, Signs, seconds};
+use crate::outcome::{Outcome, Seen, Signs, seconds};
 use crate::resources;
 use crate::watchdog::Watchdog;
 
@@ -98,7 +96,7 @@ impl Watch {
         signals: &SignalFd,
         mut deadline: Option<Instant>,
         on_start: impl FnOnce(),
-    ) -> Result<Ended> {
+    ) -> Result<Exit> {
         let mut _watchdog = self.server.watchdog(deadline)?;
         let mut on_start = Some(on_start);
         let ended = loop {
@@ -123,16 +121,13 @@ impl Watch {
         while self.take_report()? {}
         match self.started {
             Some(start) => self.finish(start.elapsed(), ended, was_interrupted),
-            None => Ok(Ended {
-                exit: match ended {
-                    _ if was_interrupted => Exit::Interrupted,
-                    Some(status) => Exit::Status(exit::of(status)),
-                    None => {
-                        say(NEVER_STARTED);
-                        Exit::Status(exit::TIMED_OUT)
-                    }
-                },
-                was_cut_short: false,
+            None => Ok(match ended {
+                _ if was_interrupted => Exit::Interrupted,
+                Some(status) => Exit::Status(exit::of(status)),
+                None => {
+                    say(NEVER_STARTED);
+                    Exit::Status(exit::TIMED_OUT)
+                }
             }),
         }
     }
@@ -188,7 +183,7 @@ impl Watch {
         wall_time: Duration,
         mut ended: Option<ExitStatus>,
         was_interrupted: bool,
-    ) -> Result<Ended> {
+    ) -> Result<Exit> {
         let ending = self.reports.ending;
         // It takes every signal for the program, so it has crashed, or has got SIGKILL.
         if let Some(signal) = ended.and_then(|it| it.signal())
@@ -227,11 +222,6 @@ impl Watch {
         let (policy, files) = (&self.policy, &Files::default());
         let context = Context { policy, files };
         let outcome = closing.write(self.observer, context, self.outputs.report)?;
-        let is_own_end = matches!(ending, Some(Ending::Exited(_) | Ending::Signaled(_)))
-            && matches!(cause, Some(Cause::Exit | Cause::Signal));
-        Ok(Ended {
-            exit: exit_after(&outcome, was_interrupted),
-            was_cut_short: !is_own_end,
-        })
+        Ok(exit_after(&outcome, was_interrupted))
     }
 }

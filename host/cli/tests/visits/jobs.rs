@@ -14,6 +14,7 @@ use crate::worker::Worker;
 #[test]
 fn the_program_sees_a_guest_and_neither_the_key_nor_this_machine() {
     let user = User::new();
+    std::fs::hard_link(user.path("owner.key"), user.path("twin")).unwrap();
     user.write("p.toml", "version = 1\n[limits]\nmemory = '64M'");
     std::os::unix::fs::symlink("owner.key", user.path("alias")).unwrap();
     let worker = Worker::start(&user, 0);
@@ -34,8 +35,9 @@ fn the_program_sees_a_guest_and_neither_the_key_nor_this_machine() {
         assert_eq!(kernel.read(path), Err(libc::ENOENT), "{path}");
     }
     kernel.read("alias").unwrap_err();
+    assert_eq!(kernel.read("twin"), Err(libc::EACCES));
+    assert_eq!(kernel.write("owner.key", "changed"), Err(libc::EACCES));
     for path in [
-        "owner.key",
         "ark.pem",
         "p.toml",
         "log",
@@ -175,4 +177,17 @@ fn each_limit_ends_the_run_with_its_status() {
         let report = fs::read_to_string(user.path("report")).unwrap();
         assert!(report.contains(reported), "{report}");
     }
+}
+
+#[test]
+fn a_key_that_is_one_of_the_streams_is_refused() {
+    let user = User::new();
+    let client = Worker::start(&user, 0).client(&user, "-- true <owner.key");
+    assert!(
+        client
+            .finish()
+            .exits(125)
+            .err()
+            .contains("the key is open as descriptor 0")
+    );
 }

@@ -67,24 +67,22 @@ impl Worker {
     }
 }
 
-/// A `vmpl run` whose temporary files lie in its working directory.
+/// A `vmpl run` whose own files lie in its working directory.
 pub struct Client {
     child: Child,
-    temporary: tempfile::TempDir,
+    roots: std::path::PathBuf,
 }
 
 impl Client {
     pub fn start(user: &User, arguments: &str) -> Self {
-        let temporary = tempfile::tempdir_in(user.path("")).unwrap();
         let mut command = user.command(&format!("run {arguments}"));
-        command.env("TMPDIR", temporary.path());
         let child = command
             .stdout(Stdio::piped())
             .stderr(Stdio::piped())
             .spawn();
         Self {
             child: child.unwrap(),
-            temporary,
+            roots: user.path("my state/vmpl/roots"),
         }
     }
 
@@ -120,9 +118,11 @@ impl Client {
 
     /// It must leave no temporary file.
     pub fn finish(self) -> Ran {
+        let own = format!("vmpl-{}-", self.child.id());
         let output = self.child.wait_with_output().unwrap();
         let was_killed = output.status.signal() == Some(libc::SIGKILL);
-        assert!(was_killed || fs::read_dir(&self.temporary).unwrap().next().is_none());
+        let mut left = fs::read_dir(&self.roots).into_iter().flatten().flatten();
+        assert!(was_killed || left.all(|it| !it.file_name().to_string_lossy().starts_with(&own)));
         Ran(output)
     }
 }

@@ -17,9 +17,10 @@ use std::collections::BTreeSet;
 use std::ffi::OsString;
 use std::net::TcpStream;
 use std::os::fd::RawFd;
+use std::os::unix::fs::MetadataExt;
 use std::path::{Path, PathBuf};
 
-use anyhow::{Context, Result};
+use anyhow::{Context, Result, bail};
 use nix::sys::signal::SigSet;
 use vmpl_channel::Session;
 use vmpl_files::destinations::{Destinations, Sink};
@@ -34,6 +35,7 @@ use vmpl_wire::plan::{Mode, Outputs, Sandbox, User};
 pub use self::options::check_options;
 use self::server::Service;
 use self::skeleton::Skeleton;
+pub(crate) use self::skeleton::place as place_of_roots;
 use self::terminal::Terminals;
 use crate::etc::Etc;
 use crate::shares::Shares;
@@ -71,6 +73,7 @@ pub fn run(
     mut destinations: Destinations,
     visit: impl FnOnce() -> Result<Turn>,
 ) -> Result<Exit> {
+    check_key(&job)?;
     let directory = std::env::current_dir().context("cannot find the working directory")?;
     let mut shares = Shares::plan(&directory, &options.share, None)?;
     shares.add_shell_name();
@@ -104,8 +107,14 @@ pub fn run(
     let mut nodes = etc.into_nodes(&shares);
     nodes.extend(terminals.nodes());
     let skeleton = Skeleton::make(nodes, &shares, &account, &user, &directory);
-    let skeleton = skeleton.context("cannot make the program's root among the temporary files")?;
-    let view = view::make(&shares, &skeleton, &terminals, job.policy.limits.disk);
+    let skeleton = skeleton.context("cannot make a directory for the program's root")?;
+    let view = view::make(
+        &shares,
+        &skeleton,
+        &terminals,
+        &job.key,
+        job.policy.limits.disk,
+    );
     let names = started.names.into_iter();
     let names = names.flat_map(|(name, found)| found.into_iter().map(move |it| (name.clone(), it)));
     let protected = shares.protected.iter().filter(|it| shares.is_writable(it));
@@ -146,15 +155,31 @@ pub fn run(
             .for_each(network::Kept::publish)
     });
 
-    if !ended.as_ref().is_ok_and(|it| !it.was_cut_short) {
-        terminals.restore();
-    }
+    terminals.restore();
     kept.take()
         .into_iter()
         .flat_map(network::Kept::finish)
         .for_each(say);
     skeleton.keep_leftovers()?.into_iter().for_each(say);
-    Ok(ended?.exit)
+    ended
+}
+
+/// The worker can read any of the program's streams, from its start.
+fn check_key(job: &Job) -> Result<()> {
+    let identity = |path: &Path| {
+        path.metadata()
+            .ok()
+            .filter(|it| it.is_file())
+            .map(|it| (it.dev(), it.ino()))
+    };
+    let key = identity(&job.key);
+    let mut streams = (0..3).chain(job.keep_fds.iter().copied());
+    match streams
+        .find(|fd| key.is_some() && identity(format!("/proc/self/fd/{fd}").as_ref()) == key)
+    {
+        Some(fd) => bail!("the key is open as descriptor {fd}, which the program would get"),
+        None => Ok(()),
+    }
 }
 
 fn open_descriptors() -> Result<BTreeSet<RawFd>> {

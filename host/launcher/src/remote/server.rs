@@ -80,7 +80,7 @@ impl Service<'_> {
         }
         let shares = self.view.roots.iter().filter(|it| it.path == it.source);
         launch.mounts = exceptions_among(shares.map(|it| it.path.clone()));
-        self.view.rules.clone_from(&launch.policy.rules);
+        self.view.rules.extend_from_slice(&launch.policy.rules);
         self.view.denied_links.clone_from(&stand_in.denied_links);
 
         let streams = stand_in.streams()?.into_iter();

@@ -10,7 +10,8 @@ use std::os::unix::fs::{PermissionsExt, symlink};
 use std::path::{Path, PathBuf};
 use std::time::{Duration, SystemTime};
 
-use anyhow::{Context, Result};
+use anyhow::{Context, Result, ensure};
+use rustix::fs::{Access as Rights, access};
 use rustix::time::{ClockId, clock_gettime};
 use vmpl_files::route::Route;
 use vmpl_process::message::say;
@@ -21,6 +22,12 @@ use super::system;
 use crate::etc::Account;
 use crate::kept;
 use crate::shares::Shares;
+
+/// Where they are made, unless the caller has no home. No run can write there, and so none can plant a link for
+/// another's supervisor to follow.
+pub fn place() -> Option<PathBuf> {
+    Some(kept::state_directory()?.join("vmpl/roots"))
+}
 
 /// It is removed when this is dropped.
 pub struct Skeleton {
@@ -43,15 +50,20 @@ impl Skeleton {
         user: &User,
         directory: &Path,
     ) -> io::Result<Self> {
-        let mut builder = tempfile::Builder::new();
+        let (mut builder, prefix) = (
+            tempfile::Builder::new(),
+            format!("vmpl-{}-", std::process::id()),
+        );
         let builder = builder
-            .prefix("vmpl-root-")
+            .prefix(&prefix)
             .permissions(Permissions::from_mode(0o700));
+        let own = place()
+            .filter(|it| fs::create_dir_all(it).is_ok() && access(it, Rights::WRITE_OK).is_ok());
         // The clock that dates files.
         let now = Duration::try_from(clock_gettime(ClockId::RealtimeCoarse));
         let mut this = Self {
             top: builder
-                .tempdir_in(std::env::temp_dir().canonicalize()?)?
+                .tempdir_in(own.unwrap_or_else(std::env::temp_dir).canonicalize()?)?
                 .keep(),
             scratch: BTreeMap::new(),
             stand_ins: BTreeSet::new(),
@@ -179,7 +191,14 @@ impl Skeleton {
             !self.ours.contains(path) && (was_moved || is_near && !is_hidden(path))
         };
         let keep = || {
-            self.scratch.keys().for_each(|it| open_up(&self.source(it)));
+            for source in self.scratch.keys().map(|it| self.source(it)) {
+                ensure!(
+                    source.canonicalize()? == source,
+                    "a link has taken the place of {}",
+                    source.display()
+                );
+                open_up(&source);
+            }
             let wanted = self.entries()?.into_iter().filter(is_wanted);
             let names = Vec::from_iter(wanted.map(|it| PathBuf::from_iter(it.iter().skip(1))));
             kept::keep_entries(&self.source("/".as_ref()), &names)

@@ -8,7 +8,7 @@ use std::path::PathBuf;
 
 use rustix::fs::{self, Mode, OFlags};
 use rustix::termios::{self, OptionalActions, Termios};
-use vmpl_server::{Access, Root};
+use vmpl_server::{Access, Keyboard, Root};
 use vmpl_wire::plan::Node;
 
 use super::system::PID;
@@ -48,6 +48,17 @@ impl Terminals {
         Self(streams.filter_map(examine).collect())
     }
 
+    /// As for a guest, it is the program's only as its input. Otherwise the program could read what is typed for
+    /// another part of the pipeline, such as a password.
+    pub fn keyboard(&self) -> Keyboard {
+        let has = |number| self.0.iter().any(|it| it.number == number);
+        match (has(0) || self.0.iter().any(|it| it.number > 2), has(1)) {
+            (true, true) => Keyboard::Keys,
+            (true, false) => Keyboard::Lines,
+            (false, _) => Keyboard::Closed,
+        }
+    }
+
     /// Their names, and no other terminal's.
     pub fn roots(&self) -> Vec<Root> {
         let mut paths = Vec::new();
@@ -78,7 +89,11 @@ impl Terminals {
         })
     }
 
+    /// Takes back whatever modes the program has set.
     pub fn restore(&self) {
+        if self.keyboard() != Keyboard::Keys {
+            return;
+        }
         for Terminal { device, modes, .. } in self.0.iter().filter(|it| !in_background(&it.device))
         {
             // This fails only when the terminal has hung up.

@@ -1,8 +1,10 @@
 //! Puts the skeleton, the shares and the terminal together to what the program sees.
 
 use std::collections::BTreeSet;
-use std::path::PathBuf;
+use std::os::unix::ffi::OsStringExt;
+use std::path::{Path, PathBuf};
 
+use vmpl_outside::Rules;
 use vmpl_server::{Access, Root, View};
 use vmpl_supervisor::remote::Tree;
 
@@ -11,11 +13,12 @@ use super::terminal::Terminals;
 use crate::options;
 use crate::shares::Shares;
 
-/// It has no rules yet.
+/// It lacks the policy's rules.
 pub fn make(
     shares: &Shares,
     skeleton: &Skeleton,
     terminals: &Terminals,
+    key: &Path,
     disk: Option<u64>,
 ) -> View {
     let shared = shares.served().map(|(path, access)| Root {
@@ -42,10 +45,17 @@ pub fn make(
         protect_git: shares.protect_git,
         work_trees: shares.work_trees.clone(),
         disk,
+        keyboard: terminals.keyboard(),
         ..View::default()
     };
     // The temporary files may lie in a share.
     view.hidden.insert(skeleton.top().into());
+    // The key is hidden by its name. This closes its other hard links.
+    let real = key.canonicalize().map(|it| it.into_os_string().into_vec());
+    view.rules.push(Rules {
+        denied: Vec::from_iter(real),
+        ..Rules::default()
+    });
     view
 }
 

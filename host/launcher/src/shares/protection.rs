@@ -28,7 +28,8 @@ impl Shares {
 
     /// What a guest left in vmpl's own directories would decide what a later command runs.
     pub fn keep_out_of_ours(&mut self) -> Result<()> {
-        let mut places = staying::places().chain(vmpl_rootfs::cache());
+        let places = staying::places().chain(crate::remote::place_of_roots());
+        let mut places = places.chain(vmpl_rootfs::cache());
         places.try_for_each(|it| self.keep_out_of(&it))
     }
 

@@ -3,6 +3,7 @@
 mod ahead;
 mod floods;
 mod handles;
+mod machine;
 mod paths;
 mod policy;
 mod protected;

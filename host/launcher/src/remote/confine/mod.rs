@@ -12,7 +12,7 @@ use std::os::fd::{AsFd, BorrowedFd};
 use std::os::unix::ffi::OsStrExt;
 
 use landlock::{
-    ABI, Access as _, AccessFs, BitFlags, CompatLevel, Compatible, PathBeneath, PathFd, Ruleset,
+    ABI, Access as _, AccessFs, BitFlags, CompatLevel, Compatible, PathBeneath, Ruleset,
     RulesetAttr, RulesetCreated, RulesetCreatedAttr, Scope,
 };
 use rustix::fs::{self, FileType, OFlags};
@@ -52,7 +52,7 @@ fn ruleset<'a>(
         .scope(Scope::from_all(ABI))?
         .create()?;
     for root in &view.roots {
-        let top = PathFd::new(&root.source)?;
+        let top = root.open()?;
         let rights = rights(top.as_fd(), true, may_write(view, root))?;
         ruleset = ruleset.add_rule(PathBeneath::new(top, rights))?;
     }
