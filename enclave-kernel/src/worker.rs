@@ -1,7 +1,7 @@
 //! An enclave that runs a job for another machine.
 //!
 //! The server is on that machine, at the end of a channel whose keys only this kernel has. Linux here carries
-//! the frames, and decides whose turn it is. It has no other say: even signals and the date come from afar.
+//! the frames, and decides whose turn it is. It has no other say: even signals come from afar.
 
 use vmpl_abi::enclave::Service;
 use vmpl_channel::{Answer, Keys, PREFIX, Purpose, Refusal, tunnel};
@@ -10,6 +10,9 @@ use vmpl_outside::{Garbled, Receiver, Report, Request, Sender, Usage};
 use crate::outside::Link;
 use crate::prelude::*;
 use crate::{Machine, machine};
+
+/// Between calls, the kernel answers the date every second.
+const MAX_SILENCE: u64 = 3 * crate::time::SECOND;
 
 type Transport = (Box<dyn Sender>, Box<dyn Receiver>);
 
@@ -73,10 +76,26 @@ impl Kernel {
     /// The server has no cgroup to tell it this, and takes it for a sign of life too.
     pub(crate) fn report_usage(&self) {
         if self.link.is_remote {
+            self.link.alive_at.set(self.machine.nanoseconds());
             self.link.post(Request::Report(Report::Usage(Usage {
                 cpu_nanoseconds: self.scheduler.cpu_time.get(),
                 peak_memory: self.peak_memory.get(),
             })));
+        }
+    }
+
+    /// For a call that takes long: gives Linux the vCPU if its time is up, and the server a sign of life if one
+    /// is overdue.
+    pub(crate) fn relax(&self) {
+        self.machine.relax();
+        let silence = || {
+            self.machine
+                .nanoseconds()
+                .saturating_sub(self.link.alive_at.get())
+        };
+        if self.link.is_remote && silence() > MAX_SILENCE {
+            self.report_usage();
+            self.link.pass_on();
         }
     }
 

@@ -1,7 +1,7 @@
 //! Whose code the enclave kernel has run in this boot.
 //!
 //! The kernel says so before that code runs, and cannot take it back. So a program that takes the kernel over
-//! can neither have another bundle vouched for, nor lie in wait for one.
+//! can neither have another bundle vouched for, nor lie in wait for one. It can for a worker's next job.
 
 use vmpl_abi::enclave::Service;
 

@@ -124,6 +124,20 @@ impl Stream {
     }
 }
 
+/// Whoever reads the file next, outside too, goes on where the program has stopped.
+impl Drop for Stream {
+    fn drop(&mut self) {
+        if self.is_file && self.surplus() > 0 {
+            let surplus = core::mem::take(&mut self.handle.inbox.borrow_mut().bytes).len() as u64;
+            self.handle.link.post(Request::Seek {
+                handle: self.handle.id,
+                offset: -surplus.cast_signed(),
+                whence: SEEK_CUR,
+            });
+        }
+    }
+}
+
 impl Object for Stream {
     fn has_offsets(&self) -> bool {
         self.is_file
@@ -135,7 +149,11 @@ impl Object for Stream {
             return Ok(());
         }
         if offset.is_none() && self.surplus() > 0 {
-            return self.read_surplus(into);
+            self.read_surplus(into)?;
+            // A file's read is short only at its end.
+            if !self.is_file || into.left() == 0 || self.surplus() > 0 {
+                return Ok(());
+            }
         }
         let is_input =
             matches!(file.inode.body, Body::Inherited(_)) && !file.can_write() && !self.is_device;

@@ -30,6 +30,13 @@ impl Ahead {
     pub fn clear(&self) {
         self.0.take();
     }
+
+    /// The program has written these `bytes` of `node`.
+    pub(super) fn forget(&self, node: &Rc<Inode>, bytes: Range<u64>) {
+        for number in bytes.start / PART..bytes.end.div_ceil(PART) {
+            self.0.borrow_mut().remove(&(Rc::as_ptr(node), number));
+        }
+    }
 }
 
 /// The pages that come with `page`.

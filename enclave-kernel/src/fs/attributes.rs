@@ -159,6 +159,10 @@ impl Task<'_> {
                 at.as_target(|target| kernel.ask_attributes(Request::Change(target, change)))?;
             node.touch_outside();
             kernel.close_recent_of(node);
+            if node.is_directory() && matches!(change, Change::Mode(_) | Change::Owner(..)) {
+                // Only the server knows which names can still be reached.
+                kernel.link.changes.update(|it| it + 1);
+            }
             kernel.update(node, new);
         } else {
             if let Some(vault) = kernel.fs.stored.vault(node) {

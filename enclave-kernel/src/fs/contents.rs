@@ -24,7 +24,7 @@ pub struct Contents {
     pub(super) dirty: RefCell<BTreeSet<u64>>,
     pub(super) mappings: Cell<usize>,
     pub(super) claim: RefCell<Weak<Claim>>,
-    /// Goes up whenever the outside's copy may have changed, which outdates what is being read ahead.
+    /// Goes up whenever the outside's copy may have changed as a whole, which outdates what is being read ahead.
     pub(super) version: Cell<u64>,
 }
 
@@ -124,7 +124,6 @@ impl Contents {
 
     /// Makes cached pages match a write at `offset`.
     pub fn overwrite(&self, mut offset: u64, pieces: &[Piece]) {
-        self.version.update(|it| it + 1);
         let pages = self.pages.borrow();
         for mut rest in pieces.iter().map(|it| &**it).filter(|_| !pages.is_empty()) {
             while !rest.is_empty() {

@@ -156,7 +156,8 @@ impl Kernel {
         let has_changed =
             (old.size, old.modified, old.changed) != (new.size, new.modified, new.changed);
         let stamp = lease.stamp.get();
-        let is_stale = match stamp.is_watched() && self.holds(stamp, self.clock.now()) {
+        let is_watched = stamp.is_watched() && self.holds(stamp, self.clock.now());
+        let is_stale = match is_watched {
             // The cache has followed the enclave's own writes, and there have been no others.
             true => has_changed && !lease.is_touched.get(),
             false => has_changed || old.stability == Stability::Changing,
@@ -169,7 +170,12 @@ impl Kernel {
         if !lease.is_touched.take() && has_changed && new.stability == Stability::Changing {
             self.expect_changes();
         }
-        lease.stamp.set(self.stamp_of(&new));
+        let mut renewed = self.stamp_of(&new);
+        // Times that prove nothing must not put off the end of the lease, which catches what a watch has missed.
+        if is_watched && !is_stale && (has_changed || old.stability == Stability::Changing) {
+            renewed.at = stamp.at;
+        }
+        lease.stamp.set(renewed);
         true
     }
 

@@ -104,6 +104,7 @@ impl Task<'_> {
         let is_allowed = |found: &Found| {
             let ops = [use_of(flags, Some(&self.kernel.fs.root)), FileOp::Create];
             found.at.is_outside()
+                && (found.node.is_some() || walk.creates)
                 && ops[..1 + usize::from(walk.creates)]
                     .iter()
                     .all(|&op| self.is_permitted(op, &found.at))

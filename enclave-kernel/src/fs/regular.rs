@@ -173,6 +173,8 @@ impl Regular {
                     let pieces = from.pin(MAX_PAYLOAD)?;
                     handle.write(Position::At(offset), &pieces)?;
                     contents.overwrite(offset, &pieces);
+                    let len: usize = pieces.iter().map(|it| it.len()).sum();
+                    kernel.fs.ahead.forget(node, offset..offset + len as u64);
                 }
                 (None, offset) => {
                     let offset = offset.expect("a private file's end is known");

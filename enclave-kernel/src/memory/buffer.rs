@@ -149,7 +149,7 @@ impl Buffer<'_> {
             let before = count;
             count += piece.len();
             visit(piece, before);
-            self.memory.kernel.machine.relax();
+            self.memory.kernel.relax();
         }
         Ok(count)
     }

@@ -125,7 +125,7 @@ impl Kernel {
 
     /// Call it before each allocation whose number the program chooses.
     pub(crate) fn reserve_memory(&self) -> Result {
-        self.machine.relax();
+        self.relax();
         require(self.check_memory(), ENOMEM)
     }
 }

@@ -40,6 +40,8 @@ pub struct Link {
     pub changes_at_call: Cell<u64>,
     /// In nanoseconds: how long a remote server has kept the kernel waiting.
     pub waited: Cell<u64>,
+    /// By the machine's count: when it was last given a sign of life.
+    pub alive_at: Cell<u64>,
 }
 
 /// The payload of a reply, once that has come.
@@ -123,6 +125,7 @@ impl Link {
             changes: Cell::new(0),
             changes_at_call: Cell::new(0),
             waited: Cell::new(0),
+            alive_at: Cell::new(0),
         })
     }
 
@@ -186,6 +189,11 @@ impl Link {
         let is_behind = !self.push_out(&mut wire);
         // The server stops at a call whose reply it has no room for, and must be told again.
         (self.has_posted.take() || is_behind || !wire.early.is_empty()) && !wire.sender.is_polled()
+    }
+
+    /// Has Linux pass on what has been posted, in the middle of a call.
+    pub fn pass_on(&self) {
+        self.wait_for_server(&mut self.wire.borrow_mut());
     }
 
     /// The last request. No reply may be left to hold it up, since nobody will make room for one.
@@ -329,7 +337,8 @@ impl Link {
             self.push_out(wire);
             let start = self.machine.nanoseconds();
             self.machine.wait_for_server();
-            let time = self.machine.nanoseconds().saturating_sub(start);
+            self.alive_at.set(self.machine.nanoseconds());
+            let time = self.alive_at.get().saturating_sub(start);
             self.waited.update(|it| it.saturating_add(time));
         } else if wire.sender.is_polled() {
             self.machine.relax();

@@ -190,7 +190,7 @@ where
         // A ring that has refused the kernel a frame has held more than this.
         let has_room = self.freed >= ring::SIZE / 8;
         self.freed *= usize::from(!has_room);
-        Ok(has_room || delivered > 0)
+        Ok(has_room || delivered > 0 || job.has_backlog)
     }
 
     fn follow(&mut self, exit: u32) -> Option<Conclusion> {

@@ -26,6 +26,8 @@ pub struct Setup {
     pub launch: Launch,
     /// In bytes.
     pub memory: u64,
+    /// In place of the pipe.
+    pub stdin: Option<fs::File>,
     root: TempDir,
 }
 
@@ -56,6 +58,7 @@ impl Default for Setup {
         let setup = Self {
             launch,
             memory,
+            stdin: None,
             root,
         };
         setup.file("/program", &Program::default().file())
@@ -88,7 +91,7 @@ impl Setup {
 
     /// `prepare` comes before the first request. The error is the lie that the kernel has caught.
     pub fn start_with(self, prepare: impl FnOnce(&mut Outside)) -> Result<Enclave, &'static str> {
-        let mut outside = Outside::new(self.root.path(), self.launch);
+        let mut outside = Outside::new(self.root.path(), self.launch, self.stdin);
         prepare(&mut outside);
         let (sender, receiver) = (outside.rings().0.sender(), outside.rings().1.receiver());
         let outside = Rc::new(RefCell::new(outside));

@@ -61,10 +61,13 @@ pub struct Outside {
 }
 
 impl Outside {
-    pub(crate) fn new(root: &Path, launch: Launch) -> Self {
+    pub(crate) fn new(root: &Path, launch: Launch, file: Option<std::fs::File>) -> Self {
         let (to_server, from_server) = (Queue::default(), Queue::default());
         let ((input, stdin), (stdout, output)) = (pipe().unwrap(), pipe().unwrap());
-        let streams = vec![(0, input.into()), (1, output.into())];
+        let streams = vec![
+            (0, file.map_or(input.into(), Into::into)),
+            (1, output.into()),
+        ];
         let (sender, receiver) = (from_server.sender(), to_server.receiver());
         Self {
             server: Server::new(sender, receiver, launch, streams, Box::new(Silent)).unwrap(),

@@ -39,6 +39,17 @@ fn confined() -> Enclave {
 }
 
 #[test]
+fn a_missing_file_is_missing_and_not_denied_however_old_the_names_above_it() {
+    let mut enclave = confined();
+    enclave.open("/read/file", O_RDONLY).unwrap();
+    // So the directory's entry is the older of the two.
+    enclave.pass(15_000_000);
+    assert_eq!(enclave.open("/read/none", O_RDONLY), Err(ENOENT));
+    enclave.pass(15_000_000);
+    assert_eq!(enclave.open("/read/none", O_RDONLY), Err(ENOENT));
+}
+
+#[test]
 fn only_granted_files_can_be_opened() {
     let mut enclave = confined();
     assert!(enclave.open("/out/new", O_CREAT | O_RDWR).is_ok());

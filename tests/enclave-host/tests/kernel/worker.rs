@@ -1,7 +1,8 @@
 //! A job for another machine: what the worker's Linux can do to it, and how often it waits for its server.
 
 use std::fs::{self, File};
-use std::io::Write;
+use std::io::{Seek, Write};
+use std::os::fd::AsRawFd;
 use std::os::unix::fs::FileExt;
 
 use vmpl_channel::{Answer, Purpose};
@@ -139,6 +140,17 @@ fn the_kernel_holds_a_job_to_its_memory() {
 }
 
 #[test]
+fn a_lost_write_counts_even_if_close_has_reported_it() {
+    let mut enclave = job(Setup::default());
+    let fd = enclave.open("file", O_CREAT | O_WRONLY).unwrap();
+    enclave.outside().breaks_writes = true;
+    assert_eq!(enclave.send(fd, b"lost"), Ok(4));
+    assert_eq!(enclave.call(close, &[fd]), Err(EINVAL));
+    enclave.enter(exit_group, &[0]);
+    assert!(enclave.outside().server.finish().is_err());
+}
+
+#[test]
 fn a_large_file_is_read_and_written_with_few_waits() {
     let contents = pattern(6 << 20);
     let mut enclave = job(Setup::default().file("/out/file", &contents));
@@ -225,6 +237,47 @@ fn input_is_read_ahead_and_none_is_lost() {
         (0..18).for_each(|_| text.extend(it.receive(0, 1).unwrap()))
     });
     assert_eq!((waits, &text[..]), (1, &b"one byte at a time"[..]));
+}
+
+#[test]
+fn a_file_on_stdin_is_read_whole_and_left_where_the_program_stopped() {
+    let contents = pattern(300_000);
+    let mut input = tempfile::tempfile().unwrap();
+    input.write_all_at(&contents, 0).unwrap();
+    let mut setup = Setup::default();
+    setup.stdin = Some(File::open(format!("/proc/self/fd/{}", input.as_raw_fd())).unwrap());
+    input = setup.stdin.as_ref().unwrap().try_clone().unwrap();
+    let mut enclave = job(setup);
+    for part in contents.chunks(1000).take(200) {
+        assert_eq!(enclave.receive(0, 1000).unwrap(), part);
+    }
+    enclave.enter(exit_group, &[0]);
+    assert_eq!(enclave.ending(), Some(Ending::Exited(0)));
+    assert_eq!(input.stream_position().unwrap(), 200_000);
+}
+
+#[test]
+fn a_file_that_is_rewritten_as_it_is_read_crosses_once() {
+    let contents = pattern(3 << 20);
+    let mut enclave = job(Setup::default().file("/out/file", &contents));
+    let fd = enclave.open("file", O_RDWR).unwrap();
+    for (offset, part) in (0..).step_by(1 << 12).zip(contents.chunks(1 << 12)) {
+        assert_eq!(enclave.receive(fd, part.len()).unwrap(), part);
+        let from = enclave.put(&0u64);
+        enclave.call(pwrite64, &[fd, from, 8, offset]).unwrap();
+    }
+    let carried = with_relay(&enclave, |it| it.carried.len());
+    assert!(carried < contents.len() * 5 / 4, "{carried}");
+}
+
+#[test]
+fn a_long_call_gives_signs_of_life() {
+    let mut enclave = job(Setup::default());
+    let into = enclave.put(&0u64);
+    enclave.pass(4_000_000_000);
+    enclave.outside().requests.clear();
+    enclave.call(getrandom, &[into, 8, 0]).unwrap();
+    assert!(enclave.outside().requests.concat().contains("Usage"));
 }
 
 /// The program and an outsider take turns with a few files. Linux is the oracle: once the outsider has said so
