@@ -46,6 +46,10 @@ pub fn private_mounts() -> &'static str {
     }
 }
 
+/// What `vmpl` says as a program starts.
+pub const EMULATED: &str =
+    "vmpl: this SEV-SNP machine is emulated, and gives no confidentiality from its host\n";
+
 /// Among a guest's options, asks for [`Guest::trace`].
 pub const TRACED: &str = "--machine=trace";
 

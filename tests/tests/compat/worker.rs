@@ -3,7 +3,7 @@
 use std::fs;
 use std::process::Command;
 
-use vmpl_tests::{SYSTEM_PATH, Test, private_mounts, process};
+use vmpl_tests::{EMULATED, SYSTEM_PATH, Test, private_mounts, process};
 
 use crate::cases::REPORT;
 use crate::guest::{CLEAN_UP, Inputs};
@@ -14,7 +14,8 @@ pub const SUITES: [&str; 2] = ["cpython", "work"];
 
 /// Returns the status of `program` under `vmpl run` with `options`, and what it printed.
 pub fn execute(t: &Test, inputs: &Inputs, program: &Program, options: &str) -> (u8, String) {
-    let work = tempfile::tempdir_in(t.dir()).unwrap();
+    // The test's own directory lies in our work tree, where a program may make no repository.
+    let work = tempfile::tempdir().unwrap();
     for (name, text) in &program.files {
         fs::write(work.path().join(name), text).unwrap();
     }
@@ -40,5 +41,8 @@ pub fn execute(t: &Test, inputs: &Inputs, program: &Program, options: &str) -> (
     assert!(!outcome.timed_out, "{outcome:?}");
     let report = fs::read_to_string(work.path().join(REPORT)).unwrap_or_default();
     let status = outcome.output.status.try_into().expect("it is a status");
-    (status, outcome.output.out() + &report)
+    (
+        status,
+        outcome.output.out().replacen(EMULATED, "", 1) + &report,
+    )
 }

@@ -11,6 +11,7 @@ use std::process::{Command, Stdio};
 use std::thread;
 
 use rustix::process::{self, Pid, Signal};
+pub use vmpl_tests::EMULATED;
 use vmpl_tests::{Counters, Output, Test, Trial, amount, trials, wait_until};
 
 use crate::processes::{Pty, Running, descendants, is_alive};
@@ -33,9 +34,6 @@ pub fn trials() -> Vec<Trial> {
         a_caller_need_not_be_root,
     ]
 }
-
-pub const EMULATED: &str =
-    "vmpl: this SEV-SNP machine is emulated, and gives no confidentiality from its host\n";
 
 fn boot_sh(t: &Test, options: &[&str], script: &str) -> Command {
     let mut command = t.vmpl_command();

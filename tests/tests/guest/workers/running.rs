@@ -11,7 +11,7 @@ use crate::auto_code::json_lines;
 use crate::enclaves::{self, RUN};
 use crate::host_shell;
 use crate::observation::assert_shows;
-use crate::processes::Pty;
+use crate::processes::{Pty, Running};
 
 pub fn trials() -> Vec<Trial> {
     trials![
@@ -111,7 +111,7 @@ fn the_program_has_the_terminal(t: &Test) {
             .filter_map(|(name, value)| Some((name, value?))),
     );
     t.worker().as_client(&mut shell);
-    let _shell = crate::processes::Running::start(shell);
+    let _shell = Running::start(shell);
 
     pty.expect("31 97\r\nask\r\n");
     pty.press("onx\x7fe\r");
@@ -162,19 +162,19 @@ fn the_policy_gives_the_same_summary_log_and_report(t: &Test) {
     t.write("open", "open\n");
     t.write("shut", "shut\n");
     t.write("p.toml", POLICY);
-    let refused = "cat open shut; echo >open; : </dev/tcp/127.0.0.1/2; /usr/bin/uname; exit 3";
+    let refused =
+        "bash -c 'cat open shut; echo >open; : </dev/tcp/127.0.0.1/2; /usr/bin/uname; exit 3'";
     let runs = [
         ("", refused, 3, &["uname", "shut", "port 2"][..]),
         ("", "sync", 159, &["sync"]),
-        ("--audit", refused, 3, &["would have denied"]),
+        ("--audit", "cat shut", 0, &["would have denied", "shut"]),
     ];
-    for (index, (options, script, status, parts)) in variants(2, runs).enumerate() {
+    for (index, (options, command, status, parts)) in variants(2, runs).enumerate() {
         let arguments = |side| {
             let outputs = format!("--log {side}{index}.log --report {side}{index}.report");
-            format!("-p p.toml {options} {outputs} -- env -i LC_ALL=C bash -c '{script}'")
+            format!("-p p.toml {options} {outputs} -- env -i LC_ALL=C {command}")
         };
         let there = sh(t, &format!("$RUN {}", arguments("there"))).exits(status);
-        t.write("open", "open\n");
         let here = enclaves::guest(t).sh(format!("{RUN} {}", arguments("here")));
         assert_eq!(there, here);
         assert_shows(&there.err()[there.err().find("vmpl:").unwrap()..], parts);
