@@ -138,10 +138,10 @@ fn fetch(link: &Link) -> Result<Option<Launch>> {
             (Reply::Work, _) => return Ok(None),
             _ => return Err(link.misfit()),
         };
-        if part.is_empty() {
+        encoded.extend(&part);
+        if part.len() < MAX_PAYLOAD {
             break;
         }
-        encoded.extend(part);
         link.believe(encoded.len() <= MAX_LAUNCH, "the launch has no end")?;
     }
     let launch = postcard::from_bytes::<Launch>(&encoded).ok().filter(|it| {

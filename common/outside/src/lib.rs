@@ -76,7 +76,7 @@ pub enum ToKernel {
 /// Unless it says otherwise, a call gets [`Reply::Done`].
 #[derive(Clone, Debug, Serialize, Deserialize)]
 pub enum Request<'a> {
-    /// The payload is the next part of an encoded [`Launch`], and empty after the last. A worker's Linux
+    /// The payload is the next part of an encoded [`Launch`], and only the last is short. A worker's Linux
     /// answers with [`Reply::Work`].
     Launch {
         version: u32,

@@ -2,9 +2,9 @@
 
 use linux_raw_sys::general::{DT_DIR, DT_SOCK, SEEK_CUR, SEEK_SET};
 use vmpl_bundle::is_name;
-use vmpl_outside::{Listed, Request};
+use vmpl_outside::{Listed, Request, Stability};
 
-use super::inode::Kind;
+use super::inode::{Kind, Life};
 use crate::outside::Handle;
 use crate::prelude::*;
 
@@ -102,7 +102,10 @@ impl Task<'_> {
             },
         ];
         if let Some(handle) = &file.at.handle {
-            self.list_outside(handle, &mut names)?;
+            match self.list_cached(node) {
+                Some(cached) => names.extend(cached),
+                None => self.list_outside(handle, &mut names)?,
+            }
             return Ok(names);
         }
         let entries = directory.entries.borrow();
@@ -120,6 +123,32 @@ impl Task<'_> {
             );
         }
         Ok(names)
+    }
+
+    /// A remote server sends a small directory whole with any lookup in it, with the attributes that the program
+    /// will want next.
+    fn list_cached(&self, node: &Rc<Inode>) -> Option<Vec<Name>> {
+        let (kernel, directory, now) =
+            (self.kernel, node.directory().ok()?, self.kernel.clock.now());
+        let is_listed = || {
+            directory
+                .listed
+                .get()
+                .is_some_and(|it| kernel.holds(it, now))
+        };
+        let attributes = *node.attributes.borrow();
+        if !is_listed() && (attributes.is_watched || attributes.stability == Stability::Static) {
+            kernel.look_up(node, &[b"#"]).ok()?;
+        }
+        is_listed().then_some(())?;
+        let (entries, mut names) = (directory.entries.borrow(), Vec::new());
+        for (name, entry) in entries.iter() {
+            if matches!(entry.life, Life::Cached(stamp) if !kernel.holds(stamp, now)) {
+                return None;
+            }
+            names.extend(entry.node.as_ref().map(|it| name_of(name, it)));
+        }
+        Some(names)
     }
 
     fn list_outside(&self, handle: &Handle, names: &mut Vec<Name>) -> Result {

@@ -160,6 +160,14 @@ impl Kernel {
             self.learn_sibling(node, sibling, stamp)?;
             rest = after;
         }
-        node.directory().map(|it| it.listed.set(Some(stamp)))
+        let directory = node.directory()?;
+        let entries = directory.entries.borrow();
+        let is_gone =
+            |it: &(&Vec<u8>, &Entry)| matches!(it.1.life, Life::Cached(old) if old != stamp);
+        let gone = Vec::from_iter(entries.iter().filter(is_gone).map(|it| it.0.clone()));
+        drop(entries);
+        gone.iter().for_each(|name| directory.detach(name));
+        directory.listed.set(Some(stamp));
+        Ok(())
     }
 }

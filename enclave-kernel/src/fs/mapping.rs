@@ -86,9 +86,9 @@ impl Mapping {
             .as_ref()
             .filter(|_| kernel.link.is_remote && contents.get(index).is_none())
         {
-            // Programs run all over their files.
+            // Programs run all over their files, so one and a half MiB each way is soon needed.
             kernel.fs.cache.add_pages(node, ahead::part_around(index));
-            kernel.fill_ahead(node, handle, index, 3, 8)?;
+            kernel.fill_ahead(node, handle, index, 16, 16)?;
         }
         if contents.get(index).is_none() {
             let first = (index - index % CLUSTER..index)

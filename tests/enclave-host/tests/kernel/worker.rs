@@ -1,8 +1,10 @@
 //! A job for another machine: what the worker's Linux can do to it, and how often it waits for its server.
 
+use std::collections::BTreeSet;
 use std::fs::{self, File};
 use std::io::{Seek, Write};
 use std::os::fd::AsRawFd;
+use std::os::unix::ffi::OsStringExt;
 use std::os::unix::fs::FileExt;
 
 use vmpl_channel::{Answer, Purpose};
@@ -31,6 +33,29 @@ fn round_trips(enclave: &mut Enclave, work: impl FnOnce(&mut Enclave)) -> usize 
 
 fn pattern(len: usize) -> Vec<u8> {
     (0..len).map(|it| (it % 251) as u8).collect()
+}
+
+/// Without `.` and `..`.
+fn listing(enclave: &mut Enclave, path: &str) -> BTreeSet<Vec<u8>> {
+    let (fd, into) = (
+        enclave.open(path, O_DIRECTORY).unwrap(),
+        enclave.put(&[0u8; 4096]),
+    );
+    let len = enclave.call(getdents64, &[fd, into, 4096]).unwrap();
+    enclave.call(close, &[fd]).unwrap();
+    let records = enclave.read(into, len as usize).unwrap();
+    let (mut rest, mut names) = (&records[..], BTreeSet::new());
+    while let Some(record) = rest
+        .get(16)
+        .copied()
+        .and_then(|len| rest.split_off(..len.into()))
+    {
+        names.extend(record[19..].split(|&it| it == 0).next().map(Vec::from));
+    }
+    names
+        .into_iter()
+        .filter(|it| !it.starts_with(b"."))
+        .collect()
 }
 
 fn signal() -> Packet {
@@ -189,6 +214,10 @@ fn one_wait_tells_all_names_of_a_directory_for_as_long_as_they_stay() {
             }
         });
         assert_eq!(waits, 1, "{directory}");
+        let to_list = round_trips(&mut enclave, |it| {
+            assert!(listing(it, directory).contains(&b"0"[..]))
+        });
+        assert_eq!(to_list, 1, "it is only opened");
     }
     fs::write(enclave.host_path("/out/sub/1"), "new").unwrap();
     enclave.tick();
@@ -350,6 +379,13 @@ fn the_caches_never_show_what_the_program_has_been_told_is_gone() {
                 (parts.flatten().collect(), enclave.call(close, &[fd])).0
             });
             assert!(seen == fs::read(path).ok(), "seed {seed}, step {step}");
+            let real = fs::read_dir(enclave.host_path("/out/sub")).unwrap();
+            let real = BTreeSet::from_iter(real.map(|it| it.unwrap().file_name().into_vec()));
+            assert_eq!(
+                listing(&mut enclave, "sub"),
+                real,
+                "seed {seed}, step {step}"
+            );
         }
     }
 }
