@@ -6,6 +6,7 @@ pub mod executable;
 pub mod exit;
 mod fork;
 pub mod inherited;
+pub mod interfaces;
 pub mod message;
 pub mod signals;
 

@@ -54,6 +54,10 @@ pub mod slirp {
     pub const RESOLVER: Ipv4Addr = Ipv4Addr::new(10, 0, 2, 3);
 }
 
+/// Where a published port's peer from beyond the host's loopback seems to be, since servers trust localhost.
+/// RFC 7600 keeps this address for a sender that has none.
+pub const ELSEWHERE: std::net::Ipv4Addr = std::net::Ipv4Addr::new(192, 0, 0, 8);
+
 pub const HOSTNAME: &str = "vmpl";
 
 #[derive(Debug, PartialEq, Serialize, Deserialize)]

@@ -6,13 +6,9 @@ use std::os::fd::OwnedFd;
 use std::sync::LazyLock;
 
 use rustix::net::{self, AddressFamily, SocketFlags, SocketType};
+use vmpl_process::interfaces::give_address;
+use vmpl_wire::ELSEWHERE;
 use vmpl_wire::channels::Visit;
-
-use crate::network;
-
-/// Where a peer from beyond the host's loopback seems to be, since servers trust localhost. RFC 7600
-/// keeps this address for a sender that has none.
-const ELSEWHERE: Ipv4Addr = Ipv4Addr::new(192, 0, 0, 8);
 
 pub fn connect(
     Visit {
@@ -31,7 +27,8 @@ pub fn connect(
 }
 
 fn connect_from_elsewhere(port: u16) -> io::Result<TcpStream> {
-    static ALIAS: LazyLock<io::Result<()>> = LazyLock::new(|| network::add_alias(ELSEWHERE));
+    static ALIAS: LazyLock<io::Result<()>> =
+        LazyLock::new(|| give_address("lo:1", ELSEWHERE, Ipv4Addr::BROADCAST));
     ALIAS.as_ref().map_err(io::Error::kind)?;
     let flags = SocketFlags::CLOEXEC;
     let socket = net::socket_with(AddressFamily::INET, SocketType::STREAM, flags, None)?;

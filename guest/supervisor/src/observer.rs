@@ -166,7 +166,7 @@ impl Observer {
             }
             _ => match Incident::of(event, context.policy) {
                 Some(Incident::Verdict(verdict)) => self.verdict(task, event, verdict, context),
-                Some(incident) => self.record(event, &incident, None, context),
+                Some(incident) => self.record(task, event, &incident, None, context),
                 None => {}
             },
         }
@@ -193,13 +193,20 @@ impl Observer {
         self.trace.line(task.tid, text);
     }
 
-    fn record(&mut self, event: &Event, it: &Incident, call: Option<&Decoded>, context: Context) {
+    fn record(
+        &mut self,
+        task: &Task,
+        event: &Event,
+        it: &Incident,
+        call: Option<&Decoded>,
+        context: Context,
+    ) {
         let is_new = !self.learn(it, event, context.policy) && self.summary.record(it, event);
         if let Some(denials) = &mut self.denials {
             denials.record(it, event.count, context);
         }
         if let Some(log) = &mut self.log {
-            log.record(event, Record::of(event, it, call, context), is_new);
+            log.record(task, event, Record::of(event, it, call, context), is_new);
         }
     }
 
@@ -236,7 +243,7 @@ impl Observer {
         let call = verdict.call.filter(|_| is_read);
         let decoded = call.map(|call| Decoded::new(task, call, event.args));
         let incident = Incident::Verdict(verdict);
-        self.record(event, &incident, decoded.as_ref(), context);
+        self.record(task, event, &incident, decoded.as_ref(), context);
         match verdict.call.filter(|_| event.action == ACTION_LOG) {
             Some(call) if self.needs_trace => self.enter(task, call, event, decoded, context),
             None if self.shows_calls => {
@@ -335,7 +342,7 @@ impl Observer {
         for mut refusal in self.auditor.judge(&uses, result) {
             let is_meant = matches!(refusal.cause, Cause::Denied(_));
             refusal.is_harmless = !is_meant && is_harmless(task, event, &refusal.used);
-            self.record(event, &Incident::Refusal(refusal), None, context);
+            self.record(task, event, &Incident::Refusal(refusal), None, context);
         }
     }
 
@@ -374,7 +381,7 @@ impl Observer {
         self.trace
             .line(task.tid, trace::hit(probe, event, &strings));
         if let Some(log) = &mut self.log {
-            log.record(event, Record::hit(event, probe, &strings), false);
+            log.record(task, event, Record::hit(event, probe, &strings), false);
         }
     }
 

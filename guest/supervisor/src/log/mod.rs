@@ -76,7 +76,7 @@ impl<W: Write> Log<W> {
         Ok(log)
     }
 
-    pub fn record(&mut self, event: &Event, record: Record, is_new: bool) {
+    pub fn record(&mut self, task: &Task, event: &Event, record: Record, is_new: bool) {
         let count = u64::from(event.count);
         let limit = match (record.kills() && !self.has_kill, is_new) {
             (true, _) => usize::MAX,
@@ -102,7 +102,7 @@ impl<W: Write> Log<W> {
         self.thread
             .take_if(|thread| thread.pid != NonZeroU32::new(event.tid));
         let thread = self.thread.get_or_insert_with(|| {
-            let path = Task::gone_on(event.tid).executable();
+            let path = task.executable();
             Thread {
                 pid: NonZeroU32::new(event.tid),
                 executable: path.map(|it| it.to_string_lossy().into_owned()),
@@ -173,7 +173,7 @@ mod tests {
             };
             let incident = Incident::of(&event, policy).unwrap();
             let record = Record::of(&event, &incident, None, Context { policy, files });
-            log.record(&event, record, is_new);
+            log.record(&Task::gone_on(event.tid), &event, record, is_new);
         }
         log.finish(100).unwrap();
         let lines = text.split_inclusive(|&byte| byte == b'\n');

@@ -157,7 +157,9 @@ impl User {
     }
 
     pub fn command(&self, arguments: &str) -> Command {
-        let mut shell = Command::new("sh");
+        // A test that runs in the background would pass on that SIGINT is ignored.
+        let mut shell = Command::new("env");
+        shell.args(["--default-signal=INT", "sh"]);
         shell.args(["-c", &format!("exec bin/vmpl {arguments}")]);
         shell
             .current_dir(&self.directory)

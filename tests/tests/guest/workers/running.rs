@@ -147,8 +147,6 @@ action = 'kill'
 fn stable(mut lines: Vec<Value>) -> Vec<Value> {
     let keys = "time pid ip args decoded wall_seconds cpu_seconds peak_memory_bytes";
     for line in &mut lines {
-        // Linux cannot tell which program of an enclave has made a call.
-        line["executable"].take();
         for key in keys.split(' ') {
             if let Some(value) = line.get_mut(key) {
                 *value = value.is_null().into();

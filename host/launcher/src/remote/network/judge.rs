@@ -11,9 +11,10 @@ use vmpl_outside::Protocol;
 use vmpl_policy::{Net, Protocol as Listed, real_address};
 use vmpl_process::message::say;
 use vmpl_server::{Aim, Network, Route};
+use vmpl_wire::ELSEWHERE;
 use vmpl_wire::slirp::{GATEWAY, GUEST, RESOLVER};
 
-use super::loopback::{ELSEWHERE, Source};
+use super::loopback::Source;
 use crate::network::routes::Routes;
 use crate::network::rules::{self, Closed, DNS, Opening, Service};
 use crate::network::{Advice, Options};

@@ -19,12 +19,10 @@ use rustix::net::{
 };
 use rustix::process::{self, Pid, Signal, WaitOptions};
 use vmpl_outside::Protocol;
+use vmpl_process::interfaces::{bring_up, give_address};
+use vmpl_wire::ELSEWHERE;
 use vmpl_wire::slirp::GUEST;
 
-use super::interface;
-
-/// Where a published port's peer from beyond this machine's loopback seems to be, as in a guest.
-pub const ELSEWHERE: Ipv4Addr = Ipv4Addr::new(192, 0, 0, 8);
 /// A helper that takes longer is given up for good.
 const PATIENCE: Duration = Duration::from_secs(10);
 const PROTOCOLS: [Protocol; 3] = [Protocol::Tcp, Protocol::Udp, Protocol::UdpLite];
@@ -133,11 +131,11 @@ fn enter(is_on: bool) -> io::Result<()> {
     // Root needs no user namespace, and may have forbidden them.
     unshare(CloneFlags::CLONE_NEWUSER | CloneFlags::CLONE_NEWNET)
         .or_else(|first| unshare(CloneFlags::CLONE_NEWNET).or(Err(first)))?;
-    interface::bring_up(if is_on {
-        &[ELSEWHERE, GUEST]
-    } else {
-        &[ELSEWHERE]
-    })?;
+    bring_up("lo")?;
+    if is_on {
+        give_address("lo:0", GUEST, Ipv4Addr::BROADCAST)?;
+    }
+    give_address("lo:1", ELSEWHERE, Ipv4Addr::BROADCAST)?;
     for (path, sizes) in BUFFERS {
         // A container may have made /proc/sys read-only.
         let _ = std::fs::write(path, sizes);

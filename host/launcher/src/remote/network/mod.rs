@@ -4,7 +4,6 @@
 //! server's asks a [judge](judge) about every address that the worker names. The supervisor's carries
 //! [published ports](visitors), and gives the closing advice.
 
-mod interface;
 mod judge;
 mod loopback;
 mod names;

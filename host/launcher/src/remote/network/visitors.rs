@@ -12,9 +12,10 @@ use std::time::Duration;
 
 use rustix::net;
 use vmpl_outside::Protocol;
+use vmpl_wire::ELSEWHERE;
 use vmpl_wire::channels::{Channels, Visit};
 
-use super::loopback::{ELSEWHERE, Source};
+use super::loopback::Source;
 use crate::helper::within;
 use crate::publish::Listeners;
 
