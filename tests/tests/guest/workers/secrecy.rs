@@ -89,6 +89,8 @@ fn the_workers_linux_finds_no_marker_and_runs_no_other_enclave(t: &Test) {
     client.says(&((text() + "\n").repeat(5) + "\n"));
     assert_eq!(canary::scan_in(guest, t, seed), [0, 0], "while it runs");
     assert_message(guest.sh(format!("{RUN} true")), 125, "no other enclave");
+    let second = guest.sh("timeout 30 vmpl worker --listen 0 --authorized authorized");
+    assert_message(second, 125, "or is running one");
     client.process.signal(rustix::process::Signal::USR1);
     client.exits(0);
 
