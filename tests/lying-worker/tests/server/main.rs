@@ -58,6 +58,17 @@ fn chmod(target: Target) -> Request {
     Request::Change(target, Change::Mode(0o6777))
 }
 
+/// The ways to change a file, or its name, without opening it.
+fn changes_of(path: &str) -> [Request<'_>; 5] {
+    [
+        chmod(at(path)),
+        remove(path, false),
+        link(path, "/work/new"),
+        rename(path, "/work/new"),
+        rename("/work/file", path),
+    ]
+}
+
 fn flush(handle: HandleId) -> Request<'static> {
     let durability = Durability::None;
     Request::Flush { handle, durability }

@@ -100,13 +100,7 @@ fn a_denied_path_is_closed_by_every_way() {
     for path in ["/work/keys/denied", "/work/keys/denied/file", "/work/spare"] {
         worker.stat(path).unwrap();
         assert_eq!(worker.open(path, READ), Err(EACCES), "{path}");
-        for request in [
-            chmod(at(path)),
-            remove(path, false),
-            link(path, "/work/new"),
-            rename(path, "/work/new"),
-            rename("/work/file", path),
-        ] {
+        for request in changes_of(path) {
             assert_eq!(worker.call(request.clone()), Err(EACCES), "{request:?}");
         }
     }

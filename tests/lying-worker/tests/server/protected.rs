@@ -15,13 +15,7 @@ fn protected_paths_cannot_be_changed_moved_or_made() {
     ] {
         worker.open(path, READ).unwrap();
         assert_eq!(worker.open(path, WRITE), Err(EROFS), "{path}");
-        for request in [
-            chmod(at(path)),
-            remove(path, false),
-            link(path, "/work/new"),
-            rename(path, "/work/new"),
-            rename("/work/file", path),
-        ] {
+        for request in changes_of(path) {
             assert_eq!(worker.call(request.clone()), Err(EROFS), "{request:?}");
         }
     }
