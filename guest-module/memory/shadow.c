@@ -392,11 +392,15 @@ bool vmpl_shadow_accessed(struct vmpl_shadow *shadow, unsigned long start, unsig
 	return accessed;
 }
 
-/* Takes every right back. The shadow then counts as empty, and nothing may be mapped in it. */
-void vmpl_shadow_close(struct vmpl_shadow *shadow)
+/* Takes back every right but that on the root. Nothing may be mapped afterwards. */
+void vmpl_shadow_empty(struct vmpl_shadow *shadow)
 {
 	unmap((struct unmapping){ shadow, 0, BIT(shadow->root_shift + LEVEL_BITS) });
+}
 
+/* The shadow must be empty, and no vCPU have its root loaded: that one would hang. */
+void vmpl_shadow_close(struct vmpl_shadow *shadow)
+{
 	guard(raw_spinlock_irqsave)(&shadow->grants->lock);
 	vmpl_grants_release(shadow->grants, PHYS_PFN(vmpl_shadow_root(shadow)), TABLE_RIGHTS);
 	vmpl_grants_commit(shadow->grants);

@@ -49,6 +49,7 @@ struct vmpl_pool_entry vmpl_shadow_pool_entry(struct vmpl_shadow *shadow, unsign
 bool vmpl_shadow_accessed(struct vmpl_shadow *shadow, unsigned long start, unsigned long end,
 			  bool clear);
 int vmpl_shadow_open(struct vmpl_shadow *shadow);
+void vmpl_shadow_empty(struct vmpl_shadow *shadow);
 void vmpl_shadow_close(struct vmpl_shadow *shadow);
 
 /* These need the lock. */

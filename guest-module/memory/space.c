@@ -62,6 +62,19 @@ static int test_young(struct mmu_notifier *notifier, struct mm_struct *mm, unsig
 	return vmpl_shadow_accessed(&to_space(notifier)->shadow, address, address + 1, false);
 }
 
+static void close_space(struct kref *holders)
+{
+	struct vmpl_space *space = container_of(holders, struct vmpl_space, holders);
+
+	vmpl_shadow_close(&space->shadow);
+	mmu_notifier_put(&space->notifier);
+}
+
+void vmpl_space_put(struct vmpl_space *space)
+{
+	kref_put(&space->holders, close_space);
+}
+
 /* Linux is about to free the pages. Reclaim may still call us, so the root has to stay. */
 static void memory_released(struct mmu_notifier *notifier, struct mm_struct *mm)
 {
@@ -69,8 +82,8 @@ static void memory_released(struct mmu_notifier *notifier, struct mm_struct *mm)
 
 	scoped_guard(spinlock, &spaces_lock)
 		hash_del_rcu(&space->link);
-	vmpl_shadow_close(&space->shadow);
-	mmu_notifier_put(notifier);
+	vmpl_shadow_empty(&space->shadow);
+	vmpl_space_put(space);
 }
 
 static void free_space(struct mmu_notifier *notifier)
@@ -148,6 +161,7 @@ int vmpl_space_create(u32 sandbox, struct vmpl_level *level, unsigned int code_k
 	space = kzalloc(sizeof(*space), GFP_KERNEL_ACCOUNT);
 	if (!space)
 		return -ENOMEM;
+	kref_init(&space->holders);
 	space->sandbox = sandbox;
 	space->code_key = code_key;
 	space->notifier.ops = &notifier_ops;

@@ -13,6 +13,8 @@
 struct vmpl_space {
 	struct mmu_notifier notifier;
 	struct hlist_node link;
+	/* The memory itself, and each vCPU that keeps the root loaded while no task runs. */
+	struct kref holders;
 	u32 sandbox;
 	/* The protection key of execute-only code, or zero if code is not protected. */
 	unsigned int code_key;
@@ -33,6 +35,7 @@ struct vmpl_space {
 
 struct vmpl_space *vmpl_space_find(u32 sandbox);
 int vmpl_space_create(u32 sandbox, struct vmpl_level *level, unsigned int code_key);
+void vmpl_space_put(struct vmpl_space *space);
 
 static inline bool vmpl_space_is_changing(const struct vmpl_space *space, unsigned long address)
 {

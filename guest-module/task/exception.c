@@ -8,9 +8,7 @@
 
 #include <linux/mm.h>
 #include <linux/sched/signal.h>
-#include <linux/uaccess.h>
 #include <asm/debugreg.h>
-#include <asm/insn.h>
 #include <asm/svm.h>
 #include <asm/trap_pf.h>
 #include <asm/trapnr.h>
@@ -18,6 +16,7 @@
 #include "execute-only/code.h"
 #include "execute-only/unwinder.h"
 #include "memory/prefault.h"
+#include "task/cpuid.h"
 #include "task/exception.h"
 
 #define DR6_CAUSES (DR_TRAP_BITS | DR_STEP)
@@ -93,44 +92,6 @@ void vmpl_map_last_fault(struct vmpl_space *space)
 	vmpl_fill(space, this_cpu_read(last_fault.address), this_cpu_read(last_fault.error_code));
 }
 
-/* Reads through the shadow, since Linux cannot read execute-only code. Zero if it is unmapped. */
-static unsigned int cpuid_length(struct vmpl_space *space, unsigned long ip)
-{
-	guard(raw_spinlock)(&space->shadow.grants->lock);
-
-	for (unsigned int prefixes = 0; prefixes <= MAX_INSN_SIZE - 2; prefixes++, ip++) {
-		u64 entry = vmpl_shadow_entry(&space->shadow, ip);
-		u8 byte;
-
-		/* Another thread may have put any page there since, even one that Linux cannot read. */
-		if (!entry || entry & _PAGE_NX ||
-		    get_kernel_nofault(byte, (u8 *)__va(entry & PTE_PFN_MASK) + offset_in_page(ip)))
-			break;
-		if (byte == 0x0f)
-			return prefixes + 2;
-	}
-	return 0;
-}
-
-/* Running it here, on the same CPU, gives exactly the answer that an unconfined program gets. */
-static struct vmpl_trap emulate_cpuid(struct vmpl_space *space, struct pt_regs *regs)
-{
-	unsigned int length = cpuid_length(space, regs->ip);
-	u32 eax = regs->ax, ebx, ecx = regs->cx, edx;
-
-	if (!length)
-		return NO_TRAP;
-	native_cpuid(&eax, &ebx, &ecx, &edx);
-	regs->ax = eax;
-	regs->bx = ebx;
-	regs->cx = ecx;
-	regs->dx = edx;
-	regs->ip += length;
-	regs->flags &= ~X86_EFLAGS_RF;
-	return regs->flags & X86_EFLAGS_TF ? vmpl_trap(X86_TRAP_DB, 0, DR6_RESERVED | DR_STEP) :
-					     NO_TRAP;
-}
-
 /* Without the flag, Linux would take it for a split lock. */
 static struct vmpl_trap alignment_fault(const struct pt_regs *regs, const struct vmpl_exit *exit)
 {
@@ -151,7 +112,7 @@ struct vmpl_trap vmpl_handle_exception(struct vmpl_space *space, struct pt_regs 
 		return vmpl_trap(X86_TRAP_DB, 0, DR6_RESERVED | (exit->address & DR6_CAUSES));
 	case X86_TRAP_VC:
 		if (exit->error_code == SVM_EXIT_CPUID)
-			return emulate_cpuid(space, regs);
+			return vmpl_emulate_cpuid(space, regs);
 		/* KVM always intercepts this one. */
 		if (exit->error_code == SVM_EXIT_EXCP_BASE + X86_TRAP_AC)
 			return alignment_fault(regs, exit);
