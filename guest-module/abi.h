@@ -207,29 +207,29 @@ struct vmpl_restrict {
 };
 static_assert(sizeof(struct vmpl_restrict) == 24);
 
-#define VMPL_HOT_IDLE 0x0U
-#define VMPL_HOT_POSTED 0x1U
-#define VMPL_HOT_TAKEN 0x2U
-#define VMPL_HOT_DONE 0x3U
-#define VMPL_HOT_DECLINED 0x4U
-#define VMPL_HOT_CALLS 0x1e0103UL
-#define VMPL_HOT_SLOTS 0x20UL
+#define VMPL_CPUID_ANSWERS 0x40UL
+#define VMPL_CPUID_SITES 0x80UL
+#define VMPL_CPUID_LENGTH 0x2UL
 
-struct vmpl_hot_slot {
-	u32 state;
-	u32 pkru;
-	u64 number;
-	u64 args[4];
-	u64 result;
-	u64 reserved;
+struct vmpl_cpuid_answer {
+	u32 leaf;
+	u32 subleaf;
+	u32 subleaf_mask;
+	u32 reserved;
+	u32 eax;
+	u32 ebx;
+	u32 ecx;
+	u32 edx;
 };
-static_assert(sizeof(struct vmpl_hot_slot) == 64);
+static_assert(sizeof(struct vmpl_cpuid_answer) == 32);
 
-struct vmpl_hot_ring {
-	struct vmpl_hot_slot slots[32];
-	u64 polling;
+struct vmpl_cpuid_page {
+	u32 answer_count;
+	u32 site_count;
+	struct vmpl_cpuid_answer answers[64];
+	u64 sites[128];
 };
-static_assert(sizeof(struct vmpl_hot_ring) == 2056);
+static_assert(sizeof(struct vmpl_cpuid_page) == 3080);
 
 #define VMPL_SELF_SLOT 0x1fdUL
 #define VMPL_ENTRIES_BASE 0xfffffe8000000000UL
@@ -245,13 +245,17 @@ static_assert(sizeof(struct vmpl_pool_range) == 16);
 #define VMPL_WINDOW_SLOT 0x1feUL
 #define VMPL_PROXY_SLOT 0x1ffUL
 #define VMPL_WINDOW_BASE 0xffffff0000000000UL
+#define VMPL_HOTCALL_PAGES 0x40UL
+#define VMPL_CPUID_PAGES 0x80UL
 #define VMPL_WORK_RUN 0x1UL
 #define VMPL_WORK_JUDGE 0x2UL
+#define VMPL_WORK_RESUME 0x6UL
+#define VMPL_WORK_SERVE 0x7UL
+#define VMPL_WORK_INTERRUPT 0x8UL
 #define VMPL_EXIT_SYSCALL 0x1U
 #define VMPL_EXIT_EXCEPTION 0x2U
 #define VMPL_EXIT_YIELD 0x3U
 #define VMPL_EXIT_KILL 0x4U
-#define VMPL_EXIT_HOTCALL 0x5U
 #define VMPL_MODE_TALLY 0x1U
 #define VMPL_MODE_INSPECT 0x2U
 #define VMPL_MODE_TRACE 0x4U
@@ -319,11 +323,10 @@ struct vmpl_setting {
 	u8 probes[4];
 	u32 mode;
 	struct vmpl_ids ids;
-	u64 ring;
-	u64 ring_slot;
+	u64 cpuid;
 	struct vmpl_pool_range pool;
 };
-static_assert(sizeof(struct vmpl_setting) == 168);
+static_assert(sizeof(struct vmpl_setting) == 160);
 
 struct vmpl_exit {
 	u32 reason;
@@ -332,19 +335,23 @@ struct vmpl_exit {
 	u64 address;
 	u32 event_count;
 	u32 pool_top;
+	u64 pkru;
 };
-static_assert(sizeof(struct vmpl_exit) == 32);
+static_assert(sizeof(struct vmpl_exit) == 40);
 
 struct vmpl_run {
 	u64 request;
 	u64 done;
 	u64 work;
-	struct vmpl_setting setting;
-	struct vmpl_regs regs;
+	u64 argument;
+	u64 recall;
+	u64 picked_up_at;
 	struct vmpl_exit exit;
+	struct vmpl_regs regs;
+	struct vmpl_setting setting;
 	struct vmpl_event events[9];
 };
-static_assert(sizeof(struct vmpl_run) == 1184);
+static_assert(sizeof(struct vmpl_run) == 1208);
 
 #define VMPL_RUN_PAGES 0x40UL
 #define VMPL_RUN_SIZE 0x40000UL

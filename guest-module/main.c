@@ -5,10 +5,14 @@
 #include <linux/module.h>
 
 #include "access/hooks.h"
+#include "fast-paths/hotcall.h"
+#include "fast-paths/spare.h"
+#include "levels/ipi.h"
 #include "levels/level.h"
 #include "sandbox/device.h"
 #include "sandbox/usage.h"
 #include "support.h"
+#include "task/cpuid.h"
 #include "task/divert.h"
 #include "task/recheck.h"
 
@@ -32,16 +36,21 @@ static void __init stop_cpu(void *unused)
 	vmpl_divert_stop_cpu();
 }
 
+static const struct vmpl_tracepoint *const tracepoints[] __initconst = {
+	vmpl_usage_tracepoints, vmpl_hotcall_tracepoints, vmpl_ipi_tracepoints,
+};
+
 static int __init vmpl_init(void)
 {
 	const char *obstacle = vmpl_find_obstacle();
+	unsigned int attached;
 	int err, hotplug;
 
 	if (obstacle) {
 		pr_err("not loading: %s\n", obstacle);
 		return -ENODEV;
 	}
-	err = vmpl_levels_init();
+	err = vmpl_levels_init() ?: vmpl_hotcalls_init() ?: vmpl_cpuid_init();
 	if (err)
 		return err;
 	vmpl_divert_init();
@@ -51,14 +60,17 @@ static int __init vmpl_init(void)
 		return err;
 	}
 
-	err = vmpl_usage_init();
-	if (err) {
-		pr_err("not loading: cannot use the scheduler's tracepoint (%pe)\n", ERR_PTR(err));
-		goto undo_recheck;
+	for (attached = 0; attached < ARRAY_SIZE(tracepoints); attached++) {
+		err = vmpl_tracepoints_attach(tracepoints[attached]);
+		if (err)
+			goto undo_tracepoints;
 	}
+	err = vmpl_spares_init();
+	if (err)
+		goto undo_tracepoints;
 	err = vmpl_hooks_init();
 	if (err)
-		goto undo_usage;
+		goto undo_spares;
 
 	hotplug = cpuhp_setup_state(CPUHP_AP_ONLINE_DYN, "vmpl:online", start_cpu, NULL);
 	err = hotplug < 0 ? hotplug : misc_register(&vmpl_device);
@@ -69,16 +81,18 @@ static int __init vmpl_init(void)
 		vmpl_hooks_exit();
 		pr_err("not loading: cannot start the proxies or add the device (%pe)\n",
 		       ERR_PTR(err));
-		goto undo_usage;
+		goto undo_spares;
 	}
 
 	pr_info("VMPL2 and VMPL3 are ready; execute-only code is guarded by %s\n",
 		vmpl_rmp_execute_only ? "the RMP" : "protection keys only");
 	return 0;
 
-undo_usage:
-	vmpl_usage_exit();
-undo_recheck:
+undo_spares:
+	vmpl_spares_exit();
+undo_tracepoints:
+	while (attached--)
+		vmpl_tracepoints_detach(tracepoints[attached]);
 	vmpl_recheck_exit();
 	return err;
 }

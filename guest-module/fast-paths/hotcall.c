@@ -1,184 +1,265 @@
 // SPDX-License-Identifier: GPL-2.0
 /*
- * The hotcall worker: a kernel thread, so the program has no thread that it did not make.
+ * Hotcalls: the program runs on a spare CPU, and its task stays in Linux and serves its own syscalls
+ * and faults. Neither CPU changes level.
  *
- * It acts with a task's memory and credentials, so it may do that only while the task is in its
- * level and owns a slot. That rests on our private record of the owners and not on the ring, in
- * which a broken proxy can write anything at any time. Otherwise the worker could be made to act
- * for a task that has exited or has become another.
+ * The task waits for the program with interrupts off, as if this CPU were in the level. So Linux can
+ * neither preempt the task, nor signal it, nor complete an IPI or a grace period on this CPU, until
+ * the program has stopped. rseq, membarrier and the life of a sandbox all rest on that. The program
+ * also sees this CPU's number.
+ *
+ * Most calls need only the general registers. The rest of the task's state stays in the run page
+ * until Linux needs it: for a call that reads or changes it, a signal, or a context switch.
  */
 
-#include <linux/kthread.h>
-#include <linux/mm.h>
-#include <linux/sched/clock.h>
 #include <linux/sched/signal.h>
-#include <linux/sched/stat.h>
+#include <asm/pkru.h>
+#include <asm/trapnr.h>
+#include <asm/unistd.h>
 
 #include "fast-paths/hotcall.h"
+#include "fast-paths/spare.h"
+#include "levels/ipi.h"
+#include "levels/proxy.h"
+#include "task/mark.h"
+#include "task/state.h"
 
-/* Waking costs more than a call saves, so it takes this many to wake the worker. */
-#define MISSES_TO_WAKE 16
-#define IDLE_NS (2 * NSEC_PER_MSEC)
+/* A space that leaves its level this often in one of Linux's ticks is worth a spare. */
+#define FREQUENT 32
 
-/* Returns whether it served a call. */
-static bool poll_slot(struct vmpl_hotcalls *hot, unsigned int number)
+/*
+ * Whether hotcalls pay is kept as a balance, in cycles. A call earns the published cost of one
+ * switch, less the time that the spare took to pick it up. That is long when the host does not run
+ * both vCPUs at once. Asking for a spare costs both CPUs about as much as ASK_COST.
+ */
+#define SWITCH_COST 5700
+#define ASK_COST (64 * SWITCH_COST)
+/* The balance also earns one part in this many of the time that passes, which bounds the loss. */
+#define ALLOWANCE 100
+#define MAX_BALANCE_MS 16
+
+/* Most programs make their next call within this many spins, and then need no interrupt. */
+#define SPINS_BEFORE_INTERRUPT 256
+
+struct home {
+	struct vmpl_link links[VMPL_LEVEL_COUNT];
+	/* The page that has the current task's extended state, or NULL if the CPU has it. */
+	struct vmpl_run *state_in;
+	/* What the proxy has loaded, if state_in is set. */
+	struct vmpl_setting setting;
+	u32 pkru;
+
+	/* The exits of one space, which is only compared, in the current tick. */
+	const struct vmpl_space *counted;
+	unsigned long tick;
+	unsigned int exits;
+
+	s64 balance;
+	u64 credited_at;
+};
+
+static DEFINE_PER_CPU_ALIGNED(struct home, homes);
+
+/* Gives the CPU the task's extended state. Fails if that is, or ever was, an impossible one. */
+bool vmpl_hotcall_settle(void)
 {
-	struct vmpl_hot_slot *slot = &hot->ring->slots[number];
-	struct vmpl_hot_owner *owner = &hot->owners[number];
-	long result = VMPL_DECLINED;
-	struct task_struct *caller;
+	struct vmpl_run *run = this_cpu_read(homes.state_in);
 
-	if (READ_ONCE(slot->state) != VMPL_HOT_POSTED)
-		return false;
-	caller = xchg(&owner->caller, NULL);
-	if (!caller)
-		return false;
-
-	if (cmpxchg(&slot->state, VMPL_HOT_POSTED, VMPL_HOT_TAKEN) == VMPL_HOT_POSTED) {
-		struct vmpl_hot_slot call = *slot;
-
-		barrier();
-		result = vmpl_hot_io(caller, &call);
-		WRITE_ONCE(owner->result, result);
-		WRITE_ONCE(slot->result, result);
-		smp_store_release(&slot->state,
-				  result == VMPL_DECLINED ? VMPL_HOT_DECLINED : VMPL_HOT_DONE);
+	lockdep_assert_irqs_disabled();
+	if (run) {
+		this_cpu_write(homes.state_in, NULL);
+		/* A signal cannot be sent from the scheduler. */
+		if (!(current->flags & PF_EXITING) && !vmpl_state_restore_extended(run, false))
+			set_bit(VMPL_MARK_STATE_LOST, vmpl_mark(current));
 	}
-	scoped_guard(spinlock, &hot->kill_lock) {
-		smp_store_release(&owner->caller, caller);
-		if (signal_pending(current))
-			flush_signals(current);
-	}
-	if (wq_has_sleeper(&hot->served))
-		wake_up_all(&hot->served);
-	return result != VMPL_DECLINED;
+	return !test_bit(VMPL_MARK_STATE_LOST, vmpl_mark(current));
 }
 
-/* Lets any other task run first. Most soon sleep again, and waking the worker takes many calls. */
-static bool has_cpu_to_itself(struct vmpl_hotcalls *hot)
+/* Both tracepoints fire with interrupts off, before Linux looks at the current task's registers. */
+static void on_state_needed(void)
 {
-	if (single_task_running() && !need_resched())
+	if (this_cpu_read(homes.state_in))
+		vmpl_hotcall_settle();
+}
+
+static void on_switch(void *unused, bool preempt, struct task_struct *prev, struct task_struct *next,
+		      unsigned int state)
+{
+	on_state_needed();
+}
+
+static void on_signal(void *unused, int signal, struct kernel_siginfo *info, struct k_sigaction *action)
+{
+	on_state_needed();
+}
+
+const struct vmpl_tracepoint vmpl_hotcall_tracepoints[] = {
+	{ "sched_switch", on_switch },
+	{ "signal_deliver", on_signal },
+	{}
+};
+
+static bool needs_extended_state(const struct vmpl_exit *exit, u32 number)
+{
+	if (exit->reason != VMPL_EXIT_SYSCALL)
+		return exit->reason != VMPL_EXIT_EXCEPTION || exit->vector != X86_TRAP_PF;
+	switch (number) {
+	case __NR_clone:
+	case __NR_clone3:
+	case __NR_fork:
+	case __NR_vfork:
+	case __NR_execve:
+	case __NR_execveat:
+	case __NR_rt_sigreturn:
+	case __NR_arch_prctl:
+	case __NR_modify_ldt:
+	case __NR_set_thread_area:
 		return true;
-	WRITE_ONCE(hot->ring->polling, false);
-	yield();
-	return single_task_running();
+	}
+	/* We know nothing of later calls. */
+	return number > __NR_mseal;
 }
 
-/* Until calls stop coming, or another task keeps wanting this CPU. */
-static void poll_ring(struct vmpl_hotcalls *hot)
+static void earn(struct home *home, s64 cycles)
 {
-	u64 last_call = local_clock();
+	s64 most = (s64)tsc_khz * MAX_BALANCE_MS;
 
-	while (has_cpu_to_itself(hot) && !kthread_should_stop() &&
-	       local_clock() - last_call < IDLE_NS) {
-		unsigned long in_use = READ_ONCE(hot->in_use);
-		unsigned int number;
+	home->balance = clamp(home->balance + cycles, -most / 2, most);
+}
 
-		if (!READ_ONCE(hot->ring->polling))
-			WRITE_ONCE(hot->ring->polling, true);
-		for_each_set_bit(number, &in_use, VMPL_HOT_SLOTS) {
-			if (poll_slot(hot, number))
-				last_call = local_clock();
+/* Counts an exit of @space, and asks for a spare after each FREQUENT of them in one tick. */
+static void count_exit(struct home *home, struct vmpl_link *link, const struct vmpl_space *space)
+{
+	unsigned long tick = jiffies;
+	u64 now;
+
+	if (home->counted != space || home->tick != tick) {
+		home->counted = space;
+		home->tick = tick;
+		home->exits = 0;
+	}
+	if (++home->exits % FREQUENT)
+		return;
+	now = rdtsc();
+	earn(home, (now - home->credited_at) / ALLOWANCE);
+	home->credited_at = now;
+	if (home->balance >= ASK_COST && vmpl_spare_ask(link))
+		earn(home, -ASK_COST);
+}
+
+/* Linux's memcmp() is a call, and on some kernels goes byte by byte. */
+static bool is_same(const struct vmpl_setting *one, const struct vmpl_setting *other)
+{
+	const u64 *a = (const u64 *)one, *b = (const u64 *)other;
+	u64 difference = 0;
+
+#pragma GCC unroll 32
+	for (unsigned int i = 0; i < sizeof(*one) / sizeof(u64); i++)
+		difference |= a[i] ^ b[i];
+	return !difference;
+}
+
+/* Returns the request's number, or zero if the task's state is lost. */
+static u64 post(struct home *home, struct vmpl_run *run, const struct vmpl_setting *setting,
+		const struct pt_regs *regs)
+{
+	u64 number = READ_ONCE(run->done) + 1, work = VMPL_WORK_RESUME;
+
+	if (home->state_in != run || home->pkru != rdpkru() ||
+	    !is_same(&home->setting, setting)) {
+		if (!vmpl_hotcall_settle())
+			return 0;
+		run->setting = home->setting = *setting;
+		vmpl_state_save_extended(run);
+		work = VMPL_WORK_RUN;
+	}
+	vmpl_state_save_general(run, regs);
+	run->work = work;
+	smp_store_release(&run->request, number);
+	return number;
+}
+
+/* Fails if the spare has left without beginning the request. */
+static bool await(struct vmpl_link *link, struct vmpl_space *space, u64 number)
+{
+	unsigned int spins = 0;
+	bool interrupted = false;
+
+	while (smp_load_acquire(&link->run->done) != number) {
+		if (unlikely(smp_load_acquire(&link->space) != space))
+			return smp_load_acquire(&link->run->done) == number;
+		if (unlikely(++spins % SPINS_BEFORE_INTERRUPT == 0) && !interrupted &&
+		    (vmpl_ipi_is_due(smp_processor_id()) || vmpl_ipi_is_due(link->cpu))) {
+			vmpl_proxy_interrupt(link->level, link->cpu);
+			interrupted = true;
 		}
-		/* A worker that is never idle must not hold up RCU. */
-		cond_resched();
 		cpu_relax();
 	}
-	WRITE_ONCE(hot->ring->polling, false);
-}
-
-static int work(void *data)
-{
-	allow_kernel_signal(SIGKILL);
-	for (;;) {
-		set_current_state(TASK_IDLE);
-		if (kthread_should_stop())
-			break;
-		schedule();
-		poll_ring(data);
-	}
-	__set_current_state(TASK_RUNNING);
-	return 0;
-}
-
-/* Maps the ring at @offset in the window, from where the caller unmaps it. */
-int vmpl_hotcalls_start(struct vmpl_hotcalls *hot, struct vmpl_level *level, unsigned long offset)
-{
-	struct task_struct *worker;
-	int err;
-
-	init_waitqueue_head(&hot->served);
-	spin_lock_init(&hot->kill_lock);
-	hot->ring_address = VMPL_WINDOW_BASE + offset;
-	hot->ring = (void *)get_zeroed_page(GFP_KERNEL_ACCOUNT);
-	if (!hot->ring)
-		return -ENOMEM;
-	err = vmpl_level_map_window(level, offset, virt_to_page(hot->ring),
-				    VMPL_RIGHT_READ | VMPL_RIGHT_WRITE);
-	if (err)
-		return err;
-	worker = kthread_run(work, hot, "vmpl-hotcalls");
-	if (!IS_ERR(worker))
-		hot->worker = worker;
-	return PTR_ERR_OR_ZERO(worker);
-}
-
-/* The ring must be out of the window. */
-void vmpl_hotcalls_free(struct vmpl_hotcalls *hot)
-{
-	might_sleep();
-	WARN_ON_ONCE(hot->in_use);
-	if (hot->worker)
-		kthread_stop(hot->worker);
-	free_page((unsigned long)hot->ring);
-}
-
-/* Returns the slot's number, or -1 if there is none. */
-int vmpl_hotcalls_get_slot(struct vmpl_hotcalls *hot)
-{
-	lockdep_assert_irqs_disabled();
-	for (unsigned int number = 0; hot->worker && number < VMPL_HOT_SLOTS; number++) {
-		if (test_and_set_bit_lock(number, &hot->in_use))
-			continue;
-		WRITE_ONCE(hot->ring->slots[number].state, VMPL_HOT_IDLE);
-		hot->owners[number].result = VMPL_DECLINED;
-		smp_store_release(&hot->owners[number].caller, current);
-		return number;
-	}
-	return -1;
-}
-
-/* Frees the slot, and gives the result of its last call. Fails while the worker is using it. */
-bool vmpl_hotcalls_put_slot(struct vmpl_hotcalls *hot, unsigned int slot, long *result)
-{
-	if (!xchg(&hot->owners[slot].caller, NULL))
-		return false;
-	*result = hot->owners[slot].result;
-	clear_bit_unlock(slot, &hot->in_use);
 	return true;
 }
 
-/* As vmpl_hotcalls_put_slot(), but waits. The worker uses the task's memory, so even a kill must. */
-long vmpl_hotcalls_wait(struct vmpl_hotcalls *hot, unsigned int slot)
+/* Has a spare run the task, and returns the page with its exit. NULL if the task has not run. */
+struct vmpl_run *vmpl_hotcall_run(struct vmpl_level *level, struct vmpl_space *space,
+				  const struct vmpl_setting *setting, const struct pt_regs *regs)
 {
-	long result;
+	struct home *home = this_cpu_ptr(&homes);
+	struct vmpl_link *link = &home->links[level - vmpl_levels];
+	u64 number, posted_at;
+	s64 delay;
 
-	might_sleep();
-	if (wait_event_killable(hot->served, vmpl_hotcalls_put_slot(hot, slot, &result))) {
-		scoped_guard(spinlock, &hot->kill_lock) {
-			if (!READ_ONCE(hot->owners[slot].caller))
-				send_sig(SIGKILL, hot->worker, 1);
-		}
-		wait_event(hot->served, vmpl_hotcalls_put_slot(hot, slot, &result));
+	lockdep_assert_irqs_disabled();
+	if (!vmpl_spare_serves(link, space)) {
+		count_exit(home, link, space);
+		return NULL;
 	}
-	return result;
+	number = post(home, link->run, setting, regs);
+	if (!number)
+		return NULL;
+	posted_at = rdtsc();
+	WRITE_ONCE(link->calls, link->calls + 1);
+	if (!await(link, space, number)) {
+		/* Withdraws it. */
+		WRITE_ONCE(link->run->done, number);
+		return NULL;
+	}
+
+	/* The task would have waited for Linux's interrupts on its own CPU too. */
+	delay = READ_ONCE(link->run->picked_up_at) - max(posted_at, READ_ONCE(link->entered_at));
+	earn(home, SWITCH_COST - clamp(delay, 0, S32_MAX));
+	if (unlikely(home->balance < 0))
+		vmpl_spare_dismiss(link);
+	return link->run;
 }
 
-/* The current task makes a call that the worker might have served. */
-void vmpl_hotcalls_miss(struct vmpl_hotcalls *hot)
+/* Takes the task back from @run. */
+void vmpl_hotcall_return(struct vmpl_run *run, struct pt_regs *regs, const struct vmpl_exit *exit)
 {
-	if (!hot->worker || READ_ONCE(hot->ring->polling) || num_online_cpus() == 1)
-		return;
-	if (data_race(++hot->missed) % MISSES_TO_WAKE == 0)
-		wake_up_process(hot->worker);
+	struct home *home = this_cpu_ptr(&homes);
+
+	lockdep_assert_irqs_disabled();
+	vmpl_state_restore_general(run, regs);
+	/* Linux obeys the keys when it copies. */
+	home->pkru = exit->pkru;
+	write_pkru(home->pkru);
+	home->state_in = run;
+	if (needs_extended_state(exit, regs->ax))
+		vmpl_hotcall_settle();
+}
+
+int __init vmpl_hotcalls_init(void)
+{
+	unsigned int cpu;
+
+	for_each_possible_cpu(cpu) {
+		for_each_level(level) {
+			struct vmpl_link *link = &per_cpu(homes, cpu).links[level - vmpl_levels];
+
+			link->level = level;
+			link->page = VMPL_HOTCALL_PAGES + cpu;
+			link->run = vmpl_level_add_run_page(level, link->page);
+			if (!link->run)
+				return -ENOMEM;
+		}
+	}
+	return 0;
 }

@@ -2,39 +2,17 @@
 #ifndef VMPL_HOTCALL_H
 #define VMPL_HOTCALL_H
 
-#include "fast-paths/hot_io.h"
-#include "levels/level.h"
+#include "memory/space.h"
+#include "tracepoints.h"
 
-/* A sandbox's ring and its worker. */
-struct vmpl_hotcalls {
-	struct task_struct *worker;
-	/* The proxy can write all of this. */
-	struct vmpl_hot_ring *ring;
-	u64 ring_address;
+extern const struct vmpl_tracepoint vmpl_hotcall_tracepoints[];
 
-	/* Bits for the slots that have an owner. */
-	unsigned long in_use;
-	struct vmpl_hot_owner {
-		/* Whoever takes it from here may use it: the worker, or the task itself. */
-		struct task_struct *caller;
-		long result;
-	} owners[VMPL_HOT_SLOTS];
-	wait_queue_head_t served;
-	/* Keeps a kill from reaching any call but the one that it is meant for. */
-	spinlock_t kill_lock;
-
-	/* Calls that went the ordinary way while the worker slept. */
-	unsigned int missed;
-};
-
-/* These may sleep. */
-int vmpl_hotcalls_start(struct vmpl_hotcalls *hot, struct vmpl_level *level, unsigned long offset);
-void vmpl_hotcalls_free(struct vmpl_hotcalls *hot);
-long vmpl_hotcalls_wait(struct vmpl_hotcalls *hot, unsigned int slot);
+int vmpl_hotcalls_init(void);
 
 /* For the current task, with interrupts off. */
-int vmpl_hotcalls_get_slot(struct vmpl_hotcalls *hot);
-bool vmpl_hotcalls_put_slot(struct vmpl_hotcalls *hot, unsigned int slot, long *result);
-void vmpl_hotcalls_miss(struct vmpl_hotcalls *hot);
+struct vmpl_run *vmpl_hotcall_run(struct vmpl_level *level, struct vmpl_space *space,
+				  const struct vmpl_setting *setting, const struct pt_regs *regs);
+void vmpl_hotcall_return(struct vmpl_run *run, struct pt_regs *regs, const struct vmpl_exit *exit);
+bool vmpl_hotcall_settle(void);
 
 #endif

@@ -1,8 +1,8 @@
 // SPDX-License-Identifier: GPL-2.0
 /*
- * Decides, for one entry to the level, which fast paths the proxy may use.
+ * Decides, for one entry to the level, what the proxy may serve by itself.
  *
- * Linux's syscall entry never sees a call that takes one. So none is offered while a seccomp
+ * Linux's syscall entry never sees a call that it serves. So none is offered while a seccomp
  * filter, a tracer or the audit system watches the task: it would be a way around them.
  */
 
@@ -12,6 +12,7 @@
 #include <asm/unistd.h>
 
 #include "fast-paths/offer.h"
+#include "task/cpuid.h"
 
 #define WATCHERS									\
 	(SYSCALL_WORK_SECCOMP | SYSCALL_WORK_SYSCALL_TRACE | SYSCALL_WORK_SYSCALL_EMU |	\
@@ -38,71 +39,33 @@ static bool describe_ids(struct vmpl_ids *ids)
 	return max(max(ids->uid, ids->euid), max(ids->gid, ids->egid)) != U32_MAX;
 }
 
-struct vmpl_offer vmpl_offer_make(struct vmpl_sandbox *sandbox, struct vmpl_space *space,
-				  struct vmpl_setting *setting)
+void vmpl_offer_make(const struct vmpl_sandbox *sandbox, struct vmpl_space *space,
+		     struct vmpl_setting *setting)
 {
-	struct vmpl_offer offer = { .slot = -1 };
-	struct vmpl_pool_range pool = {};
-
 	lockdep_assert_irqs_disabled();
-	if (!is_watched(sandbox, space)) {
-		if (describe_ids(&setting->ids))
-			setting->mode |= VMPL_MODE_ANSWER;
-		vmpl_pool_offer(&space->pool, &space->shadow, &pool);
-		/* The worker must not see memory that Linux has yet to catch up with. */
-		if (pool.pages || !space->pool.range.top)
-			offer.slot = vmpl_hotcalls_get_slot(&sandbox->hotcalls);
-	}
-	offer.pool = pool.pages;
-	setting->pool = pool;
-	setting->ring = offer.slot < 0 ? 0 : sandbox->hotcalls.ring_address;
-	setting->ring_slot = offer.slot;
-	return offer;
+	setting->cpuid = vmpl_cpuid_offer();
+	if (is_watched(sandbox, space))
+		return;
+	if (describe_ids(&setting->ids))
+		setting->mode |= VMPL_MODE_ANSWER;
+	vmpl_pool_offer(&space->pool, &space->shadow, &setting->pool);
 }
 
-/* Afterwards @sandbox may be gone. */
-static long put_slot(struct vmpl_sandbox *sandbox, unsigned int slot)
+/* Takes the offer back. It may sleep, and afterwards @sandbox may be gone. */
+void vmpl_offer_end(const struct vmpl_sandbox *sandbox, struct vmpl_space *space,
+		    const struct vmpl_setting *setting, const struct pt_regs *regs,
+		    const struct vmpl_exit *exit)
 {
-	long result;
-
-	if (vmpl_hotcalls_put_slot(&sandbox->hotcalls, slot, &result))
-		return result;
-	kref_get(&sandbox->users);
-	local_irq_enable();
-	result = vmpl_hotcalls_wait(&sandbox->hotcalls, slot);
-	vmpl_sandbox_put(sandbox);
-	local_irq_disable();
-	return result;
-}
-
-/*
- * Takes the offer back, and finishes a hotcall: @exit is then a yield or, if the worker has declined, a
- * syscall. It may sleep, and afterwards @sandbox may be gone.
- */
-void vmpl_offer_end(struct vmpl_offer offer, struct vmpl_sandbox *sandbox,
-		    struct vmpl_space *space, struct pt_regs *regs, struct vmpl_exit *exit)
-{
-	u32 number = exit->reason == VMPL_EXIT_SYSCALL ? regs->ax : U32_MAX;
+	u32 number = regs->ax;
 
 	lockdep_assert_irqs_disabled();
-	if (offer.pool)
+	if (setting->pool.pages)
 		space->pool.range.top = min(exit->pool_top, space->pool.range.pages);
+	if (exit->reason != VMPL_EXIT_SYSCALL)
+		return;
+	vmpl_cpuid_forget_sites();
 	if (number == __NR_munmap && sandbox->pool_pages)
 		data_race(space->pool.unmappings++);
-
-	if (offer.slot >= 0) {
-		long result;
-
-		if (number < BITS_PER_LONG && VMPL_HOT_CALLS & BIT(number))
-			vmpl_hotcalls_miss(&sandbox->hotcalls);
-		result = put_slot(sandbox, offer.slot);
-		if (exit->reason == VMPL_EXIT_HOTCALL && result == VMPL_DECLINED) {
-			exit->reason = VMPL_EXIT_SYSCALL;
-		} else if (exit->reason == VMPL_EXIT_HOTCALL) {
-			exit->reason = VMPL_EXIT_YIELD;
-			regs->ax = result;
-		}
-	}
 
 	/* The filter will bind threads that are in the level now. An IPI waits for them to leave. */
 	if (number == __NR_seccomp && regs->si & SECCOMP_FILTER_FLAG_TSYNC) {

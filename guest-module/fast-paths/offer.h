@@ -5,17 +5,11 @@
 #include "memory/space.h"
 #include "sandbox/sandbox.h"
 
-/* The module's own record of what the proxy was offered, since the proxy can change the run page. */
-struct vmpl_offer {
-	bool pool;
-	/* In the hotcall ring, or -1. */
-	int slot;
-};
-
-/* For the current task, with interrupts off. */
-struct vmpl_offer vmpl_offer_make(struct vmpl_sandbox *sandbox, struct vmpl_space *space,
-				  struct vmpl_setting *setting);
-void vmpl_offer_end(struct vmpl_offer offer, struct vmpl_sandbox *sandbox,
-		    struct vmpl_space *space, struct pt_regs *regs, struct vmpl_exit *exit);
+/* For the current task, with interrupts off. @setting is the module's own copy. */
+void vmpl_offer_make(const struct vmpl_sandbox *sandbox, struct vmpl_space *space,
+		     struct vmpl_setting *setting);
+void vmpl_offer_end(const struct vmpl_sandbox *sandbox, struct vmpl_space *space,
+		    const struct vmpl_setting *setting, const struct pt_regs *regs,
+		    const struct vmpl_exit *exit);
 
 #endif

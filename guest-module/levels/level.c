@@ -3,8 +3,8 @@
  * Brings up the lower levels. They stay until the guest stops.
  *
  * Each has a window: the part of every shadow, for CPL0 only, through which the proxy sees the few
- * pages of Linux's that it needs. Those are the run pages, the compiled policies and the hotcall
- * rings.
+ * pages of Linux's that it needs. Those are the run pages, the answers to CPUID and the compiled
+ * policies.
  */
 
 #include <linux/mem_encrypt.h>
@@ -44,6 +44,17 @@ int vmpl_level_init_shadow(struct vmpl_level *level, struct vmpl_shadow *shadow)
 	return err;
 }
 
+/* Makes a run page, as page @number of the window. It is never freed. */
+struct vmpl_run *__init vmpl_level_add_run_page(struct vmpl_level *level, unsigned int number)
+{
+	struct page *page = alloc_page(GFP_KERNEL | __GFP_ZERO);
+
+	if (!page || vmpl_level_map_window(level, PFN_PHYS(number), page,
+					   VMPL_RIGHT_READ | VMPL_RIGHT_WRITE))
+		return NULL;
+	return page_address(page);
+}
+
 static int __init create_level(struct vmpl_level *level)
 {
 	int err = vmpl_grants_init(&level->grants, level->vmpl) ?:
@@ -58,13 +69,9 @@ static int __init create_level(struct vmpl_level *level)
 
 	/* The host may run a proxy the moment that its vCPU starts, so every run page comes first. */
 	for (unsigned int slot = 0; !err && slot < nr_cpu_ids; slot++) {
-		struct page *page = alloc_page(GFP_KERNEL | __GFP_ZERO);
-
-		if (!page)
+		level->run_by_slot[slot] = vmpl_level_add_run_page(level, slot);
+		if (!level->run_by_slot[slot])
 			return -ENOMEM;
-		level->run_by_slot[slot] = page_address(page);
-		err = vmpl_level_map_window(level, slot * PAGE_SIZE, page,
-					    VMPL_RIGHT_READ | VMPL_RIGHT_WRITE);
 	}
 	return err;
 }

@@ -34,6 +34,7 @@ int vmpl_levels_init(void);
 int vmpl_levels_start_cpu(void);
 int vmpl_level_map_window(struct vmpl_level *level, unsigned long offset, struct page *page,
 			  unsigned int rights);
+struct vmpl_run *vmpl_level_add_run_page(struct vmpl_level *level, unsigned int number);
 int vmpl_level_init_shadow(struct vmpl_level *level, struct vmpl_shadow *shadow);
 
 #endif

@@ -8,12 +8,16 @@
  */
 
 #include <linux/mem_encrypt.h>
+#include <linux/mm.h>
 #include <linux/moduleparam.h>
 #include <asm/nospec-branch.h>
 #include <asm/pkru.h>
+#include <asm/smp.h>
 #include <asm/unistd.h>
 
+#include "fast-paths/hotcall.h"
 #include "fast-paths/offer.h"
+#include "levels/ipi.h"
 #include "levels/monitor.h"
 #include "levels/proxy.h"
 #include "task/state.h"
@@ -30,10 +34,10 @@ u32 vmpl_slice_ns(void)
 		       TICK_NSEC / 2);
 }
 
-static struct vmpl_run *this_run_page(const struct vmpl_sandbox *sandbox)
+static struct vmpl_run *this_run_page(const struct vmpl_level *level)
 {
 	lockdep_assert_irqs_disabled();
-	return sandbox->level->run_by_cpu[smp_processor_id()];
+	return level->run_by_cpu[smp_processor_id()];
 }
 
 static void record(struct vmpl_events *events, struct vmpl_event *event, u32 mode)
@@ -46,26 +50,25 @@ static void record(struct vmpl_events *events, struct vmpl_event *event, u32 mod
 	vmpl_events_record(events, event, inspect || event->action == VMPL_ACTION_PROBE);
 }
 
-static struct vmpl_exit request(struct vmpl_sandbox *sandbox, struct vmpl_run *run, u64 work)
+static void request(const struct vmpl_level *level, struct vmpl_run *run, u64 work)
 {
-	u32 mode = READ_ONCE(run->setting.mode);
 	u64 number = READ_ONCE(run->done) + 1;
-	struct vmpl_exit exit;
 
 	run->work = work;
-	run->setting.filter = vmpl_sandbox_filter_address(sandbox);
-	run->setting.filter_size = sandbox->filter_size;
-
 	/* The diversion skipped this part of Linux's way out. */
 	if (cpu_feature_enabled(X86_FEATURE_CLEAR_CPU_BUF))
 		x86_clear_cpu_buffers();
 
 	smp_store_release(&run->request, number);
 	do {
-		vmpl_switch_to(sandbox->level->vmpl);
+		vmpl_switch_to(level->vmpl);
 	} while (smp_load_acquire(&run->done) != number);
+}
 
-	exit = run->exit;
+static struct vmpl_exit take_exit(struct vmpl_sandbox *sandbox, struct vmpl_run *run, u32 mode)
+{
+	struct vmpl_exit exit = run->exit;
+
 	barrier();
 	if (exit.reason == VMPL_EXIT_KILL)
 		vmpl_sandbox_end(sandbox);
@@ -79,41 +82,83 @@ static struct vmpl_exit request(struct vmpl_sandbox *sandbox, struct vmpl_run *r
 	return exit;
 }
 
+static void describe_policy(const struct vmpl_sandbox *sandbox, struct vmpl_setting *setting)
+{
+	setting->filter = vmpl_sandbox_filter_address(sandbox);
+	setting->filter_size = sandbox->filter_size;
+}
+
+static void describe(const struct vmpl_sandbox *sandbox, struct vmpl_space *space,
+		     struct vmpl_setting *setting)
+{
+	unsigned int key = space->code_key;
+
+	describe_policy(sandbox, setting);
+	setting->root = vmpl_shadow_root(&space->shadow) | sme_me_mask;
+	setting->closed_keys = key ? PKRU_AD_BIT << key * PKRU_BITS_PER_PKEY : 0;
+	setting->slice_ns = vmpl_slice_ns();
+	setting->mode = vmpl_events_mode(&sandbox->events);
+	vmpl_state_describe_cpu(setting);
+	vmpl_probes_arm(&space->probes, setting);
+	vmpl_offer_make(sandbox, space, setting);
+}
+
+/* Returns the page with the task's exit, or NULL if an IPI comes first. */
+static struct vmpl_run *run_here(struct vmpl_level *level, struct vmpl_space *space,
+				 const struct vmpl_setting *setting, const struct pt_regs *regs)
+{
+	struct vmpl_run *run = this_run_page(level);
+
+	if (!vmpl_ipi_enter_level(level, NULL))
+		return NULL;
+	run->setting = *setting;
+	vmpl_state_save_general(run, regs);
+	vmpl_state_save_extended(run);
+
+	atomic_inc(&space->shadow.users);
+	smp_mb__after_atomic();
+	request(level, run, VMPL_WORK_RUN);
+	atomic_dec(&space->shadow.users);
+	vmpl_ipi_leave_level();
+	return run;
+}
+
 /*
- * Has the proxy run the current task. Returns false if what comes back is no task. It may sleep
+ * Has a proxy run the current task. Returns false if what comes back is no task. It may sleep
  * once it has the task back, and afterwards @sandbox may be gone.
  */
 bool vmpl_proxy_run(struct vmpl_sandbox *sandbox, struct vmpl_space *space, struct pt_regs *regs,
 		    struct vmpl_exit *exit)
 {
-	struct vmpl_run *run = this_run_page(sandbox);
-	unsigned int key = space->code_key;
-	struct vmpl_offer offer;
-	bool sound;
+	struct vmpl_setting setting = {};
+	struct vmpl_run *run = NULL;
+	bool sound = true;
 
-	run->setting.root = vmpl_shadow_root(&space->shadow) | sme_me_mask;
-	run->setting.closed_keys = key ? PKRU_AD_BIT << key * PKRU_BITS_PER_PKEY : 0;
-	run->setting.slice_ns = vmpl_slice_ns();
-	run->setting.mode = vmpl_events_mode(&sandbox->events);
-	vmpl_state_describe_cpu(&run->setting);
-	vmpl_probes_arm(&space->probes, &run->setting);
-	offer = vmpl_offer_make(sandbox, space, &run->setting);
-	vmpl_state_save(run, regs);
-
-	atomic_inc(&space->shadow.users);
-	smp_mb__after_atomic();
-	*exit = request(sandbox, run, VMPL_WORK_RUN);
-	atomic_dec(&space->shadow.users);
-
-	sound = vmpl_state_restore(run, regs);
-	vmpl_offer_end(offer, sandbox, space, regs, exit);
+	*exit = (struct vmpl_exit){ .reason = VMPL_EXIT_YIELD };
+	describe(sandbox, space, &setting);
+	if (sandbox->hotcalls)
+		run = vmpl_hotcall_run(sandbox->level, space, &setting, regs);
+	if (run) {
+		*exit = take_exit(sandbox, run, setting.mode);
+		vmpl_hotcall_return(run, regs, exit);
+	} else {
+		if (!vmpl_hotcall_settle())
+			return false;
+		run = run_here(sandbox->level, space, &setting, regs);
+		if (!run)
+			return true;
+		*exit = take_exit(sandbox, run, setting.mode);
+		sound = vmpl_state_restore_extended(run, true);
+		vmpl_state_restore_general(run, regs);
+	}
+	vmpl_offer_end(sandbox, space, &setting, regs, exit);
 	return sound;
 }
 
 /* Returns zero if the syscall that Linux is about to run may go ahead, or else its result. */
 long vmpl_proxy_judge(struct vmpl_sandbox *sandbox, const struct pt_regs *regs)
 {
-	struct vmpl_run *run = this_run_page(sandbox);
+	struct vmpl_run *run = this_run_page(sandbox->level);
 	long result;
 
 	memcpy(&run->regs.gprs, regs, sizeof(run->regs.gprs));
@@ -121,8 +166,38 @@ long vmpl_proxy_judge(struct vmpl_sandbox *sandbox, const struct pt_regs *regs)
 	run->regs.rip = regs->ip;
 	/* A trace has had the call once, and may be judged again only because the task has slept. */
 	run->setting.mode = 0;
-	if (request(sandbox, run, VMPL_WORK_JUDGE).reason == VMPL_EXIT_SYSCALL)
+	describe_policy(sandbox, &run->setting);
+	request(sandbox->level, run, VMPL_WORK_JUDGE);
+	if (take_exit(sandbox, run, 0).reason == VMPL_EXIT_SYSCALL)
 		return 0;
 	result = READ_ONCE(run->regs.gprs.rax);
 	return IS_ERR_VALUE(result) ? result : -ENOSYS;
+}
+
+/* Spends up to a slice on the requests in @polled, which is that @page of the window. */
+void vmpl_proxy_serve(struct vmpl_level *level, struct vmpl_run *polled, unsigned int page,
+		      u32 tsc_aux)
+{
+	struct vmpl_run *run = this_run_page(level);
+
+	WRITE_ONCE(polled->recall, false);
+	if (!vmpl_ipi_enter_level(level, polled))
+		return;
+	run->argument = page;
+	run->setting.slice_ns = vmpl_slice_ns();
+	run->setting.tsc_aux = tsc_aux;
+	request(level, run, VMPL_WORK_SERVE);
+	vmpl_ipi_leave_level();
+}
+
+/* Ends the slice that @cpu is spending in @level, if the host passes the IPI on. */
+void vmpl_proxy_interrupt(struct vmpl_level *level, unsigned int cpu)
+{
+	struct vmpl_run *run = this_run_page(level);
+
+	/* This CPU is still coming online. */
+	if (!run)
+		return;
+	run->argument = cpu_physical_id(cpu);
+	request(level, run, VMPL_WORK_INTERRUPT);
 }

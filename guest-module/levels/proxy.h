@@ -12,4 +12,9 @@ bool vmpl_proxy_run(struct vmpl_sandbox *sandbox, struct vmpl_space *space, stru
 		    struct vmpl_exit *exit);
 long vmpl_proxy_judge(struct vmpl_sandbox *sandbox, const struct pt_regs *regs);
 
+/* These need interrupts off too, and concern no task. */
+void vmpl_proxy_serve(struct vmpl_level *level, struct vmpl_run *polled, unsigned int page,
+		      u32 tsc_aux);
+void vmpl_proxy_interrupt(struct vmpl_level *level, unsigned int cpu);
+
 #endif

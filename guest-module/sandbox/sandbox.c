@@ -22,8 +22,6 @@
 #define CREATE_FLAGS \
 	(VMPL_CREATE_EXECUTE_ONLY | VMPL_CREATE_INSPECT | VMPL_CREATE_TRACE | VMPL_CREATE_HOTCALLS)
 #define ENTER_FLAGS (VMPL_ENTER_ON_EXEC | VMPL_ENTER_SHARED_MEMORY | VMPL_ENTER_CHECKED)
-/* A sandbox's part of the window. */
-#define PART_SIZE (2 * VMPL_MAX_FILTER_SIZE)
 
 static DEFINE_XARRAY_ALLOC1(sandboxes);
 static DEFINE_IDA(filter_slots);
@@ -38,7 +36,7 @@ struct vmpl_sandbox *vmpl_sandbox_find(u32 id)
 
 static unsigned long filter_offset(const struct vmpl_sandbox *sandbox)
 {
-	return (unsigned long)sandbox->filter_slot * PART_SIZE;
+	return (unsigned long)sandbox->filter_slot * VMPL_MAX_FILTER_SIZE;
 }
 
 u64 vmpl_sandbox_filter_address(const struct vmpl_sandbox *sandbox)
@@ -48,7 +46,7 @@ u64 vmpl_sandbox_filter_address(const struct vmpl_sandbox *sandbox)
 
 static int load_filter(struct vmpl_sandbox *sandbox, const u8 __user *source)
 {
-	/* The run pages have the place of slot 0. */
+	/* The pages of the CPUs have the place of slot 0. */
 	sandbox->filter_slot = ida_alloc_range(&filter_slots, 1, MAX_SANDBOXES, GFP_KERNEL);
 	if (sandbox->filter_slot < 0)
 		return sandbox->filter_slot;
@@ -80,7 +78,6 @@ static void free_sandbox(struct kref *users)
 	struct vmpl_sandbox *sandbox = container_of(users, struct vmpl_sandbox, users);
 
 	vmpl_code_maps_free(&sandbox->code_maps);
-	vmpl_hotcalls_free(&sandbox->hotcalls);
 	vmpl_rules_free(&sandbox->rules);
 	vmpl_probes_free(&sandbox->probes);
 	vmpl_events_free(&sandbox->events);
@@ -99,7 +96,7 @@ static void dismantle(struct vmpl_sandbox *sandbox)
 {
 	if (sandbox->filter_pages) {
 		vmpl_shadow_unmap(&sandbox->level->window, filter_offset(sandbox),
-				  filter_offset(sandbox) + PART_SIZE);
+				  filter_offset(sandbox) + VMPL_MAX_FILTER_SIZE);
 		for (size_t i = 0; i < PFN_UP(sandbox->filter_size) && sandbox->filter_pages[i]; i++)
 			__free_page(sandbox->filter_pages[i]);
 		kfree(sandbox->filter_pages);
@@ -160,12 +157,10 @@ struct vmpl_sandbox *vmpl_sandbox_create(struct vmpl_create *request)
 	sandbox->secret = get_random_u64();
 	sandbox->execute_only = request->flags & VMPL_CREATE_EXECUTE_ONLY;
 	sandbox->filter_size = request->filter_size;
+	sandbox->hotcalls = request->flags & VMPL_CREATE_HOTCALLS;
 	sandbox->pool_pages = request->pool_pages;
 
 	err = load_filter(sandbox, u64_to_user_ptr(request->filter));
-	if (!err && request->flags & VMPL_CREATE_HOTCALLS)
-		err = vmpl_hotcalls_start(&sandbox->hotcalls, sandbox->level,
-					  filter_offset(sandbox) + VMPL_MAX_FILTER_SIZE);
 	/* Ids go round, so that a dying task of an old sandbox finds no new one under its id. */
 	err = err ?: xa_alloc_cyclic(&sandboxes, &sandbox->id, sandbox, xa_limit_32b, &next_id,
 				     GFP_KERNEL);

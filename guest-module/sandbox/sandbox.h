@@ -4,7 +4,6 @@
 
 #include "access/rules.h"
 #include "execute-only/code_map.h"
-#include "fast-paths/hotcall.h"
 #include "levels/level.h"
 #include "observe/events.h"
 #include "observe/probe.h"
@@ -22,12 +21,12 @@ struct vmpl_sandbox {
 	struct vmpl_probes probes;
 	struct vmpl_rules rules;
 	struct vmpl_usage *usage;
-	struct vmpl_hotcalls hotcalls;
+	bool hotcalls;
 	unsigned int pool_pages;
 
 	struct page **filter_pages;
 	u32 filter_size;
-	/* Which part of the window holds the filter and the ring. */
+	/* Which part of the window holds the filter. */
 	int filter_slot;
 
 	/* The process for whose syscall the sandbox was ended. Only compared. */

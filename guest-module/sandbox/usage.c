@@ -8,25 +8,26 @@
 
 #include <linux/sched/signal.h>
 #include <linux/slab.h>
-#include <linux/tracepoint.h>
 
-#include "observe/trace.h"
 #include "sandbox/sandbox.h"
 #include "task/mark.h"
 
 /* How often the time is checked at most, and so about how far each processor can overrun it. */
 #define CHECK_NS (10 * NSEC_PER_MSEC)
 
-static struct tracepoint *runtime __ro_after_init;
-
-/* The scheduler is charging @task, and holds the lock of its run queue. */
-static void on_runtime(void *unused, struct task_struct *task, u64 ns)
+/* Needs RCU, or interrupts off. */
+void vmpl_usage_charge(u32 id, u64 ns)
 {
-	u32 id = vmpl_sandbox_id(task);
 	struct vmpl_sandbox *sandbox = id ? vmpl_sandbox_find(id) : NULL;
 
 	if (sandbox)
 		atomic64_add(ns, &sandbox->usage->cpu_ns);
+}
+
+/* The scheduler is charging @task, and holds the lock of its run queue. */
+static void on_runtime(void *unused, struct task_struct *task, u64 ns)
+{
+	vmpl_usage_charge(vmpl_sandbox_id(task), ns);
 }
 
 static void enforce(struct work_struct *work)
@@ -88,14 +89,7 @@ void vmpl_usage_stop(struct vmpl_usage *usage)
 	disable_delayed_work_sync(&usage->enforcer);
 }
 
-int __init vmpl_usage_init(void)
-{
-	runtime = vmpl_find_tracepoint("sched_stat_runtime");
-	return runtime ? tracepoint_probe_register(runtime, on_runtime, NULL) : -ENOENT;
-}
-
-void __init vmpl_usage_exit(void)
-{
-	tracepoint_probe_unregister(runtime, on_runtime, NULL);
-	tracepoint_synchronize_unregister();
-}
+const struct vmpl_tracepoint vmpl_usage_tracepoints[] = {
+	{ "sched_stat_runtime", on_runtime },
+	{}
+};

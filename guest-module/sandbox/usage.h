@@ -5,6 +5,7 @@
 #include <linux/workqueue.h>
 
 #include "abi.h"
+#include "tracepoints.h"
 
 struct vmpl_sandbox;
 
@@ -19,8 +20,7 @@ struct vmpl_usage {
 	struct delayed_work enforcer;
 };
 
-int vmpl_usage_init(void);
-void vmpl_usage_exit(void);
+extern const struct vmpl_tracepoint vmpl_usage_tracepoints[];
 
 /* These may sleep. */
 struct vmpl_usage *vmpl_usage_create(struct vmpl_sandbox *sandbox, const struct vmpl_create *request);
@@ -28,6 +28,7 @@ void vmpl_usage_stop(struct vmpl_usage *usage);
 
 /* These do not. */
 void vmpl_usage_start(struct vmpl_usage *usage);
+void vmpl_usage_charge(u32 id, u64 ns);
 int vmpl_usage_write(struct vmpl_usage *usage, const struct inode *inode, u64 bytes);
 
 #endif

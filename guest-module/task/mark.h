@@ -9,6 +9,8 @@
 
 #include <linux/sched.h>
 
+/* The proxy returned an impossible state for the task, which must not run again. */
+#define VMPL_MARK_STATE_LOST 27
 /* The access checks apply even before the task is confined. */
 #define VMPL_MARK_CHECKED 28
 /* The task has an event that the supervisor has not released. */
@@ -18,7 +20,7 @@
 /* The task is confined once it has exec'd. */
 #define VMPL_MARK_ON_EXEC 31
 #define VMPL_MARK_SANDBOX_SHIFT 32
-#define VMPL_MARK_MASK GENMASK(63, VMPL_MARK_CHECKED)
+#define VMPL_MARK_MASK GENMASK(63, VMPL_MARK_STATE_LOST)
 
 static inline unsigned long *vmpl_mark(struct task_struct *task)
 {

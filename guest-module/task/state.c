@@ -14,6 +14,7 @@
 #include <linux/topology.h>
 #include <asm/debugreg.h>
 #include <asm/desc.h>
+#include <asm/fpu/api.h>
 #include <asm/fpu/xcr.h>
 #include <asm/fsgsbase.h>
 #include <asm/gsseg.h>
@@ -90,27 +91,39 @@ static void describe_breakpoints(struct vmpl_setting *setting)
 	}
 }
 
+/* As the vDSO reads it. */
+u32 vmpl_state_cpu_number(void)
+{
+	return vdso_encode_cpunode(smp_processor_id(), numa_node_id());
+}
+
 void vmpl_state_describe_cpu(struct vmpl_setting *setting)
 {
 	lockdep_assert_irqs_disabled();
 	setting->cr4 = cr4_read_shadow() & MIRRORED_CR4;
 	setting->xcr0 = xgetbv(XCR_XFEATURE_ENABLED_MASK);
-	setting->tsc_aux = vdso_encode_cpunode(smp_processor_id(), numa_node_id());
+	setting->tsc_aux = vmpl_state_cpu_number();
 	memcpy(&setting->cpu_descriptor, &get_current_gdt_rw()[GDT_ENTRY_CPUNODE],
 	       sizeof(setting->cpu_descriptor));
 	describe_breakpoints(setting);
 }
 
-void vmpl_state_save(struct vmpl_run *run, const struct pt_regs *regs)
+void vmpl_state_save_general(struct vmpl_run *run, const struct pt_regs *regs)
+{
+	struct vmpl_regs *saved = &run->regs;
+
+	saved->gprs = *(const struct vmpl_gprs *)regs;
+	saved->rip = regs->ip;
+	saved->rflags = user_flags(regs->flags);
+	saved->rsp = regs->sp;
+}
+
+void vmpl_state_save_extended(struct vmpl_run *run)
 {
 	struct vmpl_regs *saved = &run->regs;
 	u16 ds, es, fs, gs;
 
 	lockdep_assert_irqs_disabled();
-	memcpy(&saved->gprs, regs, sizeof(saved->gprs));
-	saved->rip = regs->ip;
-	saved->rflags = user_flags(regs->flags);
-	saved->rsp = regs->sp;
 	saved->fs_base = rdfsbase();
 	saved->gs_base = native_read_msr(MSR_KERNEL_GS_BASE);
 
@@ -128,10 +141,10 @@ void vmpl_state_save(struct vmpl_run *run, const struct pt_regs *regs)
 }
 
 /* XRSTOR checks the area itself, and can load nothing but a program's own state. */
-static bool restore_fpu(const struct vmpl_run *run)
+static bool restore_fpu(const struct vmpl_run *run, u32 parts)
 {
 	asm goto("1: xrstor64 (%0)\n" _ASM_EXTABLE(1b, %l[invalid])
-		 : : "r"((const u8 *)run + VMPL_XSAVE_OFFSET), "a"(U32_MAX), "d"(U32_MAX)
+		 : : "r"((const u8 *)run + VMPL_XSAVE_OFFSET), "a"(parts), "d"(U32_MAX)
 		 : "memory" : invalid);
 	return true;
 invalid:
@@ -146,20 +159,28 @@ invalid:
 		load;							\
 } while (0)
 
+/* Any values will do: vmpl_state_can_run() looks at them before the task runs again. */
+void vmpl_state_restore_general(const struct vmpl_run *run, struct pt_regs *regs)
+{
+	*(struct vmpl_gprs *)regs = run->regs.gprs;
+	regs->ip = READ_ONCE(run->regs.rip);
+	regs->flags = user_flags(READ_ONCE(run->regs.rflags));
+	regs->sp = READ_ONCE(run->regs.rsp);
+}
+
 /* The proxy may have written anything, and may be writing still. Fails for an impossible state. */
-bool vmpl_state_restore(const struct vmpl_run *run, struct pt_regs *regs)
+bool vmpl_state_restore_extended(const struct vmpl_run *run, bool with_keys)
 {
 	struct vmpl_regs returned = run->regs;
 
 	barrier();
 	lockdep_assert_irqs_disabled();
-	if (!is_canonical(returned.fs_base) || !is_canonical(returned.gs_base) || !restore_fpu(run))
+	/* Linux has used the FPU itself, and would load its stale copy over ours. */
+	if (test_thread_flag(TIF_NEED_FPU_LOAD))
+		switch_fpu_return();
+	if (!is_canonical(returned.fs_base) || !is_canonical(returned.gs_base) ||
+	    !restore_fpu(run, with_keys ? U32_MAX : ~XFEATURE_MASK_PKRU))
 		return false;
-
-	memcpy(regs, &returned.gprs, sizeof(returned.gprs));
-	regs->ip = returned.rip;
-	regs->flags = user_flags(returned.rflags);
-	regs->sp = returned.rsp;
 
 	restore_selector(ds, &returned, loadsegment(ds, selector));
 	restore_selector(es, &returned, loadsegment(es, selector));

@@ -9,16 +9,6 @@ pub struct Call {
     pub args: [u64; 6],
 }
 
-/// What a fast path has made of a call that the policy allows.
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub enum Served {
-    /// Nothing: it goes to Linux.
-    No,
-    Result(u64),
-    /// The hotcall worker has it, and the slice is over.
-    Pending,
-}
-
 impl Call {
     /// Like Linux, it ignores the upper half of RAX.
     pub fn of(gprs: &Gprs) -> Self {

@@ -9,7 +9,8 @@ use zerocopy::FromZeros;
 const SOCKET: u32 = Sysno::socket as u32;
 
 pub struct Batch {
-    events: [Event; EVENT_CAPACITY],
+    /// Most slices have none, and are too short to spend time on clearing these.
+    events: Option<[Event; EVENT_CAPACITY]>,
     length: usize,
     mode: u32,
 }
@@ -17,14 +18,14 @@ pub struct Batch {
 impl Batch {
     pub fn new(mode: u32) -> Self {
         Self {
-            events: FromZeros::new_zeroed(),
+            events: None,
             length: 0,
             mode,
         }
     }
 
     pub fn events(&self) -> &[Event] {
-        &self.events[..self.length]
+        self.events.as_ref().map_or(&[], |all| &all[..self.length])
     }
 
     /// Whether the module must have these before the task goes on. If not, one more fits.
@@ -39,7 +40,8 @@ impl Batch {
 
     /// `event` has a count of 1.
     pub fn add(&mut self, event: Event) {
-        let mut earlier = self.events[..self.length].iter_mut();
+        let events = self.events.get_or_insert_with(FromZeros::new_zeroed);
+        let mut earlier = events[..self.length].iter_mut();
         let same = if self.mode & MODE_TALLY != 0 {
             let socket = |it: &Event| (it.number == SOCKET).then(|| [0, 1, 2].map(|n| it.args[n]));
             let kind = |it: &Event| (it.action, it.number, it.rule, socket(it));
@@ -51,7 +53,7 @@ impl Batch {
         match same {
             Some(same) => same.count = same.count.saturating_add(1),
             None => {
-                self.events[self.length] = event;
+                events[self.length] = event;
                 self.length += 1;
             }
         }

@@ -12,21 +12,22 @@
 #![forbid(unsafe_code)]
 
 mod call;
+mod cpuid;
 mod events;
-pub mod hotcall;
 pub mod pool;
 
 use syscalls::x86_64::Sysno;
+use vmpl_abi::cpuid::CpuidPage;
 use vmpl_abi::device::{ACTION_ALLOW, ACTION_DENY, ACTION_KILL, ACTION_LOG, ACTION_PROBE, Event};
 use vmpl_abi::run::{
-    EXIT_EXCEPTION, EXIT_HOTCALL, EXIT_KILL, EXIT_SYSCALL, EXIT_YIELD, Exit, MODE_TRACE, Regs,
+    EXIT_EXCEPTION, EXIT_KILL, EXIT_SYSCALL, EXIT_YIELD, Exit, MODE_TRACE, Regs,
     Setting,
 };
 pub use vmpl_bare_metal::exception::{DEBUG, Exception, GENERAL_PROTECTION, PAGE_FAULT, Stop};
 use vmpl_filter::{Action, Filter, Verdict};
 use zerocopy::FromZeros;
 
-pub use call::{Call, Served};
+pub use call::Call;
 use events::Batch;
 
 const FAULT_ON_FETCH: u64 = 1 << 4;
@@ -60,6 +61,7 @@ fn vsyscall(exception: Exception) -> Option<u32> {
 pub struct Slice<'a> {
     filter: Option<Filter<'a>>,
     setting: &'a Setting,
+    cpuid: Option<&'a CpuidPage>,
     batch: Batch,
 }
 
@@ -69,8 +71,13 @@ impl<'a> Slice<'a> {
         Self {
             filter: Filter::parse(filter).ok(),
             setting,
+            cpuid: None,
             batch: Batch::new(setting.mode),
         }
+    }
+
+    pub fn with_cpuid(self, cpuid: Option<&'a CpuidPage>) -> Self {
+        Self { cpuid, ..self }
     }
 
     pub fn events(&self) -> &[Event] {
@@ -78,12 +85,12 @@ impl<'a> Slice<'a> {
     }
 
     /// Runs the task with `resume` until it needs Linux. It does not for a syscall that is denied,
-    /// or that `serve` takes.
+    /// or for which `serve` has a result.
     pub fn run(
         &mut self,
         regs: &mut Regs,
         mut resume: impl FnMut(&mut Regs) -> Stop,
-        mut serve: impl FnMut(&Call) -> Served,
+        mut serve: impl FnMut(&Call) -> Option<u64>,
     ) -> Exit {
         while !self.batch.is_due() {
             let exit = match resume(regs) {
@@ -100,29 +107,31 @@ impl<'a> Slice<'a> {
 
     /// Judges a syscall that the task made earlier and a tracer has changed since.
     pub fn judge_again(&mut self, regs: &mut Regs) -> Exit {
-        let exit = self.syscall(regs, |_| Served::No);
+        let exit = self.syscall(regs, |_| None);
         exit.unwrap_or_else(|| self.exit(EXIT_YIELD))
     }
 
-    fn syscall(&mut self, regs: &mut Regs, serve: impl FnOnce(&Call) -> Served) -> Option<Exit> {
+    fn syscall(&mut self, regs: &mut Regs, serve: impl FnOnce(&Call) -> Option<u64>) -> Option<Exit> {
         let call = Call::of(&regs.gprs);
         let served = match self.judge(&call, regs.rip) {
             Action::Allow if regs.rflags & SINGLE_STEP == 0 => serve(&call),
             // The supervisor may want to see a logged call before it runs.
-            Action::Allow | Action::Log => Served::No,
-            Action::Deny(errno) => Served::Result(u64::from(errno).wrapping_neg()),
+            Action::Allow | Action::Log => None,
+            Action::Deny(errno) => Some(u64::from(errno).wrapping_neg()),
             Action::Kill => return Some(self.exit(EXIT_KILL)),
         };
-        match served {
-            Served::Result(result) => regs.gprs.rax = result,
-            Served::No => return Some(self.exit(EXIT_SYSCALL)),
-            Served::Pending => return Some(self.exit(EXIT_HOTCALL)),
-        }
+        let Some(result) = served else {
+            return Some(self.exit(EXIT_SYSCALL));
+        };
+        regs.gprs.rax = result;
         None
     }
 
     fn exception(&mut self, mut exception: Exception, regs: &mut Regs) -> Option<Exit> {
         if exception.vector == DEBUG && self.take_probe(&mut exception.address, regs) {
+            return None;
+        }
+        if self.cpuid.is_some_and(|page| cpuid::complete(page, exception, regs)) {
             return None;
         }
         if let Some(number) = vsyscall(exception) {

@@ -1,4 +1,4 @@
-use proxy_kernel::{DEBUG, Exception, GENERAL_PROTECTION, PAGE_FAULT, Served, Slice, Stop};
+use proxy_kernel::{DEBUG, Exception, GENERAL_PROTECTION, PAGE_FAULT, Slice, Stop};
 use vmpl_abi::device::{ACTION_ALLOW, ACTION_DENY, ACTION_KILL, ACTION_LOG, ACTION_PROBE, Event};
 use vmpl_abi::run::{
     EVENT_CAPACITY, EXIT_EXCEPTION, EXIT_KILL, EXIT_SYSCALL, EXIT_YIELD, Exit, MODE_ANSWER,
@@ -66,7 +66,7 @@ fn play_in(setting: &Setting, filter: &[u8], script: &[(Stop, u64)]) -> Outcome 
         stop
     };
     let exit = slice.run(&mut regs, resume, |call| {
-        call.answer(setting).map_or(Served::No, Served::Result)
+        call.answer(setting)
     });
     assert_eq!(exit.event_count, slice.events().len() as u32);
     Outcome {

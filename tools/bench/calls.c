@@ -2,7 +2,11 @@
 #include "work.h"
 #include <errno.h>
 #include <fcntl.h>
+#include <sys/epoll.h>
+#include <sys/socket.h>
+#include <sys/stat.h>
 #include <sys/syscall.h>
+#include <sys/un.h>
 #include <unistd.h>
 
 static long pid, parent;
@@ -113,6 +117,55 @@ static long open_and_close(void)
 	return 2;
 }
 
+static long look_at_file(void)
+{
+	struct stat status;
+
+	check(!fstat(fd, &status) && status.st_size == PAGE);
+	return 1;
+}
+
+static long lock_and_unlock(void)
+{
+	check(!fcntl(fd, F_SETLK, &(struct flock){ .l_type = F_WRLCK }));
+	check(!fcntl(fd, F_SETLK, &(struct flock){ .l_type = F_UNLCK }));
+	return 2;
+}
+
+static void watch_pipe(char **)
+{
+	int ends[2];
+
+	check(!pipe(ends) && (fd = epoll_create1(0)) >= 0);
+	check(!epoll_ctl(fd, EPOLL_CTL_ADD, ends[1], &(struct epoll_event){ .events = EPOLLOUT }));
+}
+
+static long find_event(void)
+{
+	struct epoll_event event;
+
+	check(epoll_wait(fd, &event, 1, -1) == 1 && event.events == EPOLLOUT);
+	return 1;
+}
+
+static const struct sockaddr_un address = { AF_UNIX, "socket" };
+
+static void start_listening(char **)
+{
+	enter_scratch();
+	check((fd = socket(AF_UNIX, SOCK_STREAM, 0)) >= 0);
+	check(!bind(fd, &address, sizeof(address)) && !listen(fd, 1));
+}
+
+static long connect_and_accept(void)
+{
+	int client = socket(AF_UNIX, SOCK_STREAM, 0);
+
+	check(!connect(client, &address, sizeof(address)));
+	check(!close(accept(fd, NULL, NULL)) && !close(client));
+	return 5;
+}
+
 const struct workload calls[] = {
 	{ "nothing", .sample = nothing },
 	{ "spin", .step = spin },
@@ -125,5 +178,9 @@ const struct workload calls[] = {
 	{ "pread", make_file, .step = read_block },
 	{ "pwrite", make_file, .sample = write_blocks },
 	{ "open", make_file, .step = open_and_close },
+	{ "fstat", make_file, .step = look_at_file },
+	{ "fcntl", make_file, .step = lock_and_unlock },
+	{ "epoll_wait", watch_pipe, .step = find_event },
+	{ "accept", start_listening, .step = connect_and_accept },
 	{}
 };

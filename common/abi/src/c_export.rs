@@ -86,7 +86,7 @@ pub fn c_header(out: &mut dyn Write) -> fmt::Result {
         crate::monitor::write_c,
         crate::device::write_c,
         crate::rules::write_c,
-        crate::hotcall::write_c,
+        crate::cpuid::write_c,
         crate::pool::write_c,
         crate::run::write_c,
         crate::enclave::write_c,

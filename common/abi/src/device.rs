@@ -54,7 +54,7 @@ shared! {
     pub const CREATE_INSPECT: u32 = 1 << 1;
     /// Report allowed calls, results, signals and faults too. A task waits after each, without limit.
     pub const CREATE_TRACE: u32 = 1 << 2;
-    /// Start a worker that serves reads and writes from another vCPU.
+    /// Let programs run on a spare vCPU while their tasks stay in Linux.
     pub const CREATE_HOTCALLS: u32 = 1 << 3;
 
     /// Stay unconfined until an exec succeeds; the new image is confined from its first instruction.

@@ -9,9 +9,9 @@
 mod c_export;
 
 pub mod boot;
+pub mod cpuid;
 pub mod device;
 pub mod enclave;
-pub mod hotcall;
 pub mod monitor;
 pub mod pool;
 pub mod proxy;

@@ -3,8 +3,12 @@
 //! Each vCPU has one per level. The module fills it, raises `request`, and switches to the level
 //! until `done` equals `request`: the host may skip or repeat a switch, and only this private
 //! number proves that the work was done.
+//!
+//! Each also has a second one for hotcalls. The proxy of a spare vCPU polls that, so the module only
+//! waits for `done`.
 
 use crate::device::{Event, MAX_PROBES};
+use crate::monitor::MAX_VCPUS;
 use crate::pool::Pool;
 
 shared! {
@@ -15,11 +19,22 @@ shared! {
     pub const PROXY_SLOT: usize = 511;
     /// The run page of the vCPU in slot `n` is page `n` of the window.
     pub const WINDOW_BASE: u64 = 0xffff_ff00_0000_0000;
+    /// From these pages of the window on, by Linux's CPU numbers: run pages for hotcalls, and CPUID.
+    pub const HOTCALL_PAGES: usize = MAX_VCPUS;
+    pub const CPUID_PAGES: usize = 2 * MAX_VCPUS;
 
     /// Run the task until it needs Linux.
     pub const WORK_RUN: u64 = 1;
     /// Only judge the syscall in `regs.gprs`. A denial is `EXIT_YIELD`, with the result in RAX.
     pub const WORK_JUDGE: u64 = 2;
+    /// As `WORK_RUN`, and since the last exit nothing has changed but the general registers, RIP,
+    /// RFLAGS and RSP.
+    pub const WORK_RESUME: u64 = 6;
+    /// Serve the run page whose number in the window is `argument`, for a slice or until `recall`.
+    /// Every request there has the same root, which may stay loaded until this one is done.
+    pub const WORK_SERVE: u64 = 7;
+    /// End the slice of the vCPU whose APIC id is `argument`.
+    pub const WORK_INTERRUPT: u64 = 8;
 
     /// The policy allows the syscall in `regs`, which are as the SYSCALL instruction left them.
     pub const EXIT_SYSCALL: u32 = 1;
@@ -29,8 +44,6 @@ shared! {
     pub const EXIT_YIELD: u32 = 3;
     /// The policy ends the sandbox, for the last of `events`.
     pub const EXIT_KILL: u32 = 4;
-    /// As `EXIT_SYSCALL`, but the worker has taken the call and the slice is over.
-    pub const EXIT_HOTCALL: u32 = 5;
 
     /// Count calls that differ only in their arguments in one event, but for kinds of `socket`.
     pub const MODE_TALLY: u32 = 1 << 0;
@@ -114,9 +127,8 @@ shared! {
         /// `MODE_*` bits.
         pub mode: u32,
         pub ids: Ids,
-        /// The address of the sandbox's ring in the window, or 0 for no hotcalls until the next exit.
-        pub ring: u64,
-        pub ring_slot: u64,
+        /// The address in the window of the task's [`crate::cpuid::CpuidPage`], or 0.
+        pub cpuid: u64,
         pub pool: Pool,
     }
 
@@ -131,6 +143,8 @@ shared! {
         pub event_count: u32,
         /// The pool's new `top`.
         pub pool_top: u32,
+        /// As in the XSAVE area.
+        pub pkru: u64,
     }
 
     /// The start of the page. The task's XSAVE area, in standard form, is at `XSAVE_OFFSET`.
@@ -139,9 +153,14 @@ shared! {
         pub done: u64,
         /// A `WORK_*` value.
         pub work: u64,
-        pub setting: Setting,
-        pub regs: Regs,
+        pub argument: u64,
+        /// Not zero when Linux wants the vCPU that polls this page.
+        pub recall: u64,
+        /// The TSC when that vCPU found the last request.
+        pub picked_up_at: u64,
         pub exit: Exit,
+        pub regs: Regs,
+        pub setting: Setting,
         pub events: [Event; EVENT_CAPACITY],
     }
 }

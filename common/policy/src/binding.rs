@@ -41,6 +41,9 @@ impl Policy {
         fn least<T: Ord>(a: Option<T>, b: Option<T>) -> Option<T> {
             a.into_iter().chain(b).min()
         }
+        if image.speed.hotcalls == Some(false) {
+            self.speed.hotcalls = Some(false);
+        }
         let (ours, theirs) = (&mut self.limits, image.limits);
         ours.memory = least(ours.memory, theirs.memory);
         ours.wall_time = least(ours.wall_time, theirs.wall_time);

@@ -52,7 +52,7 @@ impl Display for Policy {
         writeln!(f, "require_rmp = {}", self.code.require_rmp)?;
         writeln!(f, "jit = {}", self.code.jit)?;
         write!(f, "{}", List::new("readable", &self.code.readable))?;
-        writeln!(f, "\n[speed]\nhotcalls = {}", self.speed.hotcalls)?;
+        writeln!(f, "\n[speed]\nhotcalls = {}", self.has_hotcalls())?;
         writeln!(f, "memory_pool = \"{}\"", Size(self.speed.memory_pool))?;
         self.enclave.iter().try_for_each(|it| write!(f, "\n{it}"))
     }

@@ -102,6 +102,12 @@ impl Policy {
         &self.name
     }
 
+    /// Whether programs may have a spare vCPU. Its time counts against `cpu_time`, and whether a
+    /// program stays within that should not depend on how idle the machine is, unless one asks.
+    pub fn has_hotcalls(&self) -> bool {
+        (self.speed.hotcalls).unwrap_or(self.limits.cpu_time.is_none())
+    }
+
     /// Whether the syscall rules are those of the built-in policy.
     pub fn has_built_in_syscalls(&self) -> bool {
         self.own_syscalls.is_none()

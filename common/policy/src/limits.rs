@@ -30,9 +30,18 @@ impl Limits {
 
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
 pub struct Speed {
-    pub hotcalls: bool,
+    /// `None` leaves it to [`crate::Policy::has_hotcalls`].
+    pub hotcalls: Option<bool>,
     /// In bytes, at most 64 MiB.
     pub memory_pool: u64,
+}
+
+impl Speed {
+    /// With no fast path that a policy can turn off.
+    pub const PLAIN: Self = Self {
+        hotcalls: Some(false),
+        memory_pool: 0,
+    };
 }
 
 pub(crate) fn limits(section: Value) -> Result<Limits> {
@@ -71,7 +80,7 @@ pub(crate) fn speed(section: Value) -> Result<Speed> {
         _ => Err(value.expected(&format!("at most {}", Size(MAX_POOL)))),
     });
     Ok(Speed {
-        hotcalls: hotcalls.map_or(Ok(false), Value::boolean)?,
+        hotcalls: hotcalls.map(Value::boolean).transpose()?,
         memory_pool: pool.unwrap_or(Ok(0))?,
     })
 }

@@ -115,7 +115,7 @@ impl Supervisor {
         }
         if options.enclave {
             enclave::check_code(&policy, options.execute_only)?;
-            (policy.code.execute_only, policy.speed) = (ExecuteOnly::Off, Default::default());
+            (policy.code.execute_only, policy.speed) = (ExecuteOnly::Off, vmpl_policy::Speed::PLAIN);
         }
         let resources = Resources::prepare(&policy, options, outputs.report.is_some())?;
         let probes = probe::find_all(&options.probes)
@@ -128,7 +128,7 @@ impl Supervisor {
             execute_only,
             inspect: observer.needs_inspection(),
             trace: observer.needs_trace && !options.enclave,
-            hotcalls: policy.speed.hotcalls,
+            hotcalls: policy.has_hotcalls(),
             memory_pool: policy.speed.memory_pool,
             cpu_time: policy.limits.cpu_time,
             disk: policy.limits.disk,

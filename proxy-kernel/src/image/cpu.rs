@@ -21,6 +21,7 @@ use crate::run_page::Request;
 pub struct Cpu {
     user: UserMode,
     idle_root: u64,
+    root: u64,
     /// What the registers hold. Some are slow to write, and they seldom change.
     setting: Setting,
 }
@@ -30,6 +31,7 @@ impl Cpu {
         Self {
             user,
             idle_root: boot.idle_root,
+            root: boot.idle_root,
             setting: Setting::new_zeroed(),
         }
     }
@@ -69,7 +71,7 @@ impl Cpu {
             FS::write_base(VirtAddr::new(regs.fs_base));
             GS::write_base(VirtAddr::new(regs.gs_base));
             asm!("xrstor64 [{}]", in(reg) xsave_area, in("eax") u32::MAX, in("edx") u32::MAX);
-            asm!("mov cr3, {}", in(reg) new.root);
+            self.set_root(new.root);
         }
         self.close_keys();
     }
@@ -78,17 +80,41 @@ impl Cpu {
     ///
     /// `xsave_area` must be that of the run page whose request is open.
     pub unsafe fn unload(&mut self, regs: &mut Regs, xsave_area: *mut u8) {
+        // SAFETY: the caller's promise.
+        unsafe { self.save(regs, xsave_area) };
+        self.leave_root();
+    }
+
+    /// Copies the task's state, and leaves it loaded.
+    ///
+    /// # Safety
+    ///
+    /// As for [`Self::unload`].
+    pub unsafe fn save(&mut self, regs: &mut Regs, xsave_area: *mut u8) {
         regs.fs_base = FS::read_base().as_u64();
         regs.gs_base = GS::read_base().as_u64();
         regs.ds = DS::get_reg().0;
         regs.es = ES::get_reg().0;
         regs.fs = FS::get_reg().0;
         regs.gs = GS::get_reg().0;
-        // SAFETY: the module has checked that the state fits the area. The idle root maps all that
-        // we use, and we must leave the task's: Linux may free it as soon as we finish.
-        unsafe {
-            asm!("xsave64 [{}]", in(reg) xsave_area, in("eax") u32::MAX, in("edx") u32::MAX);
-            asm!("mov cr3, {}", in(reg) self.idle_root);
+        // SAFETY: the module has checked that the state fits the area.
+        unsafe { asm!("xsave64 [{}]", in(reg) xsave_area, in("eax") u32::MAX, in("edx") u32::MAX) };
+    }
+
+    /// Linux may free the task's root as soon as we yield, and flushes nothing for us from then on.
+    pub fn leave_root(&mut self) {
+        // SAFETY: the idle root maps all that we use.
+        unsafe { self.set_root(self.idle_root) };
+    }
+
+    /// # Safety
+    ///
+    /// `root` must map the proxy and the window.
+    unsafe fn set_root(&mut self, root: u64) {
+        // Loading it again would empty the TLB.
+        if core::mem::replace(&mut self.root, root) != root {
+            // SAFETY: the caller's promise.
+            unsafe { asm!("mov cr3, {}", in(reg) root) };
         }
     }
 

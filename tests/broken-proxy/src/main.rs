@@ -7,15 +7,17 @@
 #[path = "../../../proxy-kernel/src/image/cpu.rs"]
 mod cpu;
 #[path = "../../../proxy-kernel/src/image/run_page.rs"]
+#[expect(dead_code, reason = "it takes no hotcall, and answers no CPUID")]
 mod run_page;
 
 mod forgery;
 mod orders;
 mod probe;
 
-use proxy_kernel::{Served, Slice};
-use vmpl_abi::run::WORK_JUDGE;
+use proxy_kernel::Slice;
+use vmpl_abi::run::{Exit, WORK_JUDGE, WORK_RUN};
 use vmpl_bare_metal::kernel::Vcpu;
+use zerocopy::FromZeros;
 
 use cpu::Cpu;
 use forgery::Forgery;
@@ -32,8 +34,8 @@ fn main(vcpu: Vcpu) -> ! {
         mut host,
     } = vcpu;
     let mut cpu = Cpu::new(user, &boot);
-    // SAFETY: `boot` is this vCPU's.
-    let page = unsafe { RunPage::of(&boot) };
+    // SAFETY: the slot is this vCPU's.
+    let page = unsafe { RunPage::at(boot.slot) };
 
     loop {
         if let Some(mut request) = page.request() {
@@ -42,6 +44,9 @@ fn main(vcpu: Vcpu) -> ! {
             let mut slice = Slice::new(unsafe { request.filter() }, &request.setting);
             let exit = if request.work == WORK_JUDGE {
                 slice.judge_again(&mut request.regs)
+            } else if request.work != WORK_RUN {
+                // As a spare it serves nothing, and it interrupts nobody.
+                Exit::new_zeroed()
             } else {
                 forgery::mend_xsave_header(&page, request.setting.xcr0);
                 // SAFETY: the request is open, and this is its area.
@@ -55,7 +60,7 @@ fn main(vcpu: Vcpu) -> ! {
                     forgery: &mut forgery,
                 };
                 let resume = |regs: &mut _| servant.resume(&mut cpu, regs);
-                let exit = slice.run(&mut request.regs, resume, |_| Served::No);
+                let exit = slice.run(&mut request.regs, resume, |_| None);
                 // SAFETY: as above.
                 unsafe { cpu.unload(&mut request.regs, page.xsave_area()) };
                 exit

@@ -1,4 +1,4 @@
-//! All that a kernel asks of the host: a timer, TSC_AUX and the way back to Linux.
+//! All that a kernel asks of the host: a timer, an IPI, TSC_AUX and the way back to Linux.
 //!
 //! The host holds Linux's interrupts while a lower level runs, so only this timer keeps a program from
 //! holding a vCPU for good. A host that lies about it gains nothing but to stall the guest.
@@ -8,12 +8,14 @@ use vmpl_snp::doorbell::Doorbell;
 use vmpl_snp::ghcb::Ghcb;
 use vmpl_snp::msr_protocol;
 use vmpl_snp::{Gpa, HostError, Vmpl};
+use x86_64::registers::model_specific::Msr;
 
 use super::die;
 
 const APIC_BASE: u32 = 0x1b;
 const APIC_EOI: u32 = 0x80b;
 const APIC_SPURIOUS: u32 = 0x80f;
+const APIC_COMMAND: u32 = 0x830;
 const APIC_TIMER: u32 = 0x832;
 const APIC_TIMER_COUNT: u32 = 0x838;
 const APIC_TIMER_DIVIDE: u32 = 0x83e;
@@ -75,10 +77,12 @@ impl Host {
     ///
     /// A timer that is running is left alone, so a stream of syscalls costs no exits to arm it.
     pub fn begin_slice(&mut self, slice_ns: u32, tsc_aux: u64) {
-        if self.tsc_aux.replace(tsc_aux) != Some(tsc_aux) {
-            // Where the processor keeps this register in the VMSA, KVM refuses the write, and the
-            // monitor has set the value.
-            let _ = self.ghcb.write_msr(TSC_AUX, tsc_aux);
+        let last = self.tsc_aux.replace(tsc_aux);
+        // Where the processor keeps this register in the VMSA, KVM refuses the write, and we can
+        // make it ourselves.
+        if last != Some(tsc_aux) && self.ghcb.write_msr(TSC_AUX, tsc_aux).is_err() {
+            // SAFETY: only RDTSCP and RDPID read it. If the host has lied, the #VC ends the guest.
+            unsafe { Msr::new(TSC_AUX).write(tsc_aux) };
         }
         self.has_missed_tick = self.has_rung();
         if self.has_missed_tick {
@@ -90,6 +94,11 @@ impl Host {
         }
         // The program can run VMGEXIT, and the host then obeys whatever is in the MSR.
         msr_protocol::make_inert();
+    }
+
+    /// Rings the doorbell of this level on another vCPU. If the host will not, its timer does later.
+    pub fn end_slice_of(&mut self, apic_id: u32) {
+        let _ = self.ghcb.write_msr(APIC_COMMAND, u64::from(apic_id) << 32 | ONE_SHOT_TICK);
     }
 
     /// Whether the last slice ran out before this one began.

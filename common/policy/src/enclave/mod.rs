@@ -190,7 +190,7 @@ impl Policy {
                 jit: self.code.jit,
                 ..Code::default()
             },
-            speed: Speed::default(),
+            speed: Speed::PLAIN,
             ..self.clone()
         };
         let text = rest.to_string();

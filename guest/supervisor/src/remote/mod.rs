@@ -63,7 +63,7 @@ impl Job {
         let deadline = (options.time_limit).and_then(|it| Instant::now().checked_add(it));
         tree::enter(self.tree)?;
         enclave::check_code(&policy, options.execute_only)?;
-        (policy.code.execute_only, policy.speed) = (ExecuteOnly::Off, Default::default());
+        (policy.code.execute_only, policy.speed) = (ExecuteOnly::Off, vmpl_policy::Speed::PLAIN);
         toolchains::admit(&mut policy);
         resources::check_paths(&policy, SHARE_ADVICE)?;
 

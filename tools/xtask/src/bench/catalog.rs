@@ -5,7 +5,7 @@ use std::fmt;
 use clap::ValueEnum;
 use serde::{Deserialize, Serialize};
 
-use Config::{Both, Enclave, Hotcalls, Pool, Runsc, Seccomp, Strace, Unconfined, Vmpl};
+use Config::{Both, Enclave, Pool, Runsc, Seccomp, Strace, Switches, Unconfined, Vmpl};
 
 #[derive(Clone, Copy, Debug, Deserialize, Eq, Ord, PartialEq, PartialOrd, Serialize, ValueEnum)]
 #[serde(rename_all = "lowercase")]
@@ -15,11 +15,11 @@ pub enum Config {
     Seccomp,
     /// `vmpl run` with the built-in policy
     Vmpl,
-    /// The same with `hotcalls = true`
-    Hotcalls,
-    /// The same with `memory_pool = "16MiB"`
+    /// The same with `hotcalls = false`, as when no vCPU is spare
+    Switches,
+    /// No hotcalls either, and `memory_pool = "16MiB"`
     Pool,
-    /// The same with hotcalls and the pool
+    /// Hotcalls and the pool
     Both,
     /// `strace -f`, writing to /dev/null
     Strace,
@@ -40,7 +40,7 @@ impl Guest {
     pub fn configs(self) -> &'static [Config] {
         match self {
             Self::Stock => &[
-                Unconfined, Seccomp, Vmpl, Hotcalls, Pool, Both, Strace, Runsc,
+                Unconfined, Seccomp, Vmpl, Switches, Pool, Both, Strace, Runsc,
             ],
             Self::Enclaves => &[Unconfined, Vmpl, Enclave],
         }
@@ -54,7 +54,7 @@ impl Guest {
 }
 
 impl Config {
-    pub const OURS: [Self; 5] = [Vmpl, Hotcalls, Pool, Both, Enclave];
+    pub const OURS: [Self; 5] = [Vmpl, Switches, Pool, Both, Enclave];
 
     /// What stands before a command to run it so.
     pub fn launcher(self) -> String {
@@ -63,7 +63,7 @@ impl Config {
             Seccomp => "filter".into(),
             Vmpl => "vmpl run --".into(),
             Enclave => "vmpl run --enclave --".into(),
-            Hotcalls | Pool | Both => format!("vmpl run -p $BENCH/{self}.toml --"),
+            Switches | Pool | Both => format!("vmpl run -p $BENCH/{self}.toml --"),
             Strace => "strace -f -qq -o /dev/null".into(),
             // Only the rootless mode leaves it in the guest's network namespace.
             Runsc => {
@@ -76,9 +76,9 @@ impl Config {
     /// The policy that the launcher names.
     pub fn policy(self) -> Option<String> {
         let speed = match self {
-            Hotcalls => "hotcalls = true",
-            Pool => "memory_pool = \"16MiB\"",
-            Both => "hotcalls = true\nmemory_pool = \"16MiB\"",
+            Switches => "hotcalls = false",
+            Pool => "hotcalls = false\nmemory_pool = \"16MiB\"",
+            Both => "memory_pool = \"16MiB\"",
             _ => return None,
         };
         Some(format!("version = 1\n[speed]\n{speed}\n"))
@@ -87,7 +87,7 @@ impl Config {
     /// The configuration that differs from this one only in having no hotcalls.
     pub fn without_hotcalls(self) -> Option<Self> {
         match self {
-            Hotcalls => Some(Vmpl),
+            Vmpl => Some(Switches),
             Both => Some(Pool),
             _ => None,
         }
@@ -215,7 +215,7 @@ const fn rules(name: &'static str, count: usize) -> Workload {
 const fn sliced(workload: Workload, microseconds: u32) -> Workload {
     Workload {
         slice: Some(microseconds),
-        ..workload.only(&[Vmpl])
+        ..workload.only(&[Vmpl, Switches])
     }
 }
 
@@ -260,6 +260,10 @@ pub const WORKLOADS: &[Workload] = &[
     work("call::pread", "4 KiB from tmpfs", "work pread"),
     work("call::pwrite", "4 KiB to tmpfs", "work pwrite"),
     work("call::open", "an `open` or a `close`", "work open"),
+    work("call::fstat", "an `fstat`", "work fstat"),
+    work("call::fcntl", "taking or releasing a lock", "work fcntl"),
+    work("call::epoll_wait", "one that finds an event", "work epoll_wait"),
+    work("call::accept", "a call of the five that make and end a connection", "work accept"),
     work("memory::touch", "a first touch, without huge pages", "work touch 256 small"),
     work("memory::touch-huge", "the same with them, per 4 KiB", "work touch 256 huge"),
     work("memory::mmap", "mapping, touching and unmapping 64 KiB", "work mmap"),
@@ -299,12 +303,20 @@ pub const WORKLOADS: &[Workload] = &[
     rules("scale::1000-rules", MANY_RULES),
     sliced(compute("slice::250-compute", "work numeric-sort"), 250),
     sliced(work("slice::250-mprotect", "", "work mprotect"), 250),
+    sliced(work("slice::250-redis", "", "work redis").at(Place::ClientOf("redis")).paced(5, 300), 250),
+    sliced(work("slice::250-build", "", "work build $BENCH/build.mk").slow(), 250),
     sliced(compute("slice::750-compute", "work numeric-sort"), 750),
     sliced(work("slice::750-mprotect", "", "work mprotect"), 750),
+    sliced(work("slice::750-redis", "", "work redis").at(Place::ClientOf("redis")).paced(5, 300), 750),
+    sliced(work("slice::750-build", "", "work build $BENCH/build.mk").slow(), 750),
     sliced(compute("slice::1250-compute", "work numeric-sort"), 1250),
     sliced(work("slice::1250-mprotect", "", "work mprotect"), 1250),
+    sliced(work("slice::1250-redis", "", "work redis").at(Place::ClientOf("redis")).paced(5, 300), 1250),
+    sliced(work("slice::1250-build", "", "work build $BENCH/build.mk").slow(), 1250),
     sliced(compute("slice::2000-compute", "work numeric-sort"), 2000),
     sliced(work("slice::2000-mprotect", "", "work mprotect"), 2000),
+    sliced(work("slice::2000-redis", "", "work redis").at(Place::ClientOf("redis")).paced(5, 300), 2000),
+    sliced(work("slice::2000-build", "", "work build $BENCH/build.mk").slow(), 2000),
     work("enclave::getppid", "a call", "work getppid"),
     work("enclave::futex", "a turn there and back", "work futex"),
     work("enclave::pipe", "a byte there and back", "work pipe"),

@@ -93,7 +93,7 @@ mod tests {
     fn a_slower_emulator_has_more_slices_and_the_same_projection() {
         for slices in [0, 10, 10_000] {
             let project =
-                |trips| project(Config::Vmpl, &[(Config::Vmpl, Counters::of(trips, slices))]);
+                |trips| project(Config::Switches, &[(Config::Switches, Counters::of(trips, slices))]);
             assert_eq!([project(0), project(100)], [Some(1.0), Some(3.0)]);
         }
     }
@@ -102,8 +102,8 @@ mod tests {
     fn linuxs_own_exits_count_when_every_sample_has_more() {
         let project = |counts: [u64; 3]| {
             project(
-                Config::Vmpl,
-                &counts.map(|count| (Config::Vmpl, halts(count))),
+                Config::Switches,
+                &counts.map(|count| (Config::Switches, halts(count))),
             )
         };
         assert_eq!(project([90, 200, 300]), Some(1.0));

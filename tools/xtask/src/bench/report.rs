@@ -292,21 +292,22 @@ fn projection(results: &Results) -> String {
 
 fn slices(results: &Results) -> String {
     let workloads = Vec::from_iter(catalog::group("slice"));
-    let row = |&[compute, mprotect]: &[&Workload; 2]| {
-        let times = [compute, mprotect].map(|workload| {
+    let row = |row: &[&Workload; 4]| {
+        let times = row.map(|workload| {
             results
                 .series(workload.name, Config::Vmpl)
                 .map(|_| time(results, workload, Config::Vmpl))
         });
         let projection = results
-            .projection(compute, Config::Vmpl)
+            .projection(row[0], Config::Vmpl)
             .map(|ratio| format!("{ratio:.3}"));
-        let length = compute
+        let length = row[0]
             .slice
             .map(|microseconds| format!("{microseconds} µs"));
-        let [compute, mprotect] = times;
-        (compute.is_some() || mprotect.is_some()).then(|| {
-            [length, compute, projection, mprotect]
+        let is_measured = times.iter().any(Option::is_some);
+        let [compute, mprotect, redis, build] = times;
+        is_measured.then(|| {
+            [length, compute, projection, mprotect, redis, build]
                 .map(Option::unwrap_or_default)
                 .into()
         })
@@ -317,6 +318,8 @@ fn slices(results: &Results) -> String {
             "nbench::numeric-sort",
             "The same, projected",
             "memory::mprotect",
+            "app::redis",
+            "app::build",
         ]
         .map(String::from),
         workloads.as_chunks().0.iter().filter_map(row),

@@ -14,8 +14,18 @@ const SYSCALLS: [&str; 6] = [
     "call::pwrite",
     "call::open",
 ];
-const HOTCALLS: [&str; 3] = ["call::write", "call::pread", "call::pwrite"];
-const SERVERS: [&str; 3] = ["app::sqlite3", "app::redis", "app::nginx"];
+const FREQUENT_CALLS: [&str; 9] = [
+    "call::getppid",
+    "call::write",
+    "call::pread",
+    "call::pwrite",
+    "call::open",
+    "call::fstat",
+    "call::fcntl",
+    "call::epoll_wait",
+    "call::accept",
+];
+const PROGRAMS: [&str; 4] = ["app::sqlite3", "app::redis", "app::nginx", "app::build"];
 const IO: [&str; 9] = [
     "call::write",
     "call::pread",
@@ -109,14 +119,14 @@ pub fn target(claim: &'static str, figures: Vec<Figure>, decimals: usize, bound:
 
 pub fn sandboxes(results: &Results) -> Vec<Target> {
     use Bound::{AtLeast, AtMost};
-    use Config::{Hotcalls, Pool, Runsc, Vmpl};
+    use Config::{Pool, Runsc, Switches, Vmpl};
 
     let trips =
         |config| move |name: &str| results.count(workload(name), config, Counters::round_trips);
     let forwarded = |label: &str, count| {
         (
             label.into(),
-            results.count(workload("call::getppid"), Vmpl, count),
+            results.count(workload("call::getppid"), Switches, count),
         )
     };
     let suites = |figure: &dyn Fn(&Workload) -> Option<f64>| {
@@ -124,14 +134,14 @@ pub fn sandboxes(results: &Results) -> Vec<Target> {
             mean_ratio(catalog::group(group).map(figure))
         })
     };
-    let against_runsc = |name: &str| Some(results.ratio(name, Runsc, results.best(name)?)?.median);
+    let against_runsc = |name: &str| Some(results.ratio(name, Runsc, Vmpl)?.median);
     // Two workloads run at different moments, so each is first set against its own unconfined samples.
     let time = |name: &str| results.slowdown(name, Vmpl);
     let against = |base| move |name: &str| Some(time(name)? / time(base)?);
     vec![
         target(
-            "A forwarded call makes 1 round trip",
-            each(&["call::getppid"], trips(Vmpl)),
+            "With no vCPU spare, a forwarded call makes 1 round trip",
+            each(&["call::getppid"], trips(Switches)),
             2,
             AtMost(1.0),
         ),
@@ -151,15 +161,47 @@ pub fn sandboxes(results: &Results) -> Vec<Target> {
             AtMost(0.0),
         ),
         target(
-            "An eligible call with hotcalls makes 0.02 or fewer",
-            each(&HOTCALLS, trips(Hotcalls)),
+            "With a vCPU spare, a frequent call makes 0.02 or fewer",
+            each(&FREQUENT_CALLS, trips(Vmpl)),
             3,
             AtMost(0.02),
         ),
         target(
+            "A sqlite3 transaction makes 5 or fewer",
+            each(&["app::sqlite3"], trips(Vmpl)),
+            2,
+            AtMost(5.0),
+        ),
+        target(
+            "An nginx request makes 0.5 or fewer",
+            each(&["app::nginx"], trips(Vmpl)),
+            2,
+            AtMost(0.5),
+        ),
+        target(
+            "With no vCPU spare, a fork and exec make 60 or fewer",
+            each(&["task::exec"], trips(Switches)),
+            1,
+            AtMost(60.0),
+        ),
+        target(
+            "They enter the monitor at most 20 times",
+            each(&["task::exec"], |name| {
+                results.count(workload(name), Switches, Counters::monitor_entries)
+            }),
+            1,
+            AtMost(20.0),
+        ),
+        target(
+            "With no vCPU spare, mmap, touch and munmap of 64 KiB make 3 round trips or fewer",
+            each(&["memory::mmap"], trips(Switches)),
+            1,
+            AtMost(3.0),
+        ),
+        target(
             "Sequential first touch makes 1 or fewer for 32 pages",
             each(&["memory::touch", "memory::touch-huge"], |name| {
-                Some(32.0 * trips(Vmpl)(name)?)
+                Some(32.0 * trips(Switches)(name)?)
             }),
             2,
             AtMost(1.0),
@@ -183,13 +225,25 @@ pub fn sandboxes(results: &Results) -> Vec<Target> {
             AtMost(1.01),
         ),
         target(
-            "sqlite3, Redis and nginx take at most 1.5 times unconfined, in the best configuration",
-            each(&SERVERS, |name| results.slowdown(name, results.best(name)?)),
+            "sqlite3, Redis, nginx and `make -j2` take at most 1.5 times unconfined",
+            each(&PROGRAMS, time),
             2,
             AtMost(1.5),
         ),
         target(
-            "Syscalls take runsc at least 10 times as long as that",
+            "Projected to hardware, they take at most 1.3 times",
+            each(&PROGRAMS, |name| results.projection(workload(name), Vmpl)),
+            2,
+            AtMost(1.3),
+        ),
+        target(
+            "`mprotect` beside a busy thread takes at most 10 times unconfined",
+            each(&["memory::mprotect"], time),
+            1,
+            AtMost(10.0),
+        ),
+        target(
+            "Syscalls take runsc at least 10 times as long",
             each(&SYSCALLS, against_runsc),
             1,
             AtLeast(10.0),
@@ -331,10 +385,10 @@ mod tests {
 
     fn servers(slowdowns: &[f64]) -> (String, &'static str) {
         let mut results = Results::empty();
-        for (name, slowdown) in SERVERS.iter().zip(slowdowns) {
+        for (name, slowdown) in PROGRAMS.iter().zip(slowdowns) {
             results.add_times(name, Config::Unconfined, &[1.0]);
-            results.add_times(name, Config::Vmpl, &[9.0]);
-            results.add_times(name, Config::Both, &[*slowdown]);
+            results.add_times(name, Config::Vmpl, &[*slowdown]);
+            results.add_times(name, Config::Both, &[1.0]);
         }
         let targets = sandboxes(&results);
         let target = targets
@@ -346,7 +400,7 @@ mod tests {
 
     #[test]
     fn a_target_is_met_only_if_every_figure_is_there_and_holds() {
-        assert_eq!(servers(&[1.0, 1.2, 1.504]).1, "met");
+        assert_eq!(servers(&[1.0, 1.2, 1.3, 1.504]).1, "met");
         assert_eq!(servers(&[1.0, 1.2]).1, "not all measured");
         assert_eq!(
             servers(&[1.0, 1.51]),

@@ -1,0 +1,176 @@
+// SPDX-License-Identifier: GPL-2.0
+/*
+ * Spare CPUs: idle ones that stay in a level, and run another CPU's program there.
+ *
+ * Each CPU has a thread for that, of the idle class, so the scheduler still takes the CPU for free.
+ * The thread touches nothing of a task's. It only keeps one space's root alive, because the proxy
+ * leaves that loaded between calls, and must see the flushes for it.
+ */
+
+#include <linux/sched/clock.h>
+#include <linux/sched/stat.h>
+#include <linux/smpboot.h>
+#include <uapi/linux/sched/types.h>
+
+#include "fast-paths/spare.h"
+#include "levels/proxy.h"
+#include "task/run.h"
+#include "task/state.h"
+
+/* A spare goes back to sleep after a stretch this long, if its calls came further apart than that. */
+#define STRETCH_NS NSEC_PER_MSEC
+#define RARE_NS (250 * NSEC_PER_USEC)
+
+/*
+ * A link's space goes round these values. The home takes a step only while it has no request open,
+ * so a request that one spare has left is never begun by the next.
+ *
+ *	NULL	   -> WANTED	 by the home
+ *	WANTED	   -> COMING	 by the first spare that wakes
+ *	COMING	   -> ANY_SPACE	 by that spare, which now polls
+ *	ANY_SPACE  -> a space	 by the home, which has taken a hold on it for the spare
+ *	either one -> NULL	 by the spare, from outside the level
+ */
+#define WANTED ((struct vmpl_space *)1)
+#define COMING ((struct vmpl_space *)2)
+#define ANY_SPACE ((struct vmpl_space *)3)
+
+static DEFINE_PER_CPU(struct task_struct *, threads);
+static DEFINE_PER_CPU(struct vmpl_link *, asked_by);
+
+static bool is_idle(unsigned int cpu)
+{
+	/* Interrupts are off, so RCU keeps that task. */
+	return cpu_active(cpu) && is_idle_task(READ_ONCE(per_cpu(pcpu_hot.current_task, cpu)));
+}
+
+/* Wakes an idle CPU on which the task may run, if there is one. It may never come. */
+bool vmpl_spare_ask(struct vmpl_link *link)
+{
+	unsigned int cpu;
+
+	lockdep_assert_irqs_disabled();
+	if ((cmpxchg(&link->space, NULL, WANTED) ?: WANTED) != WANTED)
+		return false;
+	link->tsc_aux = vmpl_state_cpu_number();
+	/* Starting from here, different homes come to different CPUs first. */
+	for_each_cpu_wrap(cpu, current->cpus_ptr, smp_processor_id()) {
+		if (is_idle(cpu) && !cmpxchg(per_cpu_ptr(&asked_by, cpu), NULL, link)) {
+			wake_up_process(per_cpu(threads, cpu));
+			return true;
+		}
+	}
+	return false;
+}
+
+static void let_go(struct vmpl_space *space)
+{
+	atomic_dec(&space->shadow.users);
+	vmpl_space_put(space);
+}
+
+/* Whether a spare is there for @space. It may leave at any moment. */
+bool vmpl_spare_serves(struct vmpl_link *link, struct vmpl_space *space)
+{
+	struct vmpl_space *served = smp_load_acquire(&link->space);
+
+	lockdep_assert_irqs_disabled();
+	if ((served != space && served != ANY_SPACE) || READ_ONCE(link->dismissed) ||
+	    !cpumask_test_cpu(READ_ONCE(link->cpu), current->cpus_ptr))
+		return false;
+	if (served == space)
+		return true;
+
+	kref_get(&space->holders);
+	atomic_inc(&space->shadow.users);
+	if (try_cmpxchg(&link->space, &served, space))
+		return true;
+	let_go(space);
+	return false;
+}
+
+void vmpl_spare_dismiss(struct vmpl_link *link)
+{
+	WRITE_ONCE(link->dismissed, true);
+	WRITE_ONCE(link->run->recall, true);
+}
+
+/* Until another task wants this CPU, or calls become rare. */
+static void poll_link(struct vmpl_link *link)
+{
+	u64 now = local_clock(), charged = now, stretch = now;
+	unsigned int calls = READ_ONCE(link->calls);
+
+	while (single_task_running() && !need_resched() && !READ_ONCE(link->dismissed)) {
+		struct vmpl_space *space;
+
+		WRITE_ONCE(link->entered_at, rdtsc());
+		vmpl_proxy_serve(link->level, link->run, link->page, link->tsc_aux);
+		vmpl_take_interrupts();
+
+		now = local_clock();
+		space = READ_ONCE(link->space);
+		if (space != ANY_SPACE) {
+			vmpl_usage_charge(space->sandbox, now - charged);
+			charged = now;
+		}
+		if (now - stretch >= STRETCH_NS) {
+			if (READ_ONCE(link->calls) - calls < (now - stretch) / RARE_NS)
+				break;
+			calls = READ_ONCE(link->calls);
+			stretch = now;
+		}
+	}
+}
+
+static int is_asked(unsigned int cpu)
+{
+	return !!READ_ONCE(per_cpu(asked_by, cpu));
+}
+
+/* The home waits for us with interrupts off, so nothing may preempt us while the link is ours. */
+static void serve(unsigned int cpu)
+{
+	struct vmpl_link *link = xchg(per_cpu_ptr(&asked_by, cpu), NULL);
+	struct vmpl_space *space;
+
+	guard(preempt)();
+	guard(irq)();
+	if (!single_task_running() || !link->level->run_by_cpu[cpu] ||
+	    cmpxchg(&link->space, WANTED, COMING) != WANTED)
+		return;
+	WRITE_ONCE(link->cpu, cpu);
+	WRITE_ONCE(link->dismissed, false);
+	smp_store_release(&link->space, ANY_SPACE);
+
+	poll_link(link);
+
+	space = xchg(&link->space, NULL);
+	if (space != ANY_SPACE)
+		let_go(space);
+}
+
+static void set_up(unsigned int cpu)
+{
+	const struct sched_attr idle = { .sched_policy = SCHED_IDLE };
+
+	WARN_ON_ONCE(sched_setattr_nocheck(current, &idle));
+}
+
+static struct smp_hotplug_thread spares = {
+	.store = &threads,
+	.setup = set_up,
+	.thread_should_run = is_asked,
+	.thread_fn = serve,
+	.thread_comm = "vmpl-spare/%u",
+};
+
+int __init vmpl_spares_init(void)
+{
+	return smpboot_register_percpu_thread(&spares);
+}
+
+void __init vmpl_spares_exit(void)
+{
+	smpboot_unregister_percpu_thread(&spares);
+}
