@@ -20,8 +20,7 @@ use syscalls::x86_64::Sysno;
 use vmpl_abi::cpuid::CpuidPage;
 use vmpl_abi::device::{ACTION_ALLOW, ACTION_DENY, ACTION_KILL, ACTION_LOG, ACTION_PROBE, Event};
 use vmpl_abi::run::{
-    EXIT_EXCEPTION, EXIT_KILL, EXIT_SYSCALL, EXIT_YIELD, Exit, MODE_TRACE, Regs,
-    Setting,
+    EXIT_EXCEPTION, EXIT_KILL, EXIT_SYSCALL, EXIT_YIELD, Exit, MODE_TRACE, Regs, Setting,
 };
 pub use vmpl_bare_metal::exception::{DEBUG, Exception, GENERAL_PROTECTION, PAGE_FAULT, Stop};
 use vmpl_filter::{Action, Filter, Verdict};
@@ -111,7 +110,11 @@ impl<'a> Slice<'a> {
         exit.unwrap_or_else(|| self.exit(EXIT_YIELD))
     }
 
-    fn syscall(&mut self, regs: &mut Regs, serve: impl FnOnce(&Call) -> Option<u64>) -> Option<Exit> {
+    fn syscall(
+        &mut self,
+        regs: &mut Regs,
+        serve: impl FnOnce(&Call) -> Option<u64>,
+    ) -> Option<Exit> {
         let call = Call::of(&regs.gprs);
         let served = match self.judge(&call, regs.rip) {
             Action::Allow if regs.rflags & SINGLE_STEP == 0 => serve(&call),
@@ -131,7 +134,10 @@ impl<'a> Slice<'a> {
         if exception.vector == DEBUG && self.take_probe(&mut exception.address, regs) {
             return None;
         }
-        if self.cpuid.is_some_and(|page| cpuid::complete(page, exception, regs)) {
+        if self
+            .cpuid
+            .is_some_and(|page| cpuid::complete(page, exception, regs))
+        {
             return None;
         }
         if let Some(number) = vsyscall(exception) {

@@ -65,9 +65,7 @@ fn play_in(setting: &Setting, filter: &[u8], script: &[(Stop, u64)]) -> Outcome 
         (regs.gprs.rax, regs.gprs.rdi) = (rax, rax);
         stop
     };
-    let exit = slice.run(&mut regs, resume, |call| {
-        call.answer(setting)
-    });
+    let exit = slice.run(&mut regs, resume, |call| call.answer(setting));
     assert_eq!(exit.event_count, slice.events().len() as u32);
     Outcome {
         exit,

@@ -164,6 +164,9 @@ int main(int argc, char **argv)
 		if (argc == 1) {
 			puts(each->name);
 		} else if (strcmp(argv[1], each->name) == 0) {
+			/* So that the case begins on a spare vCPU, if there is one. */
+			for (int i = getenv("BUSY") ? 300 : 0; i; i--)
+				getppid();
 			each->run();
 			return 0;
 		}

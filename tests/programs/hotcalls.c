@@ -1,21 +1,24 @@
-/* Calls that the proxy or its worker may serve. Each trap is sprung many times, with the worker awake. */
+/* Calls that stay in the level. Each trap is sprung many times, with the program on a spare vCPU. */
 #include "case.h"
 
 #include <arpa/inet.h>
+#include <asm/prctl.h>
 #include <dirent.h>
 #include <linux/filter.h>
 #include <linux/seccomp.h>
 #include <sys/prctl.h>
 #include <sys/ptrace.h>
+#include <sys/rseq.h>
 #include <sys/socket.h>
 #include <sys/stat.h>
 #include <sys/uio.h>
 #include <sys/user.h>
+#include <x86intrin.h>
 
 #define ROUNDS 6
 #define NOBODY 65534
-/* By this number, the test tells the calls that wake the worker from those under test. */
-#define WARM_UP_FD 99
+/* By this number, the test knows the last call before a trap. */
+#define MARK_FD 99
 
 static int null;
 static char bytes[256 << 10];
@@ -23,9 +26,13 @@ static volatile sig_atomic_t signals;
 
 static void warm_up(void)
 {
-	null = null ?: dup2(open("/dev/null", O_RDWR), WARM_UP_FD);
-	for (int i = 0; i < 100; i++)
+	if (!null) {
+		null = open("/dev/null", O_RDWR);
+		CHECK(dup2(null, MARK_FD) == MARK_FD);
+	}
+	for (int i = 0; i < 500; i++)
 		CHECK(write(null, "x", 1) == 1);
+	CHECK(write(MARK_FD, "x", 1) == 1);
 }
 
 #define EACH_ROUND for (int round = 0; round < ROUNDS && (warm_up(), true); round++)
@@ -244,16 +251,150 @@ CASE(the_program_has_no_other_thread)
 	CHECK(entries == 3 && unshare(CLONE_NEWUSER) == 0 && getuid() == NOBODY);
 }
 
-/* Where the window has the rings of the first few sandboxes. */
-CASE(the_ring_is_out_of_reach)
+/* Where the window has the run pages for hotcalls, and the answers to CPUID. */
+CASE(the_window_is_out_of_reach)
 {
 	int fd = temporary_file(0);
 
-	warm_up();
-	for (uintptr_t part = 0; part < 8; part++) {
-		char *ring = (char *)0xffffff0000200000 + part * 4 * MIB;
+	for (uintptr_t number = 64; number <= 128; number += 64) {
+		char *page = (char *)0xffffff0000000000 + number * PAGE;
 
-		CHECK(FAULTS(PEEK(ring)) == SIGSEGV && FAULTS(POKE(ring)) == SIGSEGV);
-		CHECK(FAILS(syscall(SYS_write, fd, ring, 8), EFAULT));
+		warm_up();
+		CHECK(FAULTS(PEEK(page)) == SIGSEGV && FAULTS(POKE(page)) == SIGSEGV);
+		CHECK(FAILS(syscall(SYS_write, fd, page, 8), EFAULT));
+	}
+}
+
+/* Makes a call with @value in a vector register, which it must keep. Only the spare vCPU has seen that. */
+static long call_holding(uint64_t value, long number, long first, long second, long third)
+{
+	uint64_t kept;
+
+	__asm__ volatile("movq %[value], %%xmm7; syscall; movq %%xmm7, %[kept]"
+			 : "+a"(number), [kept] "=r"(kept)
+			 : "D"(first), "S"(second), "d"(third), [value] "r"(value)
+			 : "rcx", "r11", "xmm7", "memory");
+	CHECK(kept == value);
+	return number;
+}
+
+static volatile uint32_t in_frame;
+
+static void look_at_frame(int signal, siginfo_t *info, void *context)
+{
+	(void)signal, (void)info;
+	in_frame = ((ucontext_t *)context)->uc_mcontext.fpregs->_xmm[7].element[0];
+	warm_up();
+	call_holding(0, SYS_getppid, 0, 0, 0);
+}
+
+CASE(a_signal_frame_has_the_vector_state)
+{
+	handle(SIGUSR1, look_at_frame, 0);
+	EACH_ROUND
+		CHECK(call_holding(100 + round, SYS_kill, getpid(), SIGUSR1, 0) == 0 && in_frame == 100u + round);
+}
+
+CASE(a_child_and_a_sleeper_keep_the_vector_state)
+{
+	EACH_ROUND {
+		pid_t child = call_holding(200 + round, SYS_fork, 0, 0, 0);
+
+		if (child == 0)
+			_exit(0);
+		CHECK(status_of(child) == 0);
+		warm_up();
+		CHECK(call_holding(300 + round, SYS_poll, 0, 0, 20) == 0);
+	}
+}
+
+CASE(a_tracer_finds_the_vector_state_of_a_sleeper)
+{
+	struct user_fpregs_struct state;
+	int ends[2];
+
+	CHECK(pipe(ends) == 0);
+	for (unsigned int round = 0; round < ROUNDS; round++) {
+		pid_t child = fork();
+
+		if (child == 0) {
+			warm_up();
+			_exit(call_holding(400 + round, SYS_read, ends[0], (long)bytes, 1) != 1);
+		}
+		for (struct user_regs_struct regs = {}; regs.orig_rax != SYS_read || !regs.rip;) {
+			usleep(50000);
+			CHECK(ptrace(PTRACE_SEIZE, child, 0, 0) == 0 && ptrace(PTRACE_INTERRUPT, child, 0, 0) == 0);
+			CHECK(WIFSTOPPED(status_of(child)) && ptrace(PTRACE_GETREGS, child, 0, &regs) == 0);
+			CHECK(ptrace(PTRACE_GETFPREGS, child, 0, &state) == 0 && ptrace(PTRACE_DETACH, child, 0, 0) == 0);
+		}
+		CHECK(state.xmm_space[7 * 4] == 400 + round);
+		CHECK(write(ends[1], "x", 1) == 1 && status_of(child) == 0);
+	}
+}
+
+__attribute__((target("fsgsbase"))) static void exchange_gs_base(uint64_t ours, uint64_t linuxs)
+{
+	uint64_t base;
+
+	_writegsbase_u64(ours);
+	CHECK(syscall(SYS_arch_prctl, ARCH_GET_GS, &base) == 0 && base == ours);
+	CHECK(syscall(SYS_arch_prctl, ARCH_SET_GS, linuxs) == 0 && _readgsbase_u64() == linuxs);
+}
+
+CASE(both_sides_can_set_a_segment_base)
+{
+	EACH_ROUND
+		exchange_gs_base(0x1000 + round, 0x2000 + round);
+}
+
+/* Linux changes the keys in this call, and nothing else of the extended state. */
+CASE(a_new_key_has_its_rights)
+{
+	EACH_ROUND {
+		int key = call_holding(500 + round, SYS_pkey_alloc, 0, PKEY_DISABLE_WRITE, 0);
+
+		CHECK(pkey_get(key) == PKEY_DISABLE_WRITE && pkey_set(key, 0) == 0 && pkey_free(key) == 0);
+	}
+}
+
+CASE(the_program_sees_the_cpu_of_its_task)
+{
+	volatile struct rseq *area = (void *)((char *)__builtin_thread_pointer() + __rseq_offset);
+
+	EACH_ROUND {
+		unsigned int by_call, by_vdso, by_instruction, by_rseq;
+		struct rusage before, after;
+
+		CHECK(getrusage(RUSAGE_THREAD, &before) == 0 && syscall(SYS_getcpu, &by_call, NULL, NULL) == 0);
+		CHECK(getcpu(&by_vdso, NULL) == 0);
+		__rdtscp(&by_instruction);
+		by_rseq = area->cpu_id;
+		CHECK(getrusage(RUSAGE_THREAD, &after) == 0);
+		/* Only a task that was switched out can have moved. */
+		CHECK(before.ru_nivcsw + before.ru_nvcsw != after.ru_nivcsw + after.ru_nvcsw ||
+		      (by_call == by_vdso && by_call == by_instruction && by_call == by_rseq));
+	}
+}
+
+CASE(a_signal_reaches_a_program_that_computes)
+{
+	handle(SIGALRM, count_signal, 0);
+	EACH_ROUND {
+		signals = 0;
+		signal_every(2000);
+		while (!signals)
+			;
+		signal_every(0);
+	}
+}
+
+CASE(unmapped_memory_is_gone_at_once)
+{
+	EACH_ROUND {
+		char *page = map(PAGE, RW, MAP_SHARED | MAP_ANONYMOUS, -1);
+
+		POKE(page);
+		CHECK(mprotect(page, PAGE, PROT_READ) == 0 && FAULTS(POKE(page)) == SIGSEGV && *page == 1);
+		CHECK(munmap(page, PAGE) == 0 && FAULTS(PEEK(page)) == SIGSEGV);
 	}
 }

@@ -33,7 +33,7 @@ CASE(churn)
 	char *resident = map(4 * MIB, RW, ANONYMOUS, -1);
 
 	seed = getpid();
-	/* Work for the pool and the hotcall worker, while there is one thread. */
+	/* Work for the pool and a spare vCPU, while there is one thread. */
 	for (int i = 0, fd = temporary_file(0); i < 40; i++) {
 		int *page = map(PAGE, RW, ANONYMOUS, -1);
 

@@ -19,6 +19,8 @@ pub struct Counters {
     pub exits: [u64; 4],
     /// Entries that the level's timer ended.
     pub slices: [u64; 4],
+    /// Expiries of that timer.
+    pub ticks: [u64; 4],
     pub rmpadjust: u64,
 }
 

@@ -55,6 +55,8 @@ pub const TRACED: &str = "--machine=trace";
 
 /// The section of a policy that turns every fast path on.
 pub const FAST_PATHS: &str = "[speed]\nhotcalls = true\nmemory_pool = '2MiB'\n";
+/// For a count of round trips that does not depend on whether a vCPU is spare.
+pub const NO_HOTCALLS: &str = "[speed]\nhotcalls = false\n";
 
 /// A guest gets the toolchains on its caller's `PATH`, and no test may depend on those.
 pub const SYSTEM_PATH: &str = "/usr/local/sbin:/usr/local/bin:/usr/sbin:/usr/bin:/sbin:/bin";

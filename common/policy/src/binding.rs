@@ -35,6 +35,7 @@ impl Source {
 
 impl Policy {
     /// Makes `image` judge each call first, and takes the stricter of their `[code]` and `[limits]`.
+    /// Either can turn hotcalls off.
     ///
     /// `[files]`, `[net]` and `jit` stay apart: see [`Self::image`].
     pub fn bind(&mut self, image: Self) {

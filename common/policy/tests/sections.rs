@@ -136,6 +136,24 @@ fn what_cannot_be_enforced_as_written_is_refused() {
 }
 
 #[test]
+fn hotcalls_are_on_unless_a_policy_or_a_limit_on_processor_time_says_otherwise() {
+    const LIMIT: &str = "limits.cpu_time = '1s'";
+    let has_hotcalls = |body: &str, image: &str| {
+        let mut policy = parse(body).unwrap();
+        policy.bind(parse(image).unwrap());
+        policy.has_hotcalls()
+    };
+    assert!(has_hotcalls("", ""));
+    assert!(has_hotcalls("speed.hotcalls = true", LIMIT));
+    assert!(!has_hotcalls(LIMIT, "") && !has_hotcalls("", LIMIT));
+    assert!(!has_hotcalls("speed.hotcalls = false", ""));
+    assert!(!has_hotcalls(
+        "speed.hotcalls = true",
+        "speed.hotcalls = false"
+    ));
+}
+
+#[test]
 fn the_expansion_keeps_every_section() {
     let policy = parse(
         r#"files = { read = ["?/a\"\n"], write = ['out'], exec = ['/usr'] }

@@ -115,7 +115,8 @@ impl Supervisor {
         }
         if options.enclave {
             enclave::check_code(&policy, options.execute_only)?;
-            (policy.code.execute_only, policy.speed) = (ExecuteOnly::Off, vmpl_policy::Speed::PLAIN);
+            (policy.code.execute_only, policy.speed) =
+                (ExecuteOnly::Off, vmpl_policy::Speed::PLAIN);
         }
         let resources = Resources::prepare(&policy, options, outputs.report.is_some())?;
         let probes = probe::find_all(&options.probes)

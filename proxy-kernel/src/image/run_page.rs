@@ -5,7 +5,9 @@ use core::sync::atomic::{AtomicU64, Ordering};
 
 use vmpl_abi::cpuid::CpuidPage;
 use vmpl_abi::device::Event;
-use vmpl_abi::run::{EVENT_CAPACITY, Exit, Regs, Run, Setting, WINDOW_BASE, WORK_RESUME, XSAVE_OFFSET};
+use vmpl_abi::run::{
+    EVENT_CAPACITY, Exit, Regs, Run, Setting, WINDOW_BASE, WORK_RESUME, XSAVE_OFFSET,
+};
 use vmpl_snp::PAGE_SIZE;
 
 /// From the module's raising `request` to our raising `done`, the rest of the page is ours.
@@ -99,7 +101,9 @@ impl RunPage {
 
     pub fn note_pick_up(&self) {
         // SAFETY: as above. Reading the TSC changes nothing.
-        unsafe { AtomicU64::from_ptr(&raw mut (*self.0).picked_up_at).store(_rdtsc(), Ordering::Relaxed) };
+        unsafe {
+            AtomicU64::from_ptr(&raw mut (*self.0).picked_up_at).store(_rdtsc(), Ordering::Relaxed)
+        };
     }
 
     pub fn xsave_area(&self) -> *mut u8 {

@@ -22,8 +22,13 @@ pub unsafe fn run(
 ) {
     let setting = &request.setting;
     // SAFETY: all three are dropped when the request is finished, and the task is loaded until then.
-    let (filter, cpuid, pages) =
-        unsafe { (request.filter(), request.cpuid(), PoolPages::new(setting.pool)) };
+    let (filter, cpuid, pages) = unsafe {
+        (
+            request.filter(),
+            request.cpuid(),
+            PoolPages::new(setting.pool),
+        )
+    };
     let mut pool = Allocator::new(&setting.pool, pages);
     let mut slice = Slice::new(filter, setting).with_cpuid(cpuid);
     let serve = |call: &Call| call.answer(setting).or_else(|| pool.serve(call));

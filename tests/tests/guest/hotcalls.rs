@@ -1,12 +1,13 @@
-//! Calls that the worker serves give what Linux gives, and each test shows that the worker had them.
+//! A program on a spare vCPU gets what Linux gives, and each test shows that it was on one.
 //!
-//! It polls on one vCPU while the program runs on the other, so it serves nothing unless the host
-//! runs both at once. A case that agrees with Linux is therefore run until it has met the worker.
+//! Hotcalls stop unless the host runs both vCPUs at once. A case that agrees with Linux is therefore
+//! run until it has met them.
 
 use std::mem::offset_of;
 
-use vmpl_abi::hotcall::HotSlot;
-use vmpl_tests::{FAST_PATHS, Link, Test, Trial, trials, wait_until};
+use serde_json::Value;
+use vmpl_abi::run::Run;
+use vmpl_tests::{FAST_PATHS, Link, NO_HOTCALLS, Test, Trial, trials, wait_until};
 
 use crate::kprobes::Kprobe;
 use crate::machines;
@@ -16,39 +17,26 @@ use crate::speed::round_trips;
 pub fn trials() -> Vec<Trial> {
     trials![
         each_case_meets_its_fast_path_and_agrees_with_linux,
+        a_spare_is_used_by_default_and_given_back,
+        a_spare_is_charged_to_the_sandbox,
+        no_spare_comes_where_it_is_not_wanted,
         with_one_vcpu_calls_take_the_ordinary_path,
     ]
 }
 
-/// What shows that a case has tested its fast path.
-enum Proof {
-    /// The worker took one of the calls under test.
-    TookACall,
-    /// The worker was at work, and the case is about what must not reach it.
-    WasAwake,
-    /// The proxy answered this many calls for an id.
-    Answered(u64),
-}
-
-fn proof_of(case: &str) -> Proof {
-    match case {
-        "many_ids" | "another_threads_filter_binds_at_once" => Proof::Answered(10_000),
-        "many_writes"
-        | "a_later_filter_is_obeyed"
-        | "a_tracer_sees_every_call"
-        | "the_program_has_no_other_thread"
-        | "the_ring_is_out_of_reach" => Proof::WasAwake,
-        _ => Proof::TookACall,
-    }
+/// Records the hotcalls with which `warm_up` in the program ends, just before each trap is sprung.
+fn last_calls_of_warm_ups(t: &Test) -> Kprobe<'_> {
+    let descriptor = format!("fd=+{}($arg1):u64", offset_of!(Run, regs.gprs.rdi));
+    Kprobe::at(t, "vmpl_hotcall_return", &descriptor).only("fd == 99")
 }
 
 fn each_case_meets_its_fast_path_and_agrees_with_linux(t: &Test) {
-    /// `WARM_UP_FD` in the program.
-    const WARM_UP: &str = " fd=99";
+    /// The cases about what the proxy answers by itself, and how many such calls they make.
+    const ANSWERED: ([&str; 2], u64) =
+        (["many_ids", "another_threads_filter_binds_at_once"], 10_000);
 
     let cases = oracle::prepare(t, "hotcalls");
-    let descriptor = format!("fd=+{}($arg2):u32", offset_of!(HotSlot, args));
-    let worker = Kprobe::at(t, "vmpl_hot_io", &descriptor);
+    let hotcalls = last_calls_of_warm_ups(t);
     let agrees = |prelude: &str, case: &str| {
         let found = oracle::differences(
             |script| t.sh(format!("{prelude}\n{script}")),
@@ -57,49 +45,73 @@ fn each_case_meets_its_fast_path_and_agrees_with_linux(t: &Test) {
         );
         assert!(found.is_empty(), "{}", found.join("\n\n"));
     };
-    let is_proven = |case: &str| match proof_of(case) {
-        Proof::Answered(calls) => {
-            let before = t.guest().counters();
-            agrees("export TIMES=50", case);
-            let after = t.guest().counters();
-            let trips = after.round_trips(3) - before.round_trips(3);
-            after.syscalls[3] - before.syscalls[3] >= calls && trips < calls / 2
-        }
-        Proof::WasAwake => {
+    let is_proven = |case: &str| {
+        if !ANSWERED.0.contains(&case) {
+            hotcalls.take();
             agrees("", case);
-            !worker.take().is_empty()
+            return !hotcalls.take().is_empty();
         }
-        Proof::TookACall => {
-            agrees("", case);
-            worker.take().iter().any(|call| !call.ends_with(WARM_UP))
-        }
+        let (before, made) = (t.guest().counters(), hotcalls.count());
+        agrees("export TIMES=50", case);
+        let after = t.guest().counters();
+        let forwarded = after.round_trips(3) - before.round_trips(3) + hotcalls.count() - made;
+        after.syscalls[3] - before.syscalls[3] >= ANSWERED.1 && forwarded < ANSWERED.1 / 2
     };
     t.alone(|| {
         for case in &cases {
             wait_until(&format!("{case} meets its fast path"), || is_proven(case));
         }
-        a_worker_saves_round_trips_and_then_sleeps(t);
     });
-
-    // The control: without the policy's leave, there is nothing to record.
-    worker.take();
-    t.sh("vmpl run -p all.toml -- ./hotcalls files_keep_their_place")
-        .expect_success();
-    assert_eq!(worker.take(), [""; 0]);
 }
 
-fn a_worker_saves_round_trips_and_then_sleeps(t: &Test) {
-    wait_until("the worker has served a quarter of 2,000 calls", || {
-        round_trips(t, FAST_PATHS, 10, "./hotcalls many_writes") < 1500
+fn a_spare_is_used_by_default_and_given_back(t: &Test) {
+    t.compile("hotcalls", Link::Static);
+    t.alone(|| {
+        wait_until("nine in ten of 40,000 calls are hotcalls", || {
+            round_trips(t, "", 40, "./hotcalls many_writes") < 4000
+        });
     });
-    let state = "./hotcalls many_writes; until ps -o state= -C vmpl-hotcalls | grep I; do :; done";
-    let printed = t
-        .sh(format!(
-            "vmpl run -p p.toml --execute-only off -- sh -c '{state}'"
-        ))
-        .expect_success();
-    assert_eq!(printed, "I\n");
-    assert_eq!(t.sh("ps -C vmpl-hotcalls").status, 1);
+    // The program lives on, and only computes.
+    let states = "ps -o state= -C vmpl-spare/0,vmpl-spare/1 | tr -d '\n'";
+    t.sh(format!(
+        "vmpl run -- sh -c 'TIMES=10 ./hotcalls many_writes; touch done; while :; do :; done' &
+        until [ -e done ] && [ $({states}) = SS ]; do :; done; kill $!"
+    ))
+    .expect_success();
+}
+
+fn a_spare_is_charged_to_the_sandbox(t: &Test) {
+    t.compile("hotcalls", Link::Static);
+    t.write(
+        "p.toml",
+        "version = 1\nlimits.cpu_time = '100s'\nspeed.hotcalls = true",
+    );
+    // One thread cannot use more processor time than passes.
+    let uses_two_vcpus = || {
+        let run = "TIMES=600 vmpl run -p p.toml --report r.json -- ./hotcalls many_writes";
+        let report = t.sh(format!("{run} && cat r.json")).expect_success();
+        let report: Value = serde_json::from_str(&report).unwrap();
+        let seconds = |key: &str| report[key].as_f64().unwrap();
+        seconds("cpu_seconds") > 1.2 * seconds("wall_seconds")
+    };
+    t.alone(|| wait_until("both vCPUs are charged", uses_two_vcpus));
+}
+
+fn no_spare_comes_where_it_is_not_wanted(t: &Test) {
+    t.compile("hotcalls", Link::Static);
+    let hotcalls = last_calls_of_warm_ups(t);
+    let count = |policy: &str, launcher: &str| {
+        let before = hotcalls.count();
+        round_trips(t, policy, 5, &format!("{launcher} ./hotcalls many_writes"));
+        hotcalls.count() - before
+    };
+    t.alone(|| {
+        wait_until("the control has hotcalls", || count("", "") > 2500);
+        assert_eq!(count(NO_HOTCALLS, ""), 0);
+        assert_eq!(count("limits.cpu_time = '100s'", ""), 0);
+        // `taskset` may have some itself, before it has bound the task.
+        assert!(count("", "taskset -c 0") < 500);
+    });
 }
 
 fn with_one_vcpu_calls_take_the_ordinary_path(t: &Test) {
@@ -108,7 +120,7 @@ fn with_one_vcpu_calls_take_the_ordinary_path(t: &Test) {
     let guest = machines::short_changed(t);
     let before = guest.counters().round_trips(2);
     guest
-        .sh("TIMES=10 vmpl run -p p.toml --level 2 -- ./hotcalls many_writes")
+        .sh("TIMES=2 vmpl run -p p.toml --level 2 -- ./hotcalls many_writes")
         .expect_success();
     assert!(guest.counters().round_trips(2) - before >= 2000);
 }

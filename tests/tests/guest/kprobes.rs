@@ -21,6 +21,15 @@ impl<'a> Kprobe<'a> {
         probe
     }
 
+    /// Records only the hits whose fields meet `condition`. All are still counted.
+    pub fn only(self, condition: &str) -> Self {
+        let function = self.function;
+        self.sh(&format!(
+            "echo '{condition}' >events/kprobes/{function}/filter"
+        ));
+        self
+    }
+
     /// A line for each hit since the last call. The hits of other probes are lost.
     pub fn take(&self) -> Vec<String> {
         let lines = self.sh(&format!(

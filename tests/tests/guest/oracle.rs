@@ -54,7 +54,7 @@ fn compare(t: &Test, program: &str, prelude: &str) {
         .zip(orders)
         .map(|(case, order)| {
             differences(
-                |script| t.sh(format!("{prelude}\n{script}")),
+                |script| t.sh(format!("export BUSY=1\n{prelude}\n{script}")),
                 &format!("./{program} {case}"),
                 variants(1, order),
             )

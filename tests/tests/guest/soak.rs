@@ -32,16 +32,17 @@ fn churn_ends_with_no_warning_and_no_grant(t: &Test) {
         SECONDS_TO_SOAK={seconds} ./soak drive && dmesg -n $level && \
         grep -E '^pg(steal|majfault) ' /sys/fs/cgroup/soak/memory.stat && grep NMI /proc/interrupts"
     );
-    let [pool, worker] = ["vmpl_pool_prepare", "vmpl_hot_io"].map(|it| Kprobe::at(t, it, ""));
+    let [pool, spare] =
+        ["vmpl_pool_prepare", "vmpl_hotcall_return"].map(|it| Kprobe::at(t, it, ""));
     let limit = Duration::from_secs(seconds + 240);
     let report = t
         .guest()
         .start_with(script, b"", limit)
         .wait()
         .expect_success();
-    let (pools, hotcalls) = (pool.count(), worker.count());
+    let (pools, hotcalls) = (pool.count(), spare.count());
     eprint!("\n{report}{pools} pools, {hotcalls} hotcalls\n");
-    // With no vCPU to spare, the worker gets a call only by chance. `hotcalls` has its tests.
+    // A vCPU is spare only by chance. `hotcalls` has its tests.
     assert!(pools > 0, "no sandbox had a pool");
     assert!(!report.contains("pgsteal 0\n"), "memory was never short");
 

@@ -37,6 +37,7 @@ pub struct Host {
     timer_armed: bool,
     has_missed_tick: bool,
     tsc_aux: Option<u64>,
+    owns_tsc_aux: bool,
 }
 
 impl Host {
@@ -70,6 +71,7 @@ impl Host {
             timer_armed: false,
             has_missed_tick: false,
             tsc_aux: None,
+            owns_tsc_aux: false,
         }
     }
 
@@ -77,12 +79,8 @@ impl Host {
     ///
     /// A timer that is running is left alone, so a stream of syscalls costs no exits to arm it.
     pub fn begin_slice(&mut self, slice_ns: u32, tsc_aux: u64) {
-        let last = self.tsc_aux.replace(tsc_aux);
-        // Where the processor keeps this register in the VMSA, KVM refuses the write, and we can
-        // make it ourselves.
-        if last != Some(tsc_aux) && self.ghcb.write_msr(TSC_AUX, tsc_aux).is_err() {
-            // SAFETY: only RDTSCP and RDPID read it. If the host has lied, the #VC ends the guest.
-            unsafe { Msr::new(TSC_AUX).write(tsc_aux) };
+        if self.tsc_aux.replace(tsc_aux) != Some(tsc_aux) {
+            self.set_tsc_aux(tsc_aux);
         }
         self.has_missed_tick = self.has_rung();
         if self.has_missed_tick {
@@ -96,9 +94,20 @@ impl Host {
         msr_protocol::make_inert();
     }
 
+    /// Where the processor keeps this register in the VMSA, KVM refuses the write, and we can make it.
+    fn set_tsc_aux(&mut self, value: u64) {
+        self.owns_tsc_aux = self.owns_tsc_aux || self.ghcb.write_msr(TSC_AUX, value).is_err();
+        if self.owns_tsc_aux {
+            // SAFETY: only RDTSCP and RDPID read it. If the host has lied, the #VC ends the guest.
+            unsafe { Msr::new(TSC_AUX).write(value) };
+        }
+    }
+
     /// Rings the doorbell of this level on another vCPU. If the host will not, its timer does later.
     pub fn end_slice_of(&mut self, apic_id: u32) {
-        let _ = self.ghcb.write_msr(APIC_COMMAND, u64::from(apic_id) << 32 | ONE_SHOT_TICK);
+        let _ = self
+            .ghcb
+            .write_msr(APIC_COMMAND, u64::from(apic_id) << 32 | ONE_SHOT_TICK);
     }
 
     /// Whether the last slice ran out before this one began.

@@ -3,7 +3,7 @@
 use std::collections::BTreeSet;
 use std::fs;
 
-use vmpl_tests::{FAST_PATHS, Link, Test, Trial, amount, trials};
+use vmpl_tests::{Link, NO_HOTCALLS, Test, Trial, amount, trials};
 
 use super::log::events;
 use crate::auto_code::json_lines;
@@ -147,8 +147,9 @@ fn a_udp_option_and_an_abstract_socket_are_named(t: &Test) {
 fn watching_for_refusals_costs_other_calls_no_switch(t: &Test) {
     t.compile("pool", Link::Static);
     t.compile("hotcalls", Link::Static);
-    t.write("open.toml", format!("version = 1\n{FAST_PATHS}"));
-    t.write("p.toml", format!("version = 1\n{STRICT}\n{FAST_PATHS}"));
+    let speed = format!("{NO_HOTCALLS}memory_pool = '2MiB'");
+    t.write("open.toml", format!("version = 1\n{speed}"));
+    t.write("p.toml", format!("version = 1\n{STRICT}\n{speed}"));
     let round_trips = |policy, command| {
         let sample = || t.guest().counters().round_trips(2);
         let before = sample();

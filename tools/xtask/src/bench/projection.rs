@@ -92,8 +92,12 @@ mod tests {
     #[test]
     fn a_slower_emulator_has_more_slices_and_the_same_projection() {
         for slices in [0, 10, 10_000] {
-            let project =
-                |trips| project(Config::Switches, &[(Config::Switches, Counters::of(trips, slices))]);
+            let project = |trips| {
+                project(
+                    Config::Switches,
+                    &[(Config::Switches, Counters::of(trips, slices))],
+                )
+            };
             assert_eq!([project(0), project(100)], [Some(1.0), Some(3.0)]);
         }
     }

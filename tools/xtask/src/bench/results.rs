@@ -6,13 +6,30 @@ use std::thread;
 
 use anyhow::{Context, Result, ensure};
 use serde::{Deserialize, Serialize};
+use serde_json::Value;
 
 use super::catalog::{Config, Guest, Workload};
 use super::counts::Counters;
 use super::stats::{Summary, median};
 use crate::files;
 
-const VERSION: u32 = 1;
+const VERSION: u32 = 2;
+
+/// In version 1 the built-in policy had no hotcalls, and a configuration of that name had them.
+fn upgrade(results: &mut Value) {
+    results["version"] = VERSION.into();
+    let workloads = results["workloads"].as_object_mut();
+    for measured in workloads.into_iter().flat_map(|all| all.values_mut()) {
+        let Some(series) = measured["guest"].as_object_mut() else {
+            continue;
+        };
+        for (old, new) in [("vmpl", "switches"), ("hotcalls", "vmpl")] {
+            if let Some(samples) = series.remove(old) {
+                series.insert(new.into(), samples);
+            }
+        }
+    }
+}
 
 #[derive(Default, Deserialize, Serialize)]
 pub struct Results {
@@ -128,7 +145,10 @@ impl Results {
     pub fn read(file: &Path) -> Result<Self> {
         let bytes = files::read(file)?;
         let parse = || {
-            let json: serde_json::Value = serde_json::from_slice(&bytes)?;
+            let mut json: Value = serde_json::from_slice(&bytes)?;
+            if json["version"] == 1 {
+                upgrade(&mut json);
+            }
             let version = &json["version"];
             ensure!(
                 *version == VERSION,
@@ -308,7 +328,7 @@ mod tests {
     }
 
     #[test]
-    fn only_results_of_this_version_are_read() {
+    fn results_of_this_version_and_the_first_are_read() {
         let dir = tempfile::tempdir().unwrap();
         let (file, mut results) = (dir.path().join("results.json"), Results::empty());
         results.add_times("w", Config::Runsc, &[7.0]);
@@ -318,8 +338,15 @@ mod tests {
             7.0
         );
 
-        files::write(&file, r#"{"version":2}"#).unwrap();
+        let old = files::read_text(&file).unwrap();
+        for (then, now) in [("vmpl", Config::Switches), ("hotcalls", Config::Vmpl)] {
+            let old = old.replace(r#""version":2"#, r#""version":1"#);
+            files::write(&file, old.replace("runsc", then)).unwrap();
+            assert_eq!(Results::read(&file).unwrap().samples("w", now).len(), 1);
+        }
+
+        files::write(&file, r#"{"version":3}"#).unwrap();
         let error = format!("{:#}", Results::read(&file).err().unwrap());
-        assert!(error.ends_with("its version is 2, not 1"), "{error}");
+        assert!(error.ends_with("its version is 3, not 2"), "{error}");
     }
 }
