@@ -24,16 +24,20 @@
 #include "task/mark.h"
 #include "task/state.h"
 
-/* A space that leaves its level this often in one of Linux's ticks is worth a spare. */
+/*
+ * What a switch costs differs widely between hosts, so the figures here are in round trips, as
+ * vmpl_round_trip_cycles() has measured them. A space is worth a spare after BURST exits in a row that
+ * came FREQUENT or less apart on average, since switches then take over 3% of its time.
+ */
+#define BURST 16
 #define FREQUENT 32
 
 /*
- * Whether hotcalls pay is kept as a balance, in cycles. A call earns the published cost of one
- * switch, less the time that the spare took to pick it up. That is long when the host does not run
- * both vCPUs at once. Asking for a spare costs both CPUs about as much as ASK_COST.
+ * Whether hotcalls pay is kept as a balance, in cycles. A call earns half a round trip, less the
+ * time that the spare took to pick it up. That is long when the host does not run both vCPUs at
+ * once. Waking a spare and giving it back costs both CPUs about ASK_COST.
  */
-#define SWITCH_COST 5700
-#define ASK_COST (64 * SWITCH_COST)
+#define ASK_COST 16
 /* The balance also earns one part in this many of the time that passes, which bounds the loss. */
 #define ALLOWANCE 100
 #define MAX_BALANCE_MS 16
@@ -49,13 +53,12 @@ struct home {
 	struct vmpl_setting setting;
 	u32 pkru;
 
-	/* The exits of one space, which is only compared, in the current tick. */
+	/* The exits of one space, which is only compared, and the TSC when their burst began. */
 	const struct vmpl_space *counted;
-	unsigned long tick;
+	u64 burst_began;
 	unsigned int exits;
 
 	s64 balance;
-	u64 credited_at;
 };
 
 static DEFINE_PER_CPU_ALIGNED(struct home, homes);
@@ -127,24 +130,24 @@ static void earn(struct home *home, s64 cycles)
 	home->balance = clamp(home->balance + cycles, -most / 2, most);
 }
 
-/* Counts an exit of @space, and asks for a spare after each FREQUENT of them in one tick. */
+/* Counts an exit of @space, and asks for a spare after a burst of them. */
 static void count_exit(struct home *home, struct vmpl_link *link, const struct vmpl_space *space)
 {
-	unsigned long tick = jiffies;
-	u64 now;
+	bool same = home->counted == space;
+	s64 trip = vmpl_round_trip_cycles();
+	u64 now, took;
 
-	if (home->counted != space || home->tick != tick) {
-		home->counted = space;
-		home->tick = tick;
-		home->exits = 0;
-	}
-	if (++home->exits % FREQUENT)
+	if (same && ++home->exits < BURST)
 		return;
 	now = rdtsc();
-	earn(home, (now - home->credited_at) / ALLOWANCE);
-	home->credited_at = now;
-	if (home->balance >= ASK_COST && vmpl_spare_ask(link))
-		earn(home, -ASK_COST);
+	took = now - home->burst_began;
+	earn(home, took / ALLOWANCE);
+	home->counted = space;
+	home->burst_began = now;
+	home->exits = 0;
+	if (same && took < BURST * FREQUENT * trip && home->balance >= ASK_COST * trip &&
+	    vmpl_spare_ask(link))
+		earn(home, -ASK_COST * trip);
 }
 
 /* Linux's memcmp() is a call, and on some kernels goes byte by byte. */
@@ -225,7 +228,7 @@ struct vmpl_run *vmpl_hotcall_run(struct vmpl_level *level, struct vmpl_space *s
 
 	/* The task would have waited for Linux's interrupts on its own CPU too. */
 	delay = READ_ONCE(link->run->picked_up_at) - max(posted_at, READ_ONCE(link->entered_at));
-	earn(home, SWITCH_COST - clamp(delay, 0, S32_MAX));
+	earn(home, (s64)vmpl_round_trip_cycles() / 2 - clamp(delay, 0, S32_MAX));
 	if (unlikely(home->balance < 0))
 		vmpl_spare_dismiss(link);
 	return link->run;

@@ -17,9 +17,9 @@
 #include "task/run.h"
 #include "task/state.h"
 
-/* A spare goes back to sleep after a stretch this long, if its calls came further apart than that. */
-#define STRETCH_NS NSEC_PER_MSEC
-#define RARE_NS (250 * NSEC_PER_USEC)
+/* A spare goes back to sleep when this many calls take longer than so many round trips each. */
+#define STRETCH 8
+#define RARE 64
 
 /*
  * A link's space goes round these values. The home takes a step only while it has no request open,
@@ -98,27 +98,29 @@ void vmpl_spare_dismiss(struct vmpl_link *link)
 /* Until another task wants this CPU, or calls become rare. */
 static void poll_link(struct vmpl_link *link)
 {
-	u64 now = local_clock(), charged = now, stretch = now;
+	u64 patience = STRETCH * RARE * vmpl_round_trip_cycles(), stretch = rdtsc();
 	unsigned int calls = READ_ONCE(link->calls);
+	u64 charged = local_clock();
 
 	while (single_task_running() && !need_resched() && !READ_ONCE(link->dismissed)) {
 		struct vmpl_space *space;
+		u64 now = rdtsc();
 
-		WRITE_ONCE(link->entered_at, rdtsc());
+		if (READ_ONCE(link->calls) - calls >= STRETCH) {
+			calls = READ_ONCE(link->calls);
+			stretch = now;
+		} else if (now - stretch > patience) {
+			break;
+		}
+		WRITE_ONCE(link->entered_at, now);
 		vmpl_proxy_serve(link->level, link->run, link->page, link->tsc_aux);
 		vmpl_take_interrupts();
 
-		now = local_clock();
 		space = READ_ONCE(link->space);
 		if (space != ANY_SPACE) {
+			now = local_clock();
 			vmpl_usage_charge(space->sandbox, now - charged);
 			charged = now;
-		}
-		if (now - stretch >= STRETCH_NS) {
-			if (READ_ONCE(link->calls) - calls < (now - stretch) / RARE_NS)
-				break;
-			calls = READ_ONCE(link->calls);
-			stretch = now;
 		}
 	}
 }

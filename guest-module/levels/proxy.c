@@ -27,6 +27,10 @@ static unsigned int slice_us = 1250;
 module_param(slice_us, uint, 0644);
 MODULE_PARM_DESC(slice_us, "How long Linux's interrupts may wait while a confined task runs");
 
+u64 vmpl_shortest_round_trip __read_mostly;
+module_param_named(round_trip_cycles, vmpl_shortest_round_trip, ullong, 0444);
+MODULE_PARM_DESC(round_trip_cycles, "The shortest round trip to a lower level so far");
+
 /* Linux's clock needs to hear of every tick. */
 u32 vmpl_slice_ns(void)
 {
@@ -108,6 +112,7 @@ static struct vmpl_run *run_here(struct vmpl_level *level, struct vmpl_space *sp
 				 const struct vmpl_setting *setting, const struct pt_regs *regs)
 {
 	struct vmpl_run *run = this_run_page(level);
+	u64 cycles;
 
 	if (!vmpl_ipi_enter_level(level, NULL))
 		return NULL;
@@ -117,9 +122,13 @@ static struct vmpl_run *run_here(struct vmpl_level *level, struct vmpl_space *sp
 
 	atomic_inc(&space->shadow.users);
 	smp_mb__after_atomic();
+	cycles = rdtsc();
 	request(level, run, VMPL_WORK_RUN);
+	cycles = rdtsc() - cycles;
 	atomic_dec(&space->shadow.users);
 	vmpl_ipi_leave_level();
+	if (cycles < (vmpl_round_trip_cycles() ?: U64_MAX))
+		WRITE_ONCE(vmpl_shortest_round_trip, cycles);
 	return run;
 }
 

@@ -7,6 +7,14 @@
 
 u32 vmpl_slice_ns(void);
 
+extern u64 vmpl_shortest_round_trip;
+
+/* The shortest time in which any task has gone to its level and come back, or zero. */
+static inline u64 vmpl_round_trip_cycles(void)
+{
+	return READ_ONCE(vmpl_shortest_round_trip);
+}
+
 /* Both need interrupts off. They pass on the policy's events, and end the sandbox if it says so. */
 bool vmpl_proxy_run(struct vmpl_sandbox *sandbox, struct vmpl_space *space, struct pt_regs *regs,
 		    struct vmpl_exit *exit);
