@@ -38,7 +38,7 @@ pub struct Options {
     /// Run only the slice that `cargo xtask test` runs
     #[arg(long)]
     quick: bool,
-    /// Turn hotcalls and the memory pool on
+    /// Turn the memory pool on
     #[arg(long)]
     fast: bool,
     /// Run the confined side in enclaves
