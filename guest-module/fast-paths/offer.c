@@ -13,6 +13,7 @@
 
 #include "fast-paths/offer.h"
 #include "task/cpuid.h"
+#include "task/stint.h"
 
 #define WATCHERS									\
 	(SYSCALL_WORK_SECCOMP | SYSCALL_WORK_SYSCALL_TRACE | SYSCALL_WORK_SYSCALL_EMU |	\
@@ -39,16 +40,39 @@ static bool describe_ids(struct vmpl_ids *ids)
 	return max(max(ids->uid, ids->euid), max(ids->gid, ids->egid)) != U32_MAX;
 }
 
+/* Finding the ids would take a good part of a hotcall, so each CPU keeps those of its last task. */
+static DEFINE_PER_CPU(struct {
+	struct vmpl_stint stint;
+	/* Only compared. Within a stint we see each change, so an address cannot come round. */
+	const struct cred *cred;
+	struct vmpl_ids ids;
+}, last);
+
+static bool find_ids(struct vmpl_ids *ids)
+{
+	typeof(last) *known = this_cpu_ptr(&last);
+
+	if (!vmpl_stint_goes_on(&known->stint) || known->cred != current_cred()) {
+		known->cred = describe_ids(&known->ids) ? current_cred() : NULL;
+		known->stint = vmpl_stint_now();
+	}
+	*ids = known->ids;
+	return known->cred;
+}
+
 void vmpl_offer_make(const struct vmpl_sandbox *sandbox, struct vmpl_space *space,
 		     struct vmpl_setting *setting)
 {
 	lockdep_assert_irqs_disabled();
 	setting->cpuid = vmpl_cpuid_offer();
-	if (is_watched(sandbox, space))
+	if (is_watched(sandbox, space)) {
+		this_cpu_write(last.cred, NULL);
 		return;
-	if (describe_ids(&setting->ids))
+	}
+	if (find_ids(&setting->ids))
 		setting->mode |= VMPL_MODE_ANSWER;
-	vmpl_pool_offer(&space->pool, &space->shadow, &setting->pool);
+	if (sandbox->pool_pages)
+		vmpl_pool_offer(&space->pool, &space->shadow, &setting->pool);
 }
 
 /* Takes the offer back. It may sleep, and afterwards @sandbox may be gone. */
@@ -63,7 +87,8 @@ void vmpl_offer_end(const struct vmpl_sandbox *sandbox, struct vmpl_space *space
 		space->pool.range.top = min(exit->pool_top, space->pool.range.pages);
 	if (exit->reason != VMPL_EXIT_SYSCALL)
 		return;
-	vmpl_cpuid_forget_sites();
+	if (setting->cpuid)
+		vmpl_cpuid_forget_sites();
 	if (number == __NR_munmap && sandbox->pool_pages)
 		data_race(space->pool.unmappings++);
 

@@ -47,10 +47,15 @@ static bool is_idle(unsigned int cpu)
 /* Wakes an idle CPU on which the task may run, if there is one. It may never come. */
 bool vmpl_spare_ask(struct vmpl_link *link)
 {
+	struct vmpl_space *served;
 	unsigned int cpu;
 
 	lockdep_assert_irqs_disabled();
-	if ((cmpxchg(&link->space, NULL, WANTED) ?: WANTED) != WANTED)
+	served = cmpxchg(&link->space, NULL, WANTED) ?: WANTED;
+	/* The last spare still waits for a space that no longer runs here. */
+	if (served > ANY_SPACE)
+		vmpl_spare_dismiss(link);
+	if (served != WANTED)
 		return false;
 	link->tsc_aux = vmpl_state_cpu_number();
 	/* Starting from here, different homes come to different CPUs first. */

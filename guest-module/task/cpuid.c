@@ -15,6 +15,7 @@
 #include <asm/trapnr.h>
 
 #include "task/cpuid.h"
+#include "task/stint.h"
 
 #define FIRST_BYTE 0x0f
 #define SECOND_BYTE 0xa2
@@ -24,9 +25,8 @@ struct cpuid_state {
 	struct vmpl_cpuid_page *page;
 	/* The answer to replace when the page is full. */
 	unsigned int next;
-	/* Whose the sites are, which is only compared, and its context switches then. */
-	const struct task_struct *task;
-	unsigned long switches;
+	/* For how long the sites hold. */
+	struct vmpl_stint stint;
 };
 
 static DEFINE_PER_CPU(struct cpuid_state, states);
@@ -55,16 +55,6 @@ static unsigned int length_at(struct vmpl_space *space, unsigned long ip)
 	return 0;
 }
 
-static unsigned long switches(void)
-{
-	return current->nvcsw + current->nivcsw;
-}
-
-static bool has_sites(const struct cpuid_state *state)
-{
-	return state->task == current && state->switches == switches();
-}
-
 /* Only for code that nobody can change before the task's next syscall or context switch. */
 static void find_sites(struct cpuid_state *state, struct vmpl_space *space, unsigned long start)
 {
@@ -74,10 +64,9 @@ static void find_sites(struct cpuid_state *state, struct vmpl_space *space, unsi
 	if (!(vmpl_shadow_entry(&space->shadow, start) & SHADOW_CODE) ||
 	    atomic_read(&current->mm->mm_users) != 1)
 		return;
-	if (!has_sites(state))
+	if (!vmpl_stint_goes_on(&state->stint))
 		page->site_count = 0;
-	state->task = current;
-	state->switches = switches();
+	state->stint = vmpl_stint_now();
 	for (unsigned int i = 0; i < page->site_count; i++) {
 		if ((page->sites[i] & PAGE_MASK) == start)
 			return;
@@ -135,7 +124,7 @@ struct vmpl_trap vmpl_emulate_cpuid(struct vmpl_space *space, struct pt_regs *re
 u64 vmpl_cpuid_offer(void)
 {
 	lockdep_assert_irqs_disabled();
-	if (!has_sites(this_cpu_ptr(&states)))
+	if (!vmpl_stint_goes_on(this_cpu_ptr(&states.stint)))
 		return 0;
 	return VMPL_WINDOW_BASE + PFN_PHYS(VMPL_CPUID_PAGES + smp_processor_id());
 }
@@ -143,7 +132,7 @@ u64 vmpl_cpuid_offer(void)
 /* The current task's code may change. */
 void vmpl_cpuid_forget_sites(void)
 {
-	this_cpu_write(states.task, NULL);
+	this_cpu_write(states.stint.pid, 0);
 }
 
 int __init vmpl_cpuid_init(void)

@@ -68,15 +68,21 @@ impl Part {
             cargo.args(arguments.split(' ')).build()
         };
         let image = |package: &str| {
-            let mut cargo = bare_metal::cargo(project, "build", &[package])?;
-            if matches!(self, Self::Enclave) {
+            let mut cargo = bare_metal::cargo(project, "rustc", &[package])?;
+            cargo.args(["--bin", package]);
+            if matches!(self, Self::Proxy | Self::Enclave) {
                 // Every syscall crosses several of its crates.
                 cargo.args([
                     "--config=profile.release.lto=true",
                     "--config=profile.release.codegen-units=1",
                 ]);
-                cargo.env(crypto::VARIABLE, crypto::build(project, &out)?);
             }
+            match self {
+                Self::Enclave => cargo.env(crypto::VARIABLE, crypto::build(project, &out)?),
+                // Without SSE, each copy of a task's registers would be a call of `memcpy`.
+                Self::Proxy => cargo.args(["--", "-Cllvm-args=--max-store-memcpy=24"]),
+                _ => &mut cargo,
+            };
             cargo.build()?;
             let built = release::output(project, bare_metal::TARGET, package);
             files::copy(&built, &out.path(package))
