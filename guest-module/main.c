@@ -5,6 +5,7 @@
 #include <linux/module.h>
 
 #include "access/hooks.h"
+#include "execute-only/kept.h"
 #include "levels/level.h"
 #include "sandbox/device.h"
 #include "sandbox/usage.h"
@@ -44,11 +45,14 @@ static int __init vmpl_init(void)
 	err = vmpl_levels_init();
 	if (err)
 		return err;
+	err = vmpl_kept_init();
+	if (err)
+		return err;
 	vmpl_divert_init();
 	err = vmpl_recheck_init();
 	if (err) {
 		pr_err("not loading: cannot use the syscall tracepoints (%pe)\n", ERR_PTR(err));
-		return err;
+		goto undo_kept;
 	}
 
 	err = vmpl_usage_init();
@@ -80,6 +84,8 @@ undo_usage:
 	vmpl_usage_exit();
 undo_recheck:
 	vmpl_recheck_exit();
+undo_kept:
+	vmpl_kept_exit();
 	return err;
 }
 

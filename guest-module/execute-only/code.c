@@ -9,7 +9,6 @@
 
 #include <linux/file.h>
 #include <linux/highmem.h>
-#include <linux/mem_encrypt.h>
 #include <linux/mm.h>
 #include <linux/module.h>
 #include <linux/pagemap.h>
@@ -19,6 +18,7 @@
 #include <asm/insn.h>
 
 #include "execute-only/code.h"
+#include "execute-only/copies.h"
 #include "execute-only/private_page.h"
 #include "sandbox/sandbox.h"
 #include "task/mark.h"
@@ -32,6 +32,12 @@ static const struct vm_operations_struct protected_ops;
 static struct vmpl_code_map *map_of(const struct vm_area_struct *vma)
 {
 	return vma && vma->vm_ops == &protected_ops ? vma->vm_private_data : NULL;
+}
+
+/* Returns NULL unless @vma is protected code that may run. */
+struct vmpl_code_map *vmpl_code_map_of(const struct vm_area_struct *vma)
+{
+	return map_of(vma) && vma->vm_flags & VM_EXEC ? map_of(vma) : NULL;
 }
 
 static u64 file_offset(const struct vm_area_struct *vma, unsigned long address)
@@ -284,7 +290,7 @@ static struct file *code_at(unsigned long address, pgoff_t *index)
 	struct vm_area_struct *vma = vma_lookup(current->mm, address);
 
 	mmap_assert_locked(current->mm);
-	if (!map_of(vma) || !(vma->vm_flags & VM_EXEC))
+	if (!vmpl_code_map_of(vma))
 		return NULL;
 	/* A page that the program has written, and that Linux has swapped out. */
 	if (vmpl_linux_maps_any(address, address + 1))
@@ -334,19 +340,14 @@ void vmpl_code_read(void *buffer, unsigned long address, size_t size)
 
 static int map_copy(struct vmpl_space *space, unsigned long address, struct page *copy)
 {
-	unsigned int rights = VMPL_RIGHT_EXECUTE | (vmpl_rmp_execute_only ? 0 : VMPL_RIGHT_READ);
-	u64 entry = PFN_PHYS(page_to_pfn(copy)) | _PAGE_ENC | _PAGE_PRESENT | _PAGE_USER | SHADOW_CODE |
-		    (u64)space->code_key << _PAGE_BIT_PKEY_BIT0 | SHADOW_RIGHTS(rights);
+	int err;
 
-	mmap_assert_locked(current->mm);
 	guard(raw_spinlock_irq)(&space->shadow.grants->lock);
-	if (vmpl_space_is_changing(space, address) || vmpl_shadow_entry(&space->shadow, address))
-		return 0;
-	return vmpl_shadow_map(&space->shadow, address, &entry, 1);
+	err = vmpl_stage_copy(space, address, copy);
+	return vmpl_shadow_publish(&space->shadow) ?: err;
 }
 
-/* Handles an instruction fetch from a page that Linux's tables do not map. */
-enum vmpl_fill vmpl_code_fill(struct vmpl_space *space, unsigned long address)
+static enum vmpl_fill fill_from_file(struct vmpl_space *space, unsigned long address)
 {
 	pgoff_t index, index_now;
 	struct file *file __free(fput) = get_code_at(address, &index);
@@ -370,4 +371,32 @@ enum vmpl_fill vmpl_code_fill(struct vmpl_space *space, unsigned long address)
 	}
 	vmpl_private_page_put(copy);
 	return vmpl_fill_outcome(err);
+}
+
+static bool fill_from_page_cache(struct vmpl_space *space, unsigned long address)
+{
+	struct vmpl_copies *copies __free(vmpl_copies) = vmpl_copies_alloc();
+	struct mm_struct *mm = current->mm;
+	bool mapped = false;
+	pgoff_t index;
+
+	if (!copies || mmap_read_lock_killable(mm))
+		return false;
+	if (code_at(address, &index)) {
+		vmpl_copies_gather_around(copies, space, vma_lookup(mm, address), address);
+
+		guard(raw_spinlock_irq)(&space->shadow.grants->lock);
+		vmpl_copies_stage(copies, space);
+		vmpl_shadow_publish(&space->shadow);
+		mapped = vmpl_shadow_entry(&space->shadow, address) & SHADOW_CODE;
+	}
+	mmap_read_unlock(mm);
+	return mapped;
+}
+
+/* Handles an instruction fetch from a page that Linux's tables do not map. */
+enum vmpl_fill vmpl_code_fill(struct vmpl_space *space, unsigned long address)
+{
+	return fill_from_page_cache(space, address) ? VMPL_FILL_RETRY :
+						      fill_from_file(space, address);
 }

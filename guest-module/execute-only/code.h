@@ -5,6 +5,8 @@
 #include "execute-only/code_map.h"
 #include "memory/fault.h"
 
+struct vmpl_code_map *vmpl_code_map_of(const struct vm_area_struct *vma);
+
 /* These may sleep. */
 int vmpl_code_protect(struct vmpl_code_maps *maps, struct range range);
 bool vmpl_code_is_protected(unsigned long address);

@@ -11,6 +11,7 @@
 #include <linux/uaccess.h>
 
 #include "execute-only/code_map.h"
+#include "execute-only/kept.h"
 
 /* Beyond this, the supervisor is asked again about the files that were not used for longest. */
 #define REMEMBERED_MAPS 1024
@@ -30,6 +31,7 @@ static void free_map(struct kref *users)
 
 	if (map->state == QUERY_QUEUED)
 		path_put(&map->path);
+	vmpl_kept_drop_all(&map->kept);
 	kvfree(map->readable);
 	kfree(map);
 }
@@ -95,6 +97,7 @@ struct vmpl_code_map *vmpl_code_map_for(struct vmpl_code_maps *maps, struct file
 		return ERR_PTR(-ENOMEM);
 	map->id = ++maps->last_id;
 	map->version = version;
+	xa_init(&map->kept);
 	map->state = QUERY_QUEUED;
 	map->path = *file_user_path(file);
 	path_get(&map->path);

@@ -8,7 +8,7 @@
 
 #include "abi.h"
 
-/* Which pages of one version of one file stay readable. Never changes once it is answered. */
+/* Which pages of one version of one file stay readable. The answer never changes. */
 struct vmpl_code_map {
 	struct kref users;
 	struct list_head link;
@@ -23,6 +23,9 @@ struct vmpl_code_map {
 	struct path path;
 	u8 *readable;
 	u32 pages;
+
+	/* By page: the copies that the sandbox has run. See kept.c. */
+	struct xarray kept;
 
 	/* The file system's own, for the readable pages. */
 	const struct vm_operations_struct *file_ops;

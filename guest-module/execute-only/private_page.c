@@ -3,7 +3,8 @@
  * RMP rights belong to a physical page, and anyone may map the page cache readable. So protected
  * code runs from private copies, which only shadow tables map.
  *
- * As with the page cache, all who run the same code share one page. It goes with its last user.
+ * As with the page cache, all who run the same code share one page. It goes with its last user, which may
+ * be a sandbox that keeps it for its next process.
  */
 
 #include <linux/hashtable.h>
@@ -77,24 +78,42 @@ static struct page *share_copy(struct code_copy *fresh)
 	return fresh->page;
 }
 
-struct page *vmpl_private_page_read(struct file *file, pgoff_t index)
+static struct code_copy *alloc_copy(struct file *file, pgoff_t index, gfp_t gfp)
 {
-	struct code_copy *copy = kzalloc(sizeof(*copy), GFP_KERNEL_ACCOUNT);
-	loff_t position = PFN_PHYS(index);
-	ssize_t length;
+	struct code_copy *copy = kzalloc(sizeof(*copy), gfp);
 
 	if (!copy)
-		return ERR_PTR(-ENOMEM);
-	copy->page = alloc_page(GFP_KERNEL_ACCOUNT | __GFP_ZERO);
+		return NULL;
+	copy->page = alloc_page(gfp);
 	if (!copy->page) {
 		kfree(copy);
-		return ERR_PTR(-ENOMEM);
+		return NULL;
 	}
 	copy->inode = file_inode(file);
 	copy->index = index;
 	copy->users = 1;
 	set_page_private(copy->page, (unsigned long)copy);
+	return copy;
+}
 
+struct page *vmpl_private_page_copy(struct file *file, pgoff_t index, void *contents)
+{
+	struct code_copy *copy = alloc_copy(file, index, VMPL_GFP_OPTIONAL);
+
+	if (!copy)
+		return NULL;
+	copy_page(page_address(copy->page), contents);
+	return share_copy(copy);
+}
+
+struct page *vmpl_private_page_read(struct file *file, pgoff_t index)
+{
+	struct code_copy *copy = alloc_copy(file, index, GFP_KERNEL_ACCOUNT | __GFP_ZERO);
+	loff_t position = PFN_PHYS(index);
+	ssize_t length;
+
+	if (!copy)
+		return ERR_PTR(-ENOMEM);
 	length = kernel_read(file, page_address(copy->page), PAGE_SIZE, &position);
 	if (length > 0)
 		return share_copy(copy);

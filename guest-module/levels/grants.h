@@ -22,6 +22,15 @@ struct vmpl_grants {
 	struct page *retired[VMPL_LIST_CAPACITY];
 	unsigned int retired_count;
 	bool refused;
+
+	/* Shadow entries that wait for the batch. There are none while the lock is free. */
+	struct vmpl_staged_entry {
+		struct shadow_table *table;
+		u64 entry;
+		unsigned int slot;
+		bool links_table;
+	} staged[2 * VMPL_LIST_CAPACITY];
+	unsigned int staged_count;
 };
 
 int vmpl_grants_init(struct vmpl_grants *grants, unsigned int vmpl);

@@ -17,6 +17,9 @@
 
 /* The aligned run of pages that one fault maps, where Linux has them already. */
 #define FAULT_AROUND 32
+/* For a sequential writer, in pages. */
+#define SHORTEST_RUN 8
+#define LONGEST_WINDOW 128
 
 struct linux_entry {
 	u64 *at;
@@ -82,6 +85,8 @@ static u64 shadow_entry_for(struct linux_entry entry, unsigned long address)
 		return 0;
 
 	shadow |= _PAGE_ENC | SHADOW_RIGHTS(VMPL_RIGHT_READ);
+	if (PageAnon(pfn_to_page(PHYS_PFN(page))))
+		shadow |= SHADOW_ANONYMOUS;
 	if (!(entry.value & _PAGE_NX))
 		shadow |= SHADOW_RIGHTS(VMPL_RIGHT_EXECUTE);
 	/* A clean page stays read-only, so that its first write comes here and marks it. */
@@ -90,14 +95,18 @@ static u64 shadow_entry_for(struct linux_entry entry, unsigned long address)
 	return shadow;
 }
 
-static u64 neighbour_entry(struct vmpl_space *space, unsigned long address)
+/* Returns an entry that allows more than the shadow's present one, or zero. */
+static u64 better_entry(struct vmpl_space *space, struct linux_entry entry, unsigned long address)
 {
-	struct linux_entry entry;
+	u64 old, new;
 
-	if (vmpl_space_is_changing(space, address) || vmpl_shadow_entry(&space->shadow, address))
+	if (!is_mapped(entry.value) || vmpl_space_is_changing(space, address))
 		return 0;
-	entry = walk(address);
-	return is_mapped(entry.value) ? shadow_entry_for(entry, address) : 0;
+	old = vmpl_shadow_entry(&space->shadow, address);
+	if (old & (_PAGE_RW | SHADOW_CODE) || (old && !(entry.value & _PAGE_RW)))
+		return 0;
+	new = shadow_entry_for(entry, address);
+	return new == old ? 0 : new;
 }
 
 enum vmpl_fill vmpl_fill_outcome(int map_error)
@@ -107,33 +116,45 @@ enum vmpl_fill vmpl_fill_outcome(int map_error)
 	return map_error == -ENOMEM ? VMPL_FILL_NO_TABLE : VMPL_FILL_REFUSED;
 }
 
-/* Maps what Linux has in the range, as far as that is easy. */
-void vmpl_fill_present(struct vmpl_space *space, unsigned long start, unsigned long end)
+/* Stages what Linux has in the range, as far as that is easy. */
+void vmpl_stage_present(struct vmpl_space *space, unsigned long start, unsigned long end)
 {
-	lockdep_assert_irqs_disabled();
-	guard(raw_spinlock)(&space->shadow.grants->lock);
+	lockdep_assert_held(&space->shadow.grants->lock);
+	for (end = min(end, TASK_SIZE_MAX); start < end; start += PAGE_SIZE) {
+		u64 entry = better_entry(space, walk(start), start);
 
-	while (start < end) {
-		unsigned long next = min(end, ALIGN(start + 1, FAULT_AROUND * PAGE_SIZE));
-		unsigned int count = PHYS_PFN(next - start);
-		u64 entries[FAULT_AROUND], any = 0;
-
-		for (unsigned int i = 0; i < count; i++)
-			any |= entries[i] = neighbour_entry(space, start + i * PAGE_SIZE);
-		if (any && vmpl_shadow_map(&space->shadow, start, entries, count))
+		if (entry && vmpl_shadow_stage(&space->shadow, start, entry))
 			return;
-		start = next;
 	}
 }
 
-/* Maps the page at @address for the access in @error_code. */
-enum vmpl_fill vmpl_fill(struct vmpl_space *space, unsigned long address, u64 error_code)
+/* How many pages just below @page the task can write, as far as that matters for the window. */
+unsigned long vmpl_run_before(struct vmpl_space *space, unsigned long page)
 {
-	unsigned long first = ALIGN_DOWN(address, FAULT_AROUND * PAGE_SIZE);
+	unsigned long run = 0;
+
+	while (2 * run < LONGEST_WINDOW && PFN_PHYS(run) < page &&
+	       vmpl_shadow_entry(&space->shadow, page - PFN_PHYS(run + 1)) & _PAGE_RW)
+		run++;
+	return run;
+}
+
+/* How many bytes to map ahead of a task that has written @run pages in a row. */
+unsigned long vmpl_window_after(unsigned long run)
+{
+	return run < SHORTEST_RUN ? 0 : PFN_PHYS(2 * run);
+}
+
+/* Maps the page at @address for the access in @error_code, and what Linux has around it and in @more. */
+enum vmpl_fill vmpl_fill(struct vmpl_space *space, unsigned long address, u64 error_code,
+			 struct range more)
+{
+	unsigned long page = address & PAGE_MASK, start, end;
 	bool write = error_code & X86_PF_WRITE;
 	u64 marks = _PAGE_ACCESSED | (write ? _PAGE_DIRTY : 0);
-	u64 entries[FAULT_AROUND], wanted;
 	struct linux_entry entry;
+	u64 wanted;
+	int err;
 
 	lockdep_assert_irqs_disabled();
 	if (address >= TASK_SIZE_MAX)
@@ -159,8 +180,18 @@ enum vmpl_fill vmpl_fill(struct vmpl_space *space, unsigned long address, u64 er
 	if (!wanted || (write && !(wanted & _PAGE_RW)))
 		return VMPL_FILL_REFUSED;
 
-	for (unsigned int i = 0; i < FAULT_AROUND; i++)
-		entries[i] = neighbour_entry(space, first + i * PAGE_SIZE);
-	entries[PHYS_PFN(address - first)] = wanted;
-	return vmpl_fill_outcome(vmpl_shadow_map(&space->shadow, first, entries, FAULT_AROUND));
+	start = ALIGN_DOWN(page, FAULT_AROUND * PAGE_SIZE);
+	end = start + FAULT_AROUND * PAGE_SIZE;
+	if (write)
+		end = max(end, page + vmpl_window_after(vmpl_run_before(space, page)));
+	if (more.end) {
+		start = min(start, more.start);
+		end = max(end, more.end);
+	}
+	err = vmpl_shadow_stage(&space->shadow, page, wanted);
+	if (!err) {
+		vmpl_stage_present(space, start, page);
+		vmpl_stage_present(space, page + PAGE_SIZE, end);
+	}
+	return vmpl_fill_outcome(vmpl_shadow_publish(&space->shadow) ?: err);
 }

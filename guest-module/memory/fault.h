@@ -17,9 +17,14 @@ enum vmpl_fill {
 	VMPL_FILL_REFUSED,
 };
 
-enum vmpl_fill vmpl_fill(struct vmpl_space *space, unsigned long address, u64 error_code);
-void vmpl_fill_present(struct vmpl_space *space, unsigned long start, unsigned long end);
+enum vmpl_fill vmpl_fill(struct vmpl_space *space, unsigned long address, u64 error_code,
+			 struct range more);
 enum vmpl_fill vmpl_fill_outcome(int map_error);
 bool vmpl_linux_maps_any(unsigned long start, unsigned long end);
+unsigned long vmpl_window_after(unsigned long run);
+
+/* These need the level's lock. */
+void vmpl_stage_present(struct vmpl_space *space, unsigned long start, unsigned long end);
+unsigned long vmpl_run_before(struct vmpl_space *space, unsigned long page);
 
 #endif

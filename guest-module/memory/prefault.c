@@ -1,81 +1,97 @@
 // SPDX-License-Identifier: GPL-2.0
 /*
- * Read-ahead, for write faults.
+ * Read-ahead, for faults on private memory that Linux has yet to allocate.
  *
- * A task that writes its way up through memory would leave its level for every page. So we map a
- * window ahead of it, the larger the longer it has gone on, and have Linux allocate what is not
- * there yet.
+ * A task would leave its level for every page. So we have Linux allocate a window ahead of one that
+ * writes its way up through memory, the larger the longer it has gone on. For any other, we guess
+ * that it wants a few pages more.
  */
 
 #include <linux/mm.h>
-#include <linux/userfaultfd_k.h>
+#include <asm/trap_pf.h>
 
 #include "memory/prefault.h"
 #include "task/trap.h"
 
-/* In pages. */
-#define SHORTEST_RUN 8
-#define LONGEST_WINDOW 128
+#define GUESS_SIZE (16 * PAGE_SIZE)
 
-/* How many pages just below @page the task can write. */
-static unsigned long run_before(struct vmpl_shadow *shadow, unsigned long page)
+static unsigned long sequential_end(struct vmpl_space *space, struct vm_area_struct *vma,
+				    unsigned long page)
 {
-	unsigned long run = 0;
+	unsigned long run;
 
-	lockdep_assert_irqs_disabled();
-	guard(raw_spinlock)(&shadow->grants->lock);
-	while (2 * run < LONGEST_WINDOW && PFN_PHYS(run) < page &&
-	       vmpl_shadow_entry(shadow, page - PFN_PHYS(run + 1)) & _PAGE_RW)
-		run++;
-	return run;
+	scoped_guard(raw_spinlock_irq, &space->shadow.grants->lock)
+		run = min(vmpl_run_before(space, page), PHYS_PFN(page - vma->vm_start));
+	return min(vma->vm_end, page + vmpl_window_after(run));
 }
 
-static unsigned long window_after(unsigned long run)
+static struct range populate_sequence(struct vm_area_struct *vma, unsigned long start,
+				      unsigned long end)
 {
-	return run < SHORTEST_RUN ? 0 : PFN_PHYS(2 * run);
+	unsigned long at = start;
+
+	while (at < end && !vmpl_linux_maps_any(at, at + 1) &&
+	       vmpl_populate(vma, at, FAULT_FLAG_WRITE))
+		at += PAGE_SIZE;
+	/* It may have stopped because the first was a huge page. */
+	return at == start ? (struct range){} : (struct range){ start, end };
 }
 
-/* Where nobody can tell from a fault or a lock which pages have been touched. */
-static bool is_plain(struct vm_area_struct *vma)
+static struct range populate_around(struct vmpl_space *space, struct vm_area_struct *vma,
+				    unsigned long page)
 {
-	return vma && vma_is_anonymous(vma) && !userfaultfd_armed(vma) &&
-	       (vma->vm_flags & (VM_WRITE | VM_LOCKED | VM_GROWSDOWN | VM_RAND_READ)) == VM_WRITE;
+	struct range range = { vma->vm_start, vma->vm_end };
+
+	/* In the next page table, one page could turn out to be a huge one. */
+	if (vma->vm_end - vma->vm_start > GUESS_SIZE)
+		range = (struct range){ page, pmd_addr_end(page, min(vma->vm_end, page + GUESS_SIZE)) };
+	if (!vmpl_populate(vma, page, FAULT_FLAG_WRITE))
+		return (struct range){};
+	vmpl_guess(space, vma, range.start, range.end);
+	return range;
 }
 
-/* Returns the end of the new pages, which is @start if there are none. Failures are Linux's to report. */
-static unsigned long populate(unsigned long start, unsigned long run)
+static struct range populate_in(struct vmpl_space *space, struct vm_area_struct *vma,
+				unsigned long page, bool write)
+{
+	unsigned long end;
+
+	if (!vmpl_can_populate(vma) || (vma->vm_flags & (VM_WRITE | VM_GROWSDOWN)) != VM_WRITE)
+		return (struct range){};
+	/* The loader reads a small data segment, and then relocates it. */
+	if (vmpl_is_program_data(vma) && (write || vma->vm_end - vma->vm_start <= GUESS_SIZE))
+		return populate_around(space, vma, page);
+	if (!write || !vma_is_anonymous(vma))
+		return (struct range){};
+
+	end = sequential_end(space, vma, page);
+	if (end > page)
+		return populate_sequence(vma, page, end);
+	/* That is how a program says that it uses the memory sparsely. */
+	return vma->vm_flags & VM_NOHUGEPAGE ? (struct range){} : populate_around(space, vma, page);
+}
+
+/* Returns a range with the new pages, whose end is exclusive, or zero if there are none. */
+static struct range populate(struct vmpl_space *space, unsigned long page, bool write)
 {
 	struct mm_struct *mm = current->mm;
-	unsigned long at = start, end = start;
-	struct vm_area_struct *vma;
+	struct range range = {};
 
-	if (!mmap_read_trylock(mm))
-		return start;
-	vma = vma_lookup(mm, start);
-	if (is_plain(vma))
-		end = min(vma->vm_end, start + window_after(min(run, PHYS_PFN(start - vma->vm_start))));
-	while (at < end && !vmpl_linux_maps_any(at, at + 1) &&
-	       !(handle_mm_fault(vma, at, FAULT_FLAG_WRITE, NULL) & VM_FAULT_ERROR))
-		at += PAGE_SIZE;
-	mmap_read_unlock(mm);
-	/* It may have stopped because the first was a huge page. */
-	return at == start ? start : end;
+	/* A page that is swapped out is Linux's to wait for. */
+	if (!vmpl_linux_maps_any(page, page + 1) && mmap_read_trylock(mm)) {
+		range = populate_in(space, vma_lookup(mm, page), page, write);
+		mmap_read_unlock(mm);
+	}
+	return range;
 }
 
-/* Follows a write fault whose own page got @fill, and returns what that has become. It may sleep. */
-enum vmpl_fill vmpl_prefault(struct vmpl_space *space, unsigned long address, enum vmpl_fill fill)
+/* Handles a read or write of a page that Linux's tables do not map. It may sleep. */
+enum vmpl_fill vmpl_prefault(struct vmpl_space *space, unsigned long address, u32 access)
 {
-	unsigned long page = address & PAGE_MASK, run, end;
+	struct range range;
 
-	if (address >= TASK_SIZE_MAX || (fill != VMPL_FILL_RETRY && fill != VMPL_FILL_ABSENT))
-		return fill;
-	run = run_before(&space->shadow, page);
-	end = page + window_after(run);
-	if (end > page && fill == VMPL_FILL_ABSENT)
-		end = with_interrupts(populate(page, run));
-	if (end == page)
-		return fill;
-
-	vmpl_fill_present(space, page, min(end, TASK_SIZE_MAX));
-	return VMPL_FILL_RETRY;
+	if (address >= TASK_SIZE_MAX)
+		return VMPL_FILL_ABSENT;
+	range = with_interrupts(populate(space, address & PAGE_MASK, access & X86_PF_WRITE));
+	return range.end ? vmpl_fill(space, address, access, range) : VMPL_FILL_ABSENT;
 }

@@ -4,6 +4,6 @@
 
 #include "memory/fault.h"
 
-enum vmpl_fill vmpl_prefault(struct vmpl_space *space, unsigned long address, enum vmpl_fill fill);
+enum vmpl_fill vmpl_prefault(struct vmpl_space *space, unsigned long address, u32 access);
 
 #endif

@@ -18,9 +18,10 @@
 #include "memory/shadow.h"
 
 #define LEVEL_BITS 9
+#define TABLE_LEVELS 4
 #define TABLE_RIGHTS (VMPL_RIGHT_READ | VMPL_RIGHT_WRITE)
 #define OWN_PAGE (SHADOW_CODE | SHADOW_POOL)
-/* Pages unmapped under one hold of the lock, which bounds the time with interrupts off. */
+/* Pages visited under one hold of the lock, which bounds the time with interrupts off. */
 #define UNMAP_BUDGET 2048
 
 struct shadow_table {
@@ -81,27 +82,9 @@ static void retire_table(struct vmpl_grants *grants, struct shadow_table *table)
 	free_table(table);
 }
 
-static bool grant_entries(struct vmpl_grants *grants, const u64 *entries, unsigned int count)
+static bool hold_table(struct vmpl_grants *grants, struct shadow_table *table)
 {
-	unsigned int held = 0;
-
-	while (held < count &&
-	       vmpl_grants_hold(grants, entry_pfn(entries[held]), entry_rights(entries[held])))
-		held++;
-	if (vmpl_grants_commit(grants) && held == count)
-		return true;
-
-	while (held--)
-		vmpl_grants_release(grants, entry_pfn(entries[held]), entry_rights(entries[held]));
-	vmpl_grants_commit(grants);
-	return false;
-}
-
-static int grant_table(struct vmpl_grants *grants, struct shadow_table *table)
-{
-	u64 entry = __pa(table->walked) | SHADOW_RIGHTS(TABLE_RIGHTS);
-
-	return grant_entries(grants, &entry, 1) ? 0 : -EFAULT;
+	return vmpl_grants_hold(grants, PHYS_PFN(__pa(table->walked)), TABLE_RIGHTS);
 }
 
 int vmpl_shadow_init(struct vmpl_shadow *shadow, struct vmpl_grants *grants,
@@ -115,12 +98,23 @@ int vmpl_shadow_init(struct vmpl_shadow *shadow, struct vmpl_grants *grants,
 	return shadow->root ? 0 : -ENOMEM;
 }
 
+static void release_root(struct vmpl_shadow *shadow)
+{
+	vmpl_grants_release(shadow->grants, PHYS_PFN(vmpl_shadow_root(shadow)), TABLE_RIGHTS);
+	vmpl_grants_commit(shadow->grants);
+}
+
 /* Lets the level walk the root. */
 int vmpl_shadow_open(struct vmpl_shadow *shadow)
 {
 	lockdep_assert_irqs_enabled();
 	guard(raw_spinlock_irq)(&shadow->grants->lock);
-	return grant_table(shadow->grants, shadow->root);
+	if (!hold_table(shadow->grants, shadow->root))
+		return -EFAULT;
+	if (vmpl_grants_commit(shadow->grants))
+		return 0;
+	release_root(shadow);
+	return -EFAULT;
 }
 
 int vmpl_shadow_add_spare(struct vmpl_shadow *shadow)
@@ -147,21 +141,21 @@ void vmpl_shadow_link(struct vmpl_shadow *shadow, unsigned int slot, phys_addr_t
 
 static int add_child(struct vmpl_shadow *shadow, struct shadow_table *parent, unsigned int slot)
 {
+	struct vmpl_grants *grants = shadow->grants;
 	struct shadow_table *child;
-	int err;
 
 	child = xchg(&shadow->spare, NULL) ?: alloc_table(GFP_NOWAIT | __GFP_ACCOUNT);
 	if (!child)
 		return -ENOMEM;
-	err = grant_table(shadow->grants, child);
-	if (err) {
+	if (!hold_table(grants, child)) {
 		free_table(child);
-		return err;
+		return -EFAULT;
 	}
 
 	parent->children[slot] = child;
 	parent->used++;
-	WRITE_ONCE(parent->walked[slot], __pa(child->walked) | _PAGE_TABLE);
+	grants->staged[grants->staged_count++] =
+		(struct vmpl_staged_entry){ parent, __pa(child->walked) | _PAGE_TABLE, slot, true };
 	return 0;
 }
 
@@ -225,45 +219,86 @@ static void hold_own_page(struct vmpl_shadow *shadow, u64 entry)
 	percpu_counter_inc(shadow->resident_pages);
 }
 
+static void write_entry(struct vmpl_shadow *shadow, const struct vmpl_staged_entry *staged)
+{
+	struct shadow_table *leaf = staged->table;
+	u64 old = leaf->entries[staged->slot];
+
+	if (staged->entry & OWN_PAGE)
+		hold_own_page(shadow, staged->entry);
+	leaf->entries[staged->slot] = staged->entry;
+	WRITE_ONCE(leaf->walked[staged->slot], staged->entry);
+	if (old)
+		release_entry(shadow, old);
+	else
+		leaf->used++;
+}
+
 /*
- * Maps consecutive pages within one leaf table, skipping entries that are zero. An entry may
- * replace one for the same page that has no more rights, or a free page of the pool.
+ * Has the monitor grant what the staged entries and their tables need, and then writes them. If it
+ * refuses a page, none is mapped and the result is -EFAULT.
+ */
+int vmpl_shadow_publish(struct vmpl_shadow *shadow)
+{
+	struct vmpl_grants *grants = shadow->grants;
+	bool granted = vmpl_grants_commit(grants);
+
+	for (unsigned int i = 0; i < grants->staged_count; i++) {
+		const struct vmpl_staged_entry *staged = &grants->staged[i];
+
+		/* A table comes from Linux's allocator, so it is not what was refused. */
+		if (staged->links_table)
+			WRITE_ONCE(staged->table->walked[staged->slot], staged->entry);
+		else if (granted)
+			write_entry(shadow, staged);
+		else
+			vmpl_grants_release(grants, entry_pfn(staged->entry),
+					    entry_rights(staged->entry));
+	}
+	grants->staged_count = 0;
+	vmpl_grants_commit(grants);
+	return granted ? 0 : -EFAULT;
+}
+
+/*
+ * Prepares an entry, so that many can share one call of the monitor. It may replace one for the same
+ * page that has no more rights, or a free page of the pool. Whatever the result, the caller must
+ * publish before it drops the lock.
  *
  * Returns -ENOMEM when it needs a spare table, and -EFAULT when a page cannot be granted.
  */
-int vmpl_shadow_map(struct vmpl_shadow *shadow, unsigned long start, const u64 *entries,
-		    unsigned int count)
+int vmpl_shadow_stage(struct vmpl_shadow *shadow, unsigned long address, u64 entry)
 {
-	struct shadow_table *leaf = make_leaf(shadow, start);
-	unsigned int slot = slot_of(start, PAGE_SHIFT);
+	struct vmpl_grants *grants = shadow->grants;
+	struct shadow_table *leaf;
 
+	if (grants->staged_count + TABLE_LEVELS > ARRAY_SIZE(grants->staged) &&
+	    vmpl_shadow_publish(shadow))
+		return -EFAULT;
+	leaf = make_leaf(shadow, address);
 	if (IS_ERR(leaf))
 		return PTR_ERR(leaf);
-	if (WARN_ON_ONCE(slot + count > PTRS_PER_PTE))
+	if (!vmpl_grants_hold(grants, entry_pfn(entry), entry_rights(entry)))
 		return -EFAULT;
-	if (!grant_entries(shadow->grants, entries, count))
-		return -EFAULT;
-
-	for (unsigned int i = 0; i < count; i++, slot++) {
-		u64 old = leaf->entries[slot];
-
-		if (!entries[i])
-			continue;
-		if (entries[i] & OWN_PAGE)
-			hold_own_page(shadow, entries[i]);
-		leaf->entries[slot] = entries[i];
-		WRITE_ONCE(leaf->walked[slot], entries[i]);
-
-		if (old)
-			release_entry(shadow, old);
-		else
-			leaf->used++;
-	}
-	vmpl_grants_commit(shadow->grants);
+	grants->staged[grants->staged_count++] =
+		(struct vmpl_staged_entry){ leaf, entry, slot_of(address, PAGE_SHIFT) };
 	return 0;
 }
 
-/* As vmpl_shadow_map(), but it takes the lock and waits for memory. */
+static int map(struct vmpl_shadow *shadow, unsigned long start, const u64 *entries,
+	       unsigned int count)
+{
+	int err = 0;
+
+	guard(raw_spinlock_irq)(&shadow->grants->lock);
+	for (unsigned int i = 0; !err && i < count; i++) {
+		if (entries[i])
+			err = vmpl_shadow_stage(shadow, start + PFN_PHYS(i), entries[i]);
+	}
+	return vmpl_shadow_publish(shadow) ?: err;
+}
+
+/* Maps consecutive pages within one leaf table, but for entries that are zero. Waits for memory. */
 int vmpl_shadow_install(struct vmpl_shadow *shadow, unsigned long start, const u64 *entries,
 			unsigned int count)
 {
@@ -271,8 +306,7 @@ int vmpl_shadow_install(struct vmpl_shadow *shadow, unsigned long start, const u
 
 	might_sleep();
 	do {
-		scoped_guard(raw_spinlock_irq, &shadow->grants->lock)
-			err = vmpl_shadow_map(shadow, start, entries, count);
+		err = map(shadow, start, entries, count);
 	} while (err == -ENOMEM && !vmpl_shadow_add_spare(shadow));
 	return err;
 }
@@ -302,9 +336,12 @@ struct vmpl_pool_entry vmpl_shadow_pool_entry(struct vmpl_shadow *shadow, unsign
 struct unmapping {
 	struct vmpl_shadow *shadow;
 	unsigned long at, end;
-	unsigned int pages;
+	/* Under this hold of the lock: the entries seen, and those changed. */
+	unsigned int visited, pages;
 	/* Leaves the entries that have one of these bits, or lack one of those. */
 	u64 kept, required;
+	/* Of the rest, an entry that has all of these bits loses only write. Zero means that none does. */
+	u64 readable;
 };
 
 static void clear_slot(struct shadow_table *table, unsigned int slot)
@@ -312,6 +349,33 @@ static void clear_slot(struct shadow_table *table, unsigned int slot)
 	WRITE_ONCE(table->walked[slot], 0);
 	table->entries[slot] = 0;
 	table->used--;
+}
+
+static void take_write(struct vmpl_shadow *shadow, struct shadow_table *leaf, unsigned int slot)
+{
+	u64 write = _PAGE_RW | _PAGE_DIRTY | SHADOW_RIGHTS(VMPL_RIGHT_WRITE);
+
+	leaf->entries[slot] &= ~write;
+	/* The processor may be setting the accessed bit. */
+	atomic64_andnot(write, (atomic64_t *)&leaf->walked[slot]);
+	vmpl_grants_release(shadow->grants, entry_pfn(leaf->entries[slot]), VMPL_RIGHT_WRITE);
+}
+
+static void unmap_page(struct unmapping *work, struct shadow_table *leaf, unsigned int slot)
+{
+	u64 entry = leaf->entries[slot];
+
+	work->visited++;
+	if (entry & work->kept || ~entry & work->required)
+		return;
+	if (!work->readable || ~entry & work->readable) {
+		clear_slot(leaf, slot);
+		release_entry(work->shadow, entry);
+		work->pages++;
+	} else if (entry & _PAGE_RW) {
+		take_write(work->shadow, leaf, slot);
+		work->pages++;
+	}
 }
 
 /* Goes on to the end of the range, of the table or of the budget. */
@@ -331,13 +395,10 @@ static void unmap_in_table(struct unmapping *work, struct shadow_table *table, u
 			}
 			continue;
 		}
-		if (entry && !(entry & work->kept) && !(~entry & work->required)) {
-			clear_slot(table, slot);
-			release_entry(work->shadow, entry);
-			work->pages++;
-		}
+		if (entry)
+			unmap_page(work, table, slot);
 		work->at = ALIGN(work->at + 1, BIT(shift));
-	} while (work->at < work->end && work->pages < UNMAP_BUDGET && slot_of(work->at, shift));
+	} while (work->at < work->end && work->visited < UNMAP_BUDGET && slot_of(work->at, shift));
 }
 
 /* When this returns, no vCPU reaches the pages through the shadow. */
@@ -348,7 +409,7 @@ static void unmap(struct unmapping work)
 	while (work.at < work.end) {
 		guard(raw_spinlock_irqsave)(&shadow->grants->lock);
 
-		work.pages = 0;
+		work.visited = work.pages = 0;
 		unmap_in_table(&work, shadow->root, shadow->root_shift);
 
 		/*
@@ -365,6 +426,20 @@ static void unmap(struct unmapping work)
 void vmpl_shadow_unmap(struct vmpl_shadow *shadow, unsigned long start, unsigned long end)
 {
 	unmap((struct unmapping){ shadow, start, end, .kept = SHADOW_POOL });
+}
+
+/* Entries that have all of the bits in @readable lose only write. The others go. */
+void vmpl_shadow_write_protect(struct vmpl_shadow *shadow, unsigned long start, unsigned long end,
+			       u64 readable)
+{
+	unmap((struct unmapping){ shadow, start, end, .kept = SHADOW_POOL, .readable = readable });
+}
+
+/* Takes write from every anonymous page, and changes nothing else. */
+void vmpl_shadow_write_protect_anonymous(struct vmpl_shadow *shadow)
+{
+	unmap((struct unmapping){ shadow, 0, TASK_SIZE_MAX, .required = SHADOW_ANONYMOUS,
+				  .readable = SHADOW_ANONYMOUS });
 }
 
 void vmpl_shadow_unmap_pool(struct vmpl_shadow *shadow, unsigned long start, unsigned long end)
@@ -402,8 +477,7 @@ void vmpl_shadow_empty(struct vmpl_shadow *shadow)
 void vmpl_shadow_close(struct vmpl_shadow *shadow)
 {
 	guard(raw_spinlock_irqsave)(&shadow->grants->lock);
-	vmpl_grants_release(shadow->grants, PHYS_PFN(vmpl_shadow_root(shadow)), TABLE_RIGHTS);
-	vmpl_grants_commit(shadow->grants);
+	release_root(shadow);
 }
 
 /* The shadow must not be open. */

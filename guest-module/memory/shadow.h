@@ -13,6 +13,8 @@
 #define SHADOW_CODE BIT_ULL(58)
 /* The page is the memory pool's, and the entry holds a reference to it. Linux cannot unmap it. */
 #define SHADOW_POOL BIT_ULL(57)
+/* The page is Linux's anonymous memory. */
+#define SHADOW_ANONYMOUS BIT_ULL(55)
 
 /* A tree of page tables that a lower level walks. */
 struct vmpl_shadow {
@@ -44,6 +46,9 @@ int vmpl_shadow_install(struct vmpl_shadow *shadow, unsigned long start, const u
 
 /* These take the lock, and never sleep or allocate. */
 void vmpl_shadow_unmap(struct vmpl_shadow *shadow, unsigned long start, unsigned long end);
+void vmpl_shadow_write_protect(struct vmpl_shadow *shadow, unsigned long start, unsigned long end,
+			       u64 readable);
+void vmpl_shadow_write_protect_anonymous(struct vmpl_shadow *shadow);
 void vmpl_shadow_unmap_pool(struct vmpl_shadow *shadow, unsigned long start, unsigned long end);
 struct vmpl_pool_entry vmpl_shadow_pool_entry(struct vmpl_shadow *shadow, unsigned long address);
 bool vmpl_shadow_accessed(struct vmpl_shadow *shadow, unsigned long start, unsigned long end,
@@ -53,8 +58,8 @@ void vmpl_shadow_empty(struct vmpl_shadow *shadow);
 void vmpl_shadow_close(struct vmpl_shadow *shadow);
 
 /* These need the lock. */
-int vmpl_shadow_map(struct vmpl_shadow *shadow, unsigned long start, const u64 *entries,
-		    unsigned int count);
+int vmpl_shadow_stage(struct vmpl_shadow *shadow, unsigned long address, u64 entry);
+int vmpl_shadow_publish(struct vmpl_shadow *shadow);
 u64 vmpl_shadow_entry(struct vmpl_shadow *shadow, unsigned long address);
 
 void vmpl_shadow_free(struct vmpl_shadow *shadow);

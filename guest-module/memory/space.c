@@ -9,7 +9,11 @@
 
 #include <linux/hashtable.h>
 #include <linux/mm.h>
+#include <linux/mman.h>
+#include <linux/ptrace.h>
+#include <linux/sched/task_stack.h>
 #include <linux/slab.h>
+#include <asm/unistd.h>
 
 #include "memory/space.h"
 
@@ -28,9 +32,22 @@ static struct vmpl_space *to_space(struct mmu_notifier *notifier)
 	return container_of(notifier, struct vmpl_space, notifier);
 }
 
+/*
+ * Whether the change is that of an mprotect() which leaves its range readable. The only other change
+ * of this kind that can see such registers is NUMA balancing's, which takes no right away.
+ */
+static bool stays_readable(const struct mmu_notifier_range *range)
+{
+	const struct pt_regs *regs = current_pt_regs();
+
+	return range->event == MMU_NOTIFY_PROTECTION_VMA && range->mm == current->mm &&
+	       regs->orig_ax == __NR_mprotect && regs->dx & PROT_READ;
+}
+
 static int change_begins(struct mmu_notifier *notifier, const struct mmu_notifier_range *range)
 {
 	struct vmpl_space *space = to_space(notifier);
+	unsigned long end = min(range->end, TASK_SIZE_MAX);
 
 	scoped_guard(raw_spinlock_irqsave, &space->shadow.grants->lock) {
 		bool first = !space->changes++;
@@ -38,7 +55,19 @@ static int change_begins(struct mmu_notifier *notifier, const struct mmu_notifie
 		space->change_start = first ? range->start : min(space->change_start, range->start);
 		space->change_end = first ? range->end : max(space->change_end, range->end);
 	}
-	vmpl_shadow_unmap(&space->shadow, range->start, min(range->end, TASK_SIZE_MAX));
+	if (range->event == MMU_NOTIFY_PROTECTION_PAGE) {
+		/* Fork would come here for one mapping after another, with a monitor call for each. */
+		if (xchg(&space->forking, false))
+			vmpl_shadow_write_protect_anonymous(&space->shadow);
+		/* Fork and writeback leave each page where it is, and readable. */
+		vmpl_shadow_write_protect(&space->shadow, range->start, end, _PAGE_PRESENT);
+	} else if (stays_readable(range)) {
+		/* Code may lose execute or change its key, and hugetlbfs may drop a shared table. */
+		vmpl_shadow_write_protect(&space->shadow, range->start, end,
+					  SHADOW_ANONYMOUS | _PAGE_NX);
+	} else {
+		vmpl_shadow_unmap(&space->shadow, range->start, end);
+	}
 	return 0;
 }
 

@@ -7,6 +7,7 @@
 
 #include "fast-paths/pool.h"
 #include "levels/level.h"
+#include "memory/guess.h"
 #include "observe/probe.h"
 
 /* A process's memory as one sandbox's tasks see it. It lives as long as that memory does. */
@@ -25,6 +26,9 @@ struct vmpl_space {
 	struct xarray new_code;
 	/* A thread has asked for a seccomp filter on all of them. */
 	bool filtered;
+	/* A thread may have begun to fork. Only a hint. */
+	bool forking;
+	struct vmpl_guesses guesses;
 
 	/* Under the level's lock: a range that covers all that Linux is now changing. */
 	unsigned int changes;

@@ -54,13 +54,13 @@ static struct vmpl_trap handle_page_fault(struct vmpl_space *space, const struct
 	    !is_protected_code(space, exit->address))
 		return vmpl_trap(X86_TRAP_PF, access | X86_PF_PROT | X86_PF_PK, exit->address);
 
-	fill = vmpl_fill(space, exit->address, access);
+	fill = vmpl_fill(space, exit->address, access, (struct range){});
 	if (fill == VMPL_FILL_ABSENT && access & X86_PF_INSTR && space->code_key)
 		fill = with_interrupts(vmpl_code_fill(space, exit->address));
-	else if (access & X86_PF_WRITE)
-		fill = vmpl_prefault(space, exit->address, fill);
-	else if (fill == VMPL_FILL_ABSENT && space->code_key &&
-		 vmpl_answer_unwinder(space, exit->address))
+	else if (fill == VMPL_FILL_ABSENT && !(access & X86_PF_INSTR))
+		fill = vmpl_prefault(space, exit->address, access);
+	if (fill == VMPL_FILL_ABSENT && access == X86_PF_USER && space->code_key &&
+	    vmpl_answer_unwinder(space, exit->address))
 		return NO_TRAP;
 
 	switch (fill) {
@@ -89,7 +89,8 @@ void vmpl_map_last_fault(struct vmpl_space *space)
 	if (this_cpu_read(last_fault.task) != current)
 		return;
 	this_cpu_write(last_fault.task, NULL);
-	vmpl_fill(space, this_cpu_read(last_fault.address), this_cpu_read(last_fault.error_code));
+	vmpl_fill(space, this_cpu_read(last_fault.address), this_cpu_read(last_fault.error_code),
+		  (struct range){});
 }
 
 /* Without the flag, Linux would take it for a split lock. */

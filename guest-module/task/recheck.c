@@ -65,6 +65,19 @@ static bool may_change_code(const struct vmpl_sandbox *sandbox, const struct cal
 	return false;
 }
 
+static void note_fork(const struct call *call)
+{
+	u32 number = call->number;
+	struct vmpl_space *space;
+
+	/* clone3() has its flags in memory, and libc makes only threads and vforks with it. */
+	if (number != __NR_fork && (number != __NR_clone || call->args[0] & CLONE_VM))
+		return;
+	space = vmpl_space_find(call->sandbox);
+	if (space)
+		WRITE_ONCE(space->forking, true);
+}
+
 static void on_sys_enter(void *unused, struct pt_regs *regs, long number)
 {
 	struct vmpl_sandbox *sandbox;
@@ -88,6 +101,8 @@ static void on_sys_enter(void *unused, struct pt_regs *regs, long number)
 		regs->ax = refusal;
 	} else if (may_change_code(sandbox, &call)) {
 		set_bit(VMPL_MARK_NEW_CODE, vmpl_mark(current));
+	} else {
+		note_fork(&call);
 	}
 }
 

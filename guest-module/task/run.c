@@ -14,6 +14,7 @@
 
 #include "execute-only/code.h"
 #include "levels/proxy.h"
+#include "memory/ahead.h"
 #include "observe/trace.h"
 #include "task/exception.h"
 #include "task/mark.h"
@@ -118,10 +119,11 @@ static struct vmpl_trap run_slice(struct vmpl_sandbox *sandbox, struct vmpl_spac
 	return vmpl_kill_for_bad_exit(&exit);
 }
 
-/* Protects and probes the task's new code, and gives its memory a space. Drops @sandbox. */
+/* Gives the task's memory a space, and protects, probes and maps its new code. Drops @sandbox. */
 static int prepare_memory(struct vmpl_sandbox *sandbox)
 {
-	struct range range = vmpl_space_take_new_code(vmpl_space_find(sandbox->id));
+	struct vmpl_space *space = vmpl_space_find(sandbox->id);
+	struct range range = vmpl_space_take_new_code(space);
 	int key = sandbox->execute_only ? vmpl_code_protect(&sandbox->code_maps, range) : 0;
 	int err = min(key, 0);
 
@@ -129,8 +131,13 @@ static int prepare_memory(struct vmpl_sandbox *sandbox)
 		err = vmpl_space_create(sandbox->id, sandbox->level, key);
 	err = err ?: vmpl_probes_locate(&sandbox->probes, &vmpl_space_find(sandbox->id)->probes,
 					range);
-	if (!err)
+	if (!err) {
 		clear_bit(VMPL_MARK_NEW_CODE, vmpl_mark(current));
+		if (space)
+			vmpl_map_new_code(space, range);
+		else
+			vmpl_map_new_space(vmpl_space_find(sandbox->id));
+	}
 	vmpl_sandbox_put(sandbox);
 	return err;
 }

@@ -1,0 +1,90 @@
+// SPDX-License-Identifier: GPL-2.0
+/*
+ * Has Linux allocate pages that a task has not touched yet, but probably will.
+ *
+ * A wrong guess wastes memory, so each takes one of a space's few slots, and gives it up only when
+ * its page has been touched or unmapped. A program that touches little soon gets no more guesses.
+ */
+
+#include <linux/mm.h>
+#include <linux/userfaultfd_k.h>
+
+#include "memory/fault.h"
+
+/* The slots that one guess looks at. */
+#define SLOTS_SEARCHED 32
+/* How many mappings may lie between a program's code and its data. */
+#define SEGMENTS_BETWEEN 3
+
+/* Where nobody can tell from a fault or a lock which pages have been touched. */
+bool vmpl_can_populate(struct vm_area_struct *vma)
+{
+	return vma && !userfaultfd_armed(vma) &&
+	       (vma->vm_flags & (VM_READ | VM_MAYSHARE | VM_LOCKED | VM_RAND_READ | VM_IO |
+				 VM_PFNMAP | VM_MIXEDMAP | VM_HUGETLB)) == VM_READ;
+}
+
+/* Has Linux serve a fault. Its failures are for Linux to report, if the task ever gets there. */
+bool vmpl_populate(struct vm_area_struct *vma, unsigned long address, unsigned int flags)
+{
+	mmap_assert_locked(vma->vm_mm);
+	return !(handle_mm_fault(vma, address, flags, NULL) & VM_FAULT_ERROR);
+}
+
+/*
+ * Whether @vma is the writable segment of a program or library. Another private mapping of a file
+ * is not copied early, since it would stop showing what is written to the file.
+ */
+bool vmpl_is_program_data(struct vm_area_struct *vma)
+{
+	VMA_ITERATOR(vmas, vma->vm_mm, vma->vm_start);
+
+	if (!vma->vm_file || (vma->vm_flags & (VM_WRITE | VM_EXEC)) != VM_WRITE)
+		return false;
+	for (unsigned int passed = 0; passed <= SEGMENTS_BETWEEN; passed++) {
+		struct vm_area_struct *below = vma_prev(&vmas);
+
+		if (!below || below->vm_file != vma->vm_file || below->vm_pgoff > vma->vm_pgoff)
+			break;
+		if (below->vm_flags & VM_EXEC)
+			return true;
+	}
+	return false;
+}
+
+static unsigned long *slot(struct vmpl_guesses *guesses, unsigned int number)
+{
+	return &guesses->pages[number % VMPL_MAX_GUESSES];
+}
+
+static bool is_untouched(struct vmpl_space *space, unsigned long page)
+{
+	return page && vmpl_linux_maps_any(page, page + 1) &&
+	       !vmpl_shadow_accessed(&space->shadow, page, page + 1, false);
+}
+
+/* Populates the absent pages of the range for writing, as far as there are slots. May sleep. */
+void vmpl_guess(struct vmpl_space *space, struct vm_area_struct *vma, unsigned long start,
+		unsigned long end)
+{
+	struct vmpl_guesses *guesses = &space->guesses;
+	unsigned int last;
+
+	if (test_and_set_bit_lock(0, &guesses->busy))
+		return;
+	last = guesses->hand + SLOTS_SEARCHED;
+	for (unsigned int i = guesses->hand; i != last; i++) {
+		if (!is_untouched(space, *slot(guesses, i)))
+			*slot(guesses, i) = 0;
+	}
+	for (; start < end; start += PAGE_SIZE) {
+		if (vmpl_linux_maps_any(start, start + 1))
+			continue;
+		while (guesses->hand != last && *slot(guesses, guesses->hand))
+			guesses->hand++;
+		if (guesses->hand == last || !vmpl_populate(vma, start, FAULT_FLAG_WRITE))
+			break;
+		*slot(guesses, guesses->hand++) = start;
+	}
+	clear_bit_unlock(0, &guesses->busy);
+}
