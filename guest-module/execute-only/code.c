@@ -105,8 +105,10 @@ static vm_fault_t code_fault(struct vm_fault *fault)
 {
 	const struct vmpl_code_map *map = map_of(fault->vma);
 
-	if (!vmpl_code_map_protects(map, fault->pgoff))
+	if (!vmpl_code_map_protects(map, fault->pgoff)) {
+		set_bit(fault->pgoff, map->faulted);
 		return fault_readable_page(map, fault);
+	}
 
 	if (!(fault->flags & FAULT_FLAG_INSTRUCTION))
 		report_violation(fault);

@@ -32,6 +32,7 @@ static void free_map(struct kref *users)
 	if (map->state == QUERY_QUEUED)
 		path_put(&map->path);
 	vmpl_kept_drop_all(&map->kept);
+	kvfree(map->faulted);
 	kvfree(map->readable);
 	kfree(map);
 }
@@ -178,13 +179,15 @@ int vmpl_code_maps_take_query(struct vmpl_code_maps *maps, struct vmpl_query __u
 int vmpl_code_maps_answer(struct vmpl_code_maps *maps, const struct vmpl_answer *answer)
 {
 	size_t size = DIV_ROUND_UP((size_t)answer->pages, 8);
+	unsigned long *faulted __free(kvfree) = NULL;
 	u8 *readable __free(kvfree) = NULL;
 	struct vmpl_code_map *map;
 
 	if (answer->pages > VMPL_MAX_ANSWER_PAGES)
 		return -EINVAL;
 	readable = kvmalloc(size, GFP_KERNEL_ACCOUNT);
-	if (!readable)
+	faulted = kvzalloc(bitmap_size(answer->pages), GFP_KERNEL_ACCOUNT);
+	if (!readable || !faulted)
 		return -ENOMEM;
 	if (copy_from_user(readable, u64_to_user_ptr(answer->readable), size))
 		return -EFAULT;
@@ -193,6 +196,7 @@ int vmpl_code_maps_answer(struct vmpl_code_maps *maps, const struct vmpl_answer 
 	list_for_each_entry(map, &maps->unanswered, link) {
 		if (map->id == answer->file && map->state == QUERY_TAKEN) {
 			map->readable = no_free_ptr(readable);
+			map->faulted = no_free_ptr(faulted);
 			map->pages = answer->pages;
 			list_move_tail(&map->link, &maps->answered);
 			smp_store_release(&map->state, QUERY_ANSWERED);

@@ -26,6 +26,8 @@ struct vmpl_code_map {
 
 	/* By page: the copies that the sandbox has run. See kept.c. */
 	struct xarray kept;
+	/* A bit for each of the pages: it is readable, and a task has had it. */
+	unsigned long *faulted;
 
 	/* The file system's own, for the readable pages. */
 	const struct vm_operations_struct *file_ops;

@@ -24,6 +24,7 @@ struct vmpl_copies {
 	unsigned int count;
 	struct {
 		unsigned long address;
+		/* NULL for a readable page, which Linux maps. */
 		struct page *page;
 	} at[VMPL_LIST_CAPACITY];
 };
@@ -39,34 +40,41 @@ struct vmpl_copies *vmpl_copies_alloc(void)
 
 void vmpl_copies_free(struct vmpl_copies *copies)
 {
-	while (copies->count)
-		vmpl_private_page_put(copies->at[--copies->count].page);
+	for (unsigned int i = 0; i < copies->count; i++) {
+		if (copies->at[i].page)
+			vmpl_private_page_put(copies->at[i].page);
+	}
 	kfree(copies);
 }
 
-/* Returns a reference to a copy of what the page cache has now, or NULL. */
-static struct page *current_copy(struct vmpl_code_map *map, struct file *file, pgoff_t index)
+/* Returns a reference to a copy of @contents, which the page cache has at @index, or NULL. */
+static struct page *copy_of(struct vm_area_struct *vma, pgoff_t index, void *contents)
 {
-	struct folio *folio = __filemap_get_folio(file->f_mapping, index, FGP_ACCESSED, 0);
-	struct page *copy = NULL;
+	struct xarray *kept = &vmpl_code_map_of(vma)->kept;
+	struct page *copy = vmpl_kept_get(kept, index);
+
+	if (copy) {
+		if (!memcmp(page_address(copy), contents, PAGE_SIZE))
+			return copy;
+		vmpl_private_page_put(copy);
+	}
+	copy = vmpl_private_page_copy(vma->vm_file, index, contents);
+	if (copy)
+		vmpl_kept_add(kept, index, copy);
+	return copy;
+}
+
+static struct folio *get_cached(struct address_space *file, pgoff_t index)
+{
+	struct folio *folio = __filemap_get_folio(file, index, FGP_ACCESSED, 0);
 
 	if (IS_ERR(folio))
 		return NULL;
 	/* A large folio may reach past the end of the file. */
-	if (folio_test_uptodate(folio) && PFN_PHYS(index) < i_size_read(file->f_mapping->host)) {
-		void *contents = page_address(folio_file_page(folio, index));
-
-		copy = vmpl_kept_get(&map->kept, index);
-		if (!copy || memcmp(page_address(copy), contents, PAGE_SIZE)) {
-			if (copy)
-				vmpl_private_page_put(copy);
-			copy = vmpl_private_page_copy(file, index, contents);
-			if (copy)
-				vmpl_kept_add(&map->kept, index, copy);
-		}
-	}
+	if (folio_test_uptodate(folio) && PFN_PHYS(index) < i_size_read(file->host))
+		return folio;
 	folio_put(folio);
-	return copy;
+	return NULL;
 }
 
 static bool is_in_shadow(struct vmpl_space *space, unsigned long address)
@@ -79,16 +87,26 @@ static void gather(struct vmpl_copies *copies, struct vmpl_space *space, struct 
 		   pgoff_t index)
 {
 	unsigned long address = vma->vm_start + PFN_PHYS(index - vma->vm_pgoff);
-	struct vmpl_code_map *map = vmpl_code_map_of(vma);
-	struct page *copy;
+	struct page *copy = NULL;
+	struct folio *folio;
+	bool found;
 
 	mmap_assert_locked(vma->vm_mm);
 	/* What Linux maps in protected code is a page that the program has written. */
-	if (copies->count == ARRAY_SIZE(copies->at) || !vmpl_code_map_protects(map, index) ||
-	    is_in_shadow(space, address) || vmpl_linux_maps_any(address, address + 1))
+	if (copies->count == ARRAY_SIZE(copies->at) || is_in_shadow(space, address) ||
+	    vmpl_linux_maps_any(address, address + 1))
 		return;
-	copy = current_copy(map, vma->vm_file, index);
-	if (copy) {
+	folio = get_cached(vma->vm_file->f_mapping, index);
+	if (!folio)
+		return;
+	if (vmpl_code_map_protects(vmpl_code_map_of(vma), index)) {
+		copy = copy_of(vma, index, page_address(folio_file_page(folio, index)));
+		found = copy;
+	} else {
+		found = vmpl_can_populate(vma) && vmpl_populate(vma, address, 0);
+	}
+	folio_put(folio);
+	if (found) {
 		copies->at[copies->count].address = address;
 		copies->at[copies->count++].page = copy;
 	}
@@ -115,6 +133,9 @@ void vmpl_copies_gather_kept(struct vmpl_copies *copies, struct vmpl_space *spac
 	if (!map)
 		return;
 	xa_for_each_range(&map->kept, index, kept, run.start, run.end)
+		gather(copies, space, vma, index);
+	index = run.start;
+	for_each_set_bit_from(index, map->faulted, min_t(u64, run.end + 1, map->pages))
 		gather(copies, space, vma, index);
 }
 
@@ -148,7 +169,11 @@ int vmpl_stage_copy(struct vmpl_space *space, unsigned long address, struct page
 void vmpl_copies_stage(const struct vmpl_copies *copies, struct vmpl_space *space)
 {
 	for (unsigned int i = 0; i < copies->count; i++) {
-		if (vmpl_stage_copy(space, copies->at[i].address, copies->at[i].page))
+		unsigned long address = copies->at[i].address;
+
+		if (!copies->at[i].page)
+			vmpl_stage_present(space, address, address + PAGE_SIZE);
+		else if (vmpl_stage_copy(space, address, copies->at[i].page))
 			return;
 	}
 }

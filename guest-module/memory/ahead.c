@@ -84,14 +84,16 @@ static void map_new_space(struct vmpl_space *space, struct vmpl_copies *copies)
 	vmpl_shadow_publish(&space->shadow);
 }
 
+/* Needs the mmap lock. Whatever else fails, the level can walk the root afterwards. */
 void vmpl_map_new_space(struct vmpl_space *space)
 {
 	struct vmpl_copies *copies __free(vmpl_copies) = vmpl_copies_alloc();
 
-	if (!copies || mmap_read_lock_killable(current->mm))
-		return;
-	map_new_space(space, copies);
-	mmap_read_unlock(current->mm);
+	mmap_assert_locked(current->mm);
+	if (copies)
+		map_new_space(space, copies);
+	guard(raw_spinlock_irq)(&space->shadow.grants->lock);
+	vmpl_shadow_publish(&space->shadow);
 }
 
 /* @range is where a syscall may have put code. */

@@ -8,12 +8,15 @@
  */
 
 #include <linux/mm.h>
+#include <linux/sizes.h>
 #include <asm/trap_pf.h>
 
 #include "memory/prefault.h"
 #include "task/trap.h"
 
 #define GUESS_SIZE (16 * PAGE_SIZE)
+/* The loader reads a data segment and then relocates it, unless it is large and mostly tables. */
+#define RELOCATED_SIZE SZ_1M
 
 static unsigned long sequential_end(struct vmpl_space *space, struct vm_area_struct *vma,
 				    unsigned long page)
@@ -58,8 +61,7 @@ static struct range populate_in(struct vmpl_space *space, struct vm_area_struct 
 
 	if (!vmpl_can_populate(vma) || (vma->vm_flags & (VM_WRITE | VM_GROWSDOWN)) != VM_WRITE)
 		return (struct range){};
-	/* The loader reads a small data segment, and then relocates it. */
-	if (vmpl_is_program_data(vma) && (write || vma->vm_end - vma->vm_start <= GUESS_SIZE))
+	if (vmpl_is_program_data(vma) && (write || vma->vm_end - vma->vm_start <= RELOCATED_SIZE))
 		return populate_around(space, vma, page);
 	if (!write || !vma_is_anonymous(vma))
 		return (struct range){};

@@ -98,23 +98,12 @@ int vmpl_shadow_init(struct vmpl_shadow *shadow, struct vmpl_grants *grants,
 	return shadow->root ? 0 : -ENOMEM;
 }
 
-static void release_root(struct vmpl_shadow *shadow)
-{
-	vmpl_grants_release(shadow->grants, PHYS_PFN(vmpl_shadow_root(shadow)), TABLE_RIGHTS);
-	vmpl_grants_commit(shadow->grants);
-}
-
-/* Lets the level walk the root. */
+/* Lets the level walk the root, once something has been published. */
 int vmpl_shadow_open(struct vmpl_shadow *shadow)
 {
 	lockdep_assert_irqs_enabled();
 	guard(raw_spinlock_irq)(&shadow->grants->lock);
-	if (!hold_table(shadow->grants, shadow->root))
-		return -EFAULT;
-	if (vmpl_grants_commit(shadow->grants))
-		return 0;
-	release_root(shadow);
-	return -EFAULT;
+	return hold_table(shadow->grants, shadow->root) ? 0 : -EFAULT;
 }
 
 int vmpl_shadow_add_spare(struct vmpl_shadow *shadow)
@@ -473,11 +462,12 @@ void vmpl_shadow_empty(struct vmpl_shadow *shadow)
 	unmap((struct unmapping){ shadow, 0, BIT(shadow->root_shift + LEVEL_BITS) });
 }
 
-/* The shadow must be empty, and no vCPU have its root loaded: that one would hang. */
+/* Takes back every right. No vCPU may have the root loaded: that one would hang. */
 void vmpl_shadow_close(struct vmpl_shadow *shadow)
 {
-	guard(raw_spinlock_irqsave)(&shadow->grants->lock);
-	release_root(shadow);
+	scoped_guard(raw_spinlock_irqsave, &shadow->grants->lock)
+		vmpl_grants_release(shadow->grants, PHYS_PFN(vmpl_shadow_root(shadow)), TABLE_RIGHTS);
+	vmpl_shadow_empty(shadow);
 }
 
 /* The shadow must not be open. */

@@ -15,7 +15,7 @@
 #include <linux/slab.h>
 #include <asm/unistd.h>
 
-#include "memory/space.h"
+#include "memory/ahead.h"
 
 /* An entry of new_code is the first page's number, above this many bits for the number of pages. */
 #define PAGE_COUNT_BITS 27
@@ -111,6 +111,11 @@ static void memory_released(struct mmu_notifier *notifier, struct mm_struct *mm)
 
 	scoped_guard(spinlock, &spaces_lock)
 		hash_del_rcu(&space->link);
+	/* The last holder closes the shadow, which empties it in the same monitor call. */
+	if (refcount_dec_if_one(&space->holders.refcount)) {
+		close_space(&space->holders);
+		return;
+	}
 	vmpl_shadow_empty(&space->shadow);
 	vmpl_space_put(space);
 }
@@ -180,10 +185,20 @@ void vmpl_spaces_unmap(struct mm_struct *mm, unsigned long start, unsigned long 
 		vmpl_shadow_unmap(&space->shadow, start, end);
 }
 
+static bool add_if_first(struct vmpl_space *space)
+{
+	guard(spinlock)(&spaces_lock);
+	if (vmpl_space_find(space->sandbox))
+		return false;
+	hash_add_rcu(spaces, &space->link, (unsigned long)current->mm);
+	return true;
+}
+
 /* Gives the current task's memory a space, unless another of its threads is quicker. */
 int vmpl_space_create(u32 sandbox, struct vmpl_level *level, unsigned int code_key)
 {
 	struct vmpl_space *space;
+	bool added;
 	int err;
 
 	might_sleep();
@@ -209,12 +224,12 @@ int vmpl_space_create(u32 sandbox, struct vmpl_level *level, unsigned int code_k
 		return err;
 	}
 
-	scoped_guard(spinlock, &spaces_lock) {
-		if (!vmpl_space_find(sandbox)) {
-			hash_add_rcu(spaces, &space->link, (unsigned long)current->mm);
-			return 0;
-		}
-	}
-	memory_released(&space->notifier, current->mm);
+	/* The lock keeps vmpl_spaces_unmap() from missing a space that has entries. */
+	mmap_read_lock(current->mm);
+	vmpl_map_new_space(space);
+	added = add_if_first(space);
+	mmap_read_unlock(current->mm);
+	if (!added)
+		memory_released(&space->notifier, current->mm);
 	return 0;
 }

@@ -135,8 +135,6 @@ static int prepare_memory(struct vmpl_sandbox *sandbox)
 		clear_bit(VMPL_MARK_NEW_CODE, vmpl_mark(current));
 		if (space)
 			vmpl_map_new_code(space, range);
-		else
-			vmpl_map_new_space(vmpl_space_find(sandbox->id));
 	}
 	vmpl_sandbox_put(sandbox);
 	return err;
