@@ -28,13 +28,12 @@ static bool is_small(const struct vm_area_struct *vma)
 /* After exec there are only the program and its loader, which reads and relocates both. */
 static void populate_segment(struct vmpl_space *space, struct vm_area_struct *vma)
 {
-	if (!vma->vm_file || !is_small(vma) || !vmpl_can_populate(vma))
+	if (!is_small(vma))
 		return;
-	if (vmpl_is_program_data(vma))
+	if (vmpl_can_populate(vma) && vmpl_is_program_data(vma))
 		vmpl_guess(space, vma, vma->vm_start, vma->vm_end);
-	else if (!(vma->vm_flags & (VM_WRITE | VM_EXEC)) &&
-		 !vmpl_linux_maps_any(vma->vm_start, vma->vm_start + 1))
-		vmpl_populate(vma, vma->vm_start, 0);
+	else
+		vmpl_populate_constants(vma);
 }
 
 /* Returns the part of the stack that is worth mapping. Its end is exclusive. */
@@ -58,6 +57,7 @@ static void map_new_space(struct vmpl_space *space, struct vmpl_copies *copies)
 	/* A task may also get here by entering a sandbox, long after its exec. */
 	bool execed = current_pt_regs()->sp == mm->start_stack;
 	unsigned long ip = current_pt_regs()->ip;
+	unsigned long thread_data = max(current->thread.fsbase & PAGE_MASK, PAGE_SIZE);
 	struct vm_area_struct *vma, *running = vma_lookup(mm, ip);
 	struct range stack = populate_stack(space, execed);
 	struct range small[MAPPINGS];
@@ -79,6 +79,7 @@ static void map_new_space(struct vmpl_space *space, struct vmpl_copies *copies)
 	guard(raw_spinlock_irq)(&space->shadow.grants->lock);
 	vmpl_copies_stage(copies, space);
 	vmpl_stage_present(space, stack.start, stack.end);
+	vmpl_stage_present(space, thread_data - PAGE_SIZE, thread_data + PAGE_SIZE);
 	while (count--)
 		vmpl_stage_present(space, small[count].start, small[count].end);
 	vmpl_shadow_publish(&space->shadow);

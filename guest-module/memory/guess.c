@@ -15,6 +15,7 @@
 #define SLOTS_SEARCHED 32
 /* How many mappings may lie between a program's code and its data. */
 #define SEGMENTS_BETWEEN 3
+#define CONSTANT_PAGES 64
 
 /* Where nobody can tell from a fault or a lock which pages have been touched. */
 bool vmpl_can_populate(struct vm_area_struct *vma)
@@ -29,6 +30,31 @@ bool vmpl_populate(struct vm_area_struct *vma, unsigned long address, unsigned i
 {
 	mmap_assert_locked(vma->vm_mm);
 	return !(handle_mm_fault(vma, address, flags, NULL) & VM_FAULT_ERROR);
+}
+
+/* Has Linux map a small read-only mapping of a file whole. Returns false if @vma is none. */
+bool vmpl_populate_constants(struct vm_area_struct *vma)
+{
+	/* Linux maps neighbours with each fault. That also leaves out protected code. */
+	if (!vma->vm_ops || !vma->vm_ops->map_pages || vma->vm_flags & (VM_WRITE | VM_EXEC) ||
+	    vma_pages(vma) > CONSTANT_PAGES || !vmpl_can_populate(vma))
+		return false;
+	for (unsigned long at = vma->vm_start; at < vma->vm_end; at += PAGE_SIZE) {
+		if (!vmpl_linux_maps_any(at, at + 1) && !vmpl_populate(vma, at, 0))
+			break;
+	}
+	return true;
+}
+
+/* Whether @vma is the first segment of a program or library, with the tables that the loader reads. */
+bool vmpl_is_program_header(struct vm_area_struct *vma)
+{
+	struct vm_area_struct *above;
+
+	if (!vma->vm_file || vma->vm_pgoff)
+		return false;
+	above = vma_lookup(vma->vm_mm, vma->vm_end);
+	return above && above->vm_file == vma->vm_file && above->vm_flags & VM_EXEC;
 }
 
 /*

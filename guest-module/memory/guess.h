@@ -20,6 +20,8 @@ bool vmpl_can_populate(struct vm_area_struct *vma);
 bool vmpl_populate(struct vm_area_struct *vma, unsigned long address, unsigned int flags);
 void vmpl_guess(struct vmpl_space *space, struct vm_area_struct *vma, unsigned long start,
 		unsigned long end);
+bool vmpl_populate_constants(struct vm_area_struct *vma);
+bool vmpl_is_program_header(struct vm_area_struct *vma);
 bool vmpl_is_program_data(struct vm_area_struct *vma);
 
 #endif

@@ -1,6 +1,6 @@
 // SPDX-License-Identifier: GPL-2.0
 /*
- * Read-ahead, for faults on private memory that Linux has yet to allocate.
+ * Read-ahead, for faults on pages that Linux has yet to allocate or map.
  *
  * A task would leave its level for every page. So we have Linux allocate a window ahead of one that
  * writes its way up through memory, the larger the longer it has gone on. For any other, we guess
@@ -59,6 +59,8 @@ static struct range populate_in(struct vmpl_space *space, struct vm_area_struct 
 {
 	unsigned long end;
 
+	if (vma && !write && vmpl_is_program_header(vma) && vmpl_populate_constants(vma))
+		return (struct range){ vma->vm_start, vma->vm_end };
 	if (!vmpl_can_populate(vma) || (vma->vm_flags & (VM_WRITE | VM_GROWSDOWN)) != VM_WRITE)
 		return (struct range){};
 	if (vmpl_is_program_data(vma) && (write || vma->vm_end - vma->vm_start <= RELOCATED_SIZE))

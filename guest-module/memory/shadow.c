@@ -309,6 +309,14 @@ u64 vmpl_shadow_entry(struct vmpl_shadow *shadow, unsigned long address)
 	return entry & SHADOW_POOL ? 0 : entry;
 }
 
+/* Whether the task can write the page, and has used it. The proxy can forge the second. */
+bool vmpl_shadow_is_in_use(struct vmpl_shadow *shadow, unsigned long address)
+{
+	return vmpl_shadow_entry(shadow, address) & _PAGE_RW &&
+	       READ_ONCE(find_leaf(shadow, address)->walked[slot_of(address, PAGE_SHIFT)]) &
+		       _PAGE_ACCESSED;
+}
+
 /* Both are zero unless the page is the pool's. */
 struct vmpl_pool_entry vmpl_shadow_pool_entry(struct vmpl_shadow *shadow, unsigned long address)
 {

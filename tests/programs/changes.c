@@ -46,6 +46,8 @@ CASE(change_memory)
 	}
 	CHECK(status_of(child) == 0);
 	written(ANONYMOUS, -1);
+	/* Outweighs what the next program has before its audit. */
+	written(ANONYMOUS, -1);
 	be_audited("exit");
 	execl("./changes", "changes", "after_exec", NULL);
 	CHECK(!"the exec returned");

@@ -27,6 +27,7 @@ mod kprobes;
 mod library;
 mod limits;
 mod machines;
+mod map_ahead;
 mod module;
 mod network;
 mod observation;
@@ -83,6 +84,7 @@ fn main() -> std::process::ExitCode {
         debugging::trials(),
         soak::trials(),
         speed::trials(),
+        map_ahead::trials(),
         resources::trials(),
         limits::trials(),
         peers::trials(),

@@ -1,0 +1,155 @@
+/* Work whose faults the module should foresee, and what a program may notice of that. */
+#include "case.h"
+
+#define RX (PROT_READ | PROT_EXEC)
+#define RET 0xc3
+#define MOV_TO_EAX 0xb8
+
+static void write_pages(char *memory, size_t size)
+{
+	for (size_t at = 0; at < size; at += PAGE)
+		POKE(memory + at);
+}
+
+static void read_pages(const char *memory, size_t size)
+{
+	for (size_t at = 0; at < size; at += PAGE)
+		CHECK(((const volatile char *)memory)[at] == 1);
+}
+
+/* 4,096 small pages, which 128 faults would map. */
+#define LARGE (16 * MIB)
+
+static char *large_and_written(void)
+{
+	char *memory = map(LARGE, RW, ANONYMOUS, -1);
+
+	CHECK(madvise(memory, LARGE, MADV_NOHUGEPAGE) == 0);
+	write_pages(memory, LARGE);
+	return memory;
+}
+
+CASE(small_mappings)
+{
+	for (size_t i = 0; i < repetitions(); i++) {
+		char *memory = map(16 * PAGE, RW, ANONYMOUS, -1);
+
+		write_pages(memory, 16 * PAGE);
+		CHECK(munmap(memory, 16 * PAGE) == 0);
+	}
+}
+
+CASE(new_programs)
+{
+	for (size_t i = 0; i < repetitions(); i++) {
+		pid_t child = fork();
+
+		if (!child)
+			CHECK(execl("/bin/true", "true", NULL) == 0);
+		CHECK(status_of(child) == 0);
+	}
+}
+
+CASE(reads_after_fork)
+{
+	char *memory = large_and_written();
+
+	for (size_t i = 0; i < repetitions(); i++) {
+		pid_t child = fork();
+
+		if (!child)
+			_exit(0);
+		CHECK(status_of(child) == 0);
+		read_pages(memory, LARGE);
+	}
+}
+
+CASE(reads_after_mprotect)
+{
+	char *memory = large_and_written();
+
+	for (size_t i = 0; i < repetitions(); i++) {
+		CHECK(mprotect(memory, LARGE, i % 2 ? RW : PROT_READ) == 0);
+		read_pages(memory, LARGE);
+	}
+	CHECK(mprotect(memory, LARGE, PROT_READ) == 0);
+	CHECK(FAULTS(POKE(memory)) == SIGSEGV);
+	CHECK(mprotect(memory, LARGE, PROT_NONE) == 0);
+	CHECK(FAULTS(PEEK(memory)) == SIGSEGV);
+}
+
+/* Prints how many pages are resident that it never touched. The mapping is too short for a huge page. */
+CASE(sparse_writer)
+{
+	enum { PAGES = 496, STRIDE = 16, MAPPINGS = 8 };
+	unsigned char resident[PAGES];
+	int untouched = 0;
+
+	for (int i = 0; i < MAPPINGS; i++) {
+		char *memory = map((PAGES + 1) * PAGE, PROT_NONE, ANONYMOUS, -1);
+
+		CHECK(mprotect(memory, PAGES * PAGE, RW) == 0);
+		for (int page = 0; page < PAGES; page += STRIDE)
+			POKE(memory + page * PAGE);
+		CHECK(mincore(memory, PAGES * PAGE, resident) == 0);
+		for (int page = 0; page < PAGES; page++)
+			untouched += page % STRIDE && resident[page] & 1;
+	}
+	printf("%d\n", untouched);
+}
+
+/* Runs the start of each page, and checks what it returns. */
+static void run_pages(int fd, size_t size, int expected)
+{
+	char *code = map(size, RX, MAP_PRIVATE, fd);
+
+	for (size_t at = 0; at < size; at += PAGE)
+		CHECK(((int (*)(void))(code + at))() == expected);
+	CHECK(munmap(code, size) == 0);
+}
+
+static void write_functions(char *contents, size_t size, int result)
+{
+	for (size_t at = 0; at < size; at += PAGE) {
+		contents[at] = MOV_TO_EAX;
+		memcpy(contents + at + 1, &result, sizeof(result));
+		contents[at + 1 + sizeof(result)] = RET;
+	}
+}
+
+static int file_of_functions(size_t size)
+{
+	int fd = temporary_file(size);
+	char *contents = map(size, RW, MAP_SHARED, fd);
+
+	write_functions(contents, size, 1);
+	CHECK(munmap(contents, size) == 0);
+	return fd;
+}
+
+CASE(same_code)
+{
+	int fd = file_of_functions(MIB);
+
+	for (size_t i = 0; i <= repetitions(); i++)
+		run_pages(fd, MIB, 1);
+}
+
+/* Writes to pages that are dirty already leave the file's size and times as they are. */
+CASE(changed_code)
+{
+	int fd = temporary_file(16 * PAGE);
+	char *contents = map(16 * PAGE, RW, MAP_SHARED, fd);
+
+	for (int version = 0; version < 4; version++) {
+		write_functions(contents, 16 * PAGE, version);
+		run_pages(fd, 16 * PAGE, version);
+	}
+}
+
+/* Needs twice LARGE at any time, and three times if the copies of its code stay. */
+CASE(code_then_data)
+{
+	run_pages(file_of_functions(LARGE), LARGE, 1);
+	large_and_written();
+}
