@@ -29,7 +29,9 @@ bool vmpl_can_populate(struct vm_area_struct *vma)
 bool vmpl_populate(struct vm_area_struct *vma, unsigned long address, unsigned int flags)
 {
 	mmap_assert_locked(vma->vm_mm);
-	return !(handle_mm_fault(vma, address, flags, NULL) & VM_FAULT_ERROR);
+	/* Neither waits for a file or for swap while it holds the lock, nor drops the lock. */
+	flags |= FAULT_FLAG_ALLOW_RETRY | FAULT_FLAG_RETRY_NOWAIT;
+	return !(handle_mm_fault(vma, address, flags, NULL) & (VM_FAULT_ERROR | VM_FAULT_RETRY));
 }
 
 /* Has Linux map a small read-only mapping of a file whole. Returns false if @vma is none. */
