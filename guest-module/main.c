@@ -5,6 +5,7 @@
 #include <linux/module.h>
 
 #include "access/hooks.h"
+#include "execute-only/kept.h"
 #include "fast-paths/hotcall.h"
 #include "fast-paths/spare.h"
 #include "levels/ipi.h"
@@ -53,11 +54,14 @@ static int __init vmpl_init(void)
 	err = vmpl_levels_init() ?: vmpl_hotcalls_init() ?: vmpl_cpuid_init();
 	if (err)
 		return err;
+	err = vmpl_kept_init();
+	if (err)
+		return err;
 	vmpl_divert_init();
 	err = vmpl_recheck_init();
 	if (err) {
 		pr_err("not loading: cannot use the syscall tracepoints (%pe)\n", ERR_PTR(err));
-		return err;
+		goto undo_kept;
 	}
 
 	for (attached = 0; attached < ARRAY_SIZE(tracepoints); attached++) {
@@ -94,6 +98,8 @@ undo_tracepoints:
 	while (attached--)
 		vmpl_tracepoints_detach(tracepoints[attached]);
 	vmpl_recheck_exit();
+undo_kept:
+	vmpl_kept_exit();
 	return err;
 }
 

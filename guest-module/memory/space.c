@@ -9,9 +9,13 @@
 
 #include <linux/hashtable.h>
 #include <linux/mm.h>
+#include <linux/mman.h>
+#include <linux/ptrace.h>
+#include <linux/sched/task_stack.h>
 #include <linux/slab.h>
+#include <asm/unistd.h>
 
-#include "memory/space.h"
+#include "memory/ahead.h"
 
 /* An entry of new_code is the first page's number, above this many bits for the number of pages. */
 #define PAGE_COUNT_BITS 27
@@ -28,9 +32,22 @@ static struct vmpl_space *to_space(struct mmu_notifier *notifier)
 	return container_of(notifier, struct vmpl_space, notifier);
 }
 
+/*
+ * Whether the change is that of an mprotect() which leaves its range readable. The only other change
+ * of this kind that can see such registers is NUMA balancing's, which takes no right away.
+ */
+static bool stays_readable(const struct mmu_notifier_range *range)
+{
+	const struct pt_regs *regs = current_pt_regs();
+
+	return range->event == MMU_NOTIFY_PROTECTION_VMA && range->mm == current->mm &&
+	       regs->orig_ax == __NR_mprotect && regs->dx & PROT_READ;
+}
+
 static int change_begins(struct mmu_notifier *notifier, const struct mmu_notifier_range *range)
 {
 	struct vmpl_space *space = to_space(notifier);
+	unsigned long end = min(range->end, TASK_SIZE_MAX);
 
 	scoped_guard(raw_spinlock_irqsave, &space->shadow.grants->lock) {
 		bool first = !space->changes++;
@@ -38,7 +55,19 @@ static int change_begins(struct mmu_notifier *notifier, const struct mmu_notifie
 		space->change_start = first ? range->start : min(space->change_start, range->start);
 		space->change_end = first ? range->end : max(space->change_end, range->end);
 	}
-	vmpl_shadow_unmap(&space->shadow, range->start, min(range->end, TASK_SIZE_MAX));
+	if (range->event == MMU_NOTIFY_PROTECTION_PAGE) {
+		/* Fork would come here for one mapping after another, with a monitor call for each. */
+		if (xchg(&space->forking, false))
+			vmpl_shadow_write_protect_anonymous(&space->shadow);
+		/* Fork and writeback leave each page where it is, and readable. */
+		vmpl_shadow_write_protect(&space->shadow, range->start, end, _PAGE_PRESENT);
+	} else if (stays_readable(range)) {
+		/* Code may lose execute or change its key, and hugetlbfs may drop a shared table. */
+		vmpl_shadow_write_protect(&space->shadow, range->start, end,
+					  SHADOW_ANONYMOUS | _PAGE_NX);
+	} else {
+		vmpl_shadow_unmap(&space->shadow, range->start, end);
+	}
 	return 0;
 }
 
@@ -82,6 +111,11 @@ static void memory_released(struct mmu_notifier *notifier, struct mm_struct *mm)
 
 	scoped_guard(spinlock, &spaces_lock)
 		hash_del_rcu(&space->link);
+	/* The last holder closes the shadow, which empties it in the same monitor call. */
+	if (refcount_dec_if_one(&space->holders.refcount)) {
+		close_space(&space->holders);
+		return;
+	}
 	vmpl_shadow_empty(&space->shadow);
 	vmpl_space_put(space);
 }
@@ -151,10 +185,20 @@ void vmpl_spaces_unmap(struct mm_struct *mm, unsigned long start, unsigned long 
 		vmpl_shadow_unmap(&space->shadow, start, end);
 }
 
+static bool add_if_first(struct vmpl_space *space)
+{
+	guard(spinlock)(&spaces_lock);
+	if (vmpl_space_find(space->sandbox))
+		return false;
+	hash_add_rcu(spaces, &space->link, (unsigned long)current->mm);
+	return true;
+}
+
 /* Gives the current task's memory a space, unless another of its threads is quicker. */
 int vmpl_space_create(u32 sandbox, struct vmpl_level *level, unsigned int code_key)
 {
 	struct vmpl_space *space;
+	bool added;
 	int err;
 
 	might_sleep();
@@ -180,12 +224,12 @@ int vmpl_space_create(u32 sandbox, struct vmpl_level *level, unsigned int code_k
 		return err;
 	}
 
-	scoped_guard(spinlock, &spaces_lock) {
-		if (!vmpl_space_find(sandbox)) {
-			hash_add_rcu(spaces, &space->link, (unsigned long)current->mm);
-			return 0;
-		}
-	}
-	memory_released(&space->notifier, current->mm);
+	/* The lock keeps vmpl_spaces_unmap() from missing a space that has entries. */
+	mmap_read_lock(current->mm);
+	vmpl_map_new_space(space);
+	added = add_if_first(space);
+	mmap_read_unlock(current->mm);
+	if (!added)
+		memory_released(&space->notifier, current->mm);
 	return 0;
 }
