@@ -44,9 +44,13 @@
 
 /* Most programs make their next call within this many spins, and then need no interrupt. */
 #define SPINS_BEFORE_INTERRUPT 256
+/* How long a request waits for a spare that is busy with Linux's interrupts. */
+#define PATIENCE 16
 
 struct home {
 	struct vmpl_link links[VMPL_LEVEL_COUNT];
+	/* The one that the current task has used, or NULL. */
+	struct vmpl_link *used;
 	/* The page that has the current task's extended state, or NULL if the CPU has it. */
 	struct vmpl_run *state_in;
 	/* What the proxy has loaded, if state_in is set. */
@@ -79,21 +83,21 @@ bool vmpl_hotcall_settle(void)
 }
 
 /* Both tracepoints fire with interrupts off, before Linux looks at the current task's registers. */
-static void on_state_needed(void)
-{
-	if (this_cpu_read(homes.state_in))
-		vmpl_hotcall_settle();
-}
-
 static void on_switch(void *unused, bool preempt, struct task_struct *prev, struct task_struct *next,
 		      unsigned int state)
 {
-	on_state_needed();
+	struct vmpl_link *used = this_cpu_read(homes.used);
+
+	if (!used)
+		return;
+	this_cpu_write(homes.used, NULL);
+	vmpl_spare_pause(used);
+	vmpl_hotcall_settle();
 }
 
 static void on_signal(void *unused, int signal, struct kernel_siginfo *info, struct k_sigaction *action)
 {
-	on_state_needed();
+	vmpl_hotcall_settle();
 }
 
 const struct vmpl_tracepoint vmpl_hotcall_tracepoints[] = {
@@ -130,9 +134,10 @@ static void earn(struct home *home, s64 cycles)
 	home->balance = clamp(home->balance + cycles, -most / 2, most);
 }
 
-/* Counts an exit of @space, and asks for a spare after a burst of them. */
-static void count_exit(struct home *home, struct vmpl_link *link, const struct vmpl_space *space)
+/* Counts a call that has cost @space a round trip, and asks for a spare after a burst of them. */
+void vmpl_hotcall_missed(struct vmpl_level *level, const struct vmpl_space *space)
 {
+	struct home *home = this_cpu_ptr(&homes);
 	bool same = home->counted == space;
 	s64 trip = vmpl_round_trip_cycles();
 	u64 now, took;
@@ -146,7 +151,7 @@ static void count_exit(struct home *home, struct vmpl_link *link, const struct v
 	home->burst_began = now;
 	home->exits = 0;
 	if (same && took < BURST * FREQUENT * trip && home->balance >= ASK_COST * trip &&
-	    vmpl_spare_ask(link))
+	    vmpl_spare_ask(&home->links[level - vmpl_levels]))
 		earn(home, -ASK_COST * trip);
 }
 
@@ -182,21 +187,27 @@ static u64 post(struct home *home, struct vmpl_run *run, const struct vmpl_setti
 	return number;
 }
 
-/* Fails if the spare has left without beginning the request. */
-static bool await(struct vmpl_link *link, struct vmpl_space *space, u64 number)
+/* Fails if the request has been withdrawn. The proxy began its last one at @picked_up_at. */
+static bool await(struct vmpl_link *link, struct vmpl_space *space, u64 number, u64 posted_at,
+		  u64 picked_up_at)
 {
-	unsigned int spins = 0;
+	struct vmpl_run *run = link->run;
 	bool interrupted = false;
 
-	while (smp_load_acquire(&link->run->done) != number) {
-		if (unlikely(smp_load_acquire(&link->space) != space))
-			return smp_load_acquire(&link->run->done) == number;
-		if (unlikely(++spins % SPINS_BEFORE_INTERRUPT == 0) && !interrupted &&
+	for (unsigned int spins = 1; smp_load_acquire(&run->done) != number; spins++) {
+		cpu_relax();
+		if (likely(spins % SPINS_BEFORE_INTERRUPT))
+			continue;
+		if ((READ_ONCE(link->space) != space ||
+		     rdtsc() - posted_at > PATIENCE * vmpl_round_trip_cycles()) &&
+		    vmpl_spare_withdraw(link, number))
+			return false;
+		/* The proxy ignores an interrupt that comes before it has begun. */
+		if (!interrupted && READ_ONCE(run->picked_up_at) != picked_up_at &&
 		    (vmpl_ipi_is_due(smp_processor_id()) || vmpl_ipi_is_due(link->cpu))) {
 			vmpl_proxy_interrupt(link->level, link->cpu);
 			interrupted = true;
 		}
-		cpu_relax();
 	}
 	return true;
 }
@@ -207,31 +218,28 @@ struct vmpl_run *vmpl_hotcall_run(struct vmpl_level *level, struct vmpl_space *s
 {
 	struct home *home = this_cpu_ptr(&homes);
 	struct vmpl_link *link = &home->links[level - vmpl_levels];
-	u64 number, posted_at;
+	u64 number, posted_at, last_pick_up;
+	bool done;
 	s64 delay;
 
 	lockdep_assert_irqs_disabled();
-	if (!vmpl_spare_serves(link, space)) {
-		count_exit(home, link, space);
+	if (!vmpl_spare_serves(link, space))
 		return NULL;
-	}
+	home->used = link;
+	last_pick_up = READ_ONCE(link->run->picked_up_at);
 	number = post(home, link->run, setting, regs);
 	if (!number)
 		return NULL;
 	posted_at = rdtsc();
-	WRITE_ONCE(link->calls, link->calls + 1);
-	if (!await(link, space, number)) {
-		/* Withdraws it. */
-		WRITE_ONCE(link->run->done, number);
-		return NULL;
-	}
+	done = await(link, space, number, posted_at, last_pick_up);
 
-	/* The task would have waited for Linux's interrupts on its own CPU too. */
-	delay = READ_ONCE(link->run->picked_up_at) - max(posted_at, READ_ONCE(link->entered_at));
-	earn(home, (s64)vmpl_round_trip_cycles() / 2 - clamp(delay, 0, S32_MAX));
+	/* A short wait for Linux's interrupts is one that the task would have had on its own CPU. */
+	delay = done ? READ_ONCE(link->run->picked_up_at) - max(posted_at, READ_ONCE(link->entered_at)) :
+		       rdtsc() - posted_at;
+	earn(home, -clamp(delay, 0, S32_MAX));
 	if (unlikely(home->balance < 0))
 		vmpl_spare_dismiss(link);
-	return link->run;
+	return done ? link->run : NULL;
 }
 
 /* Takes the task back from @run. */
@@ -240,6 +248,10 @@ void vmpl_hotcall_return(struct vmpl_run *run, struct pt_regs *regs, const struc
 	struct home *home = this_cpu_ptr(&homes);
 
 	lockdep_assert_irqs_disabled();
+	if (exit->reason != VMPL_EXIT_YIELD) {
+		WRITE_ONCE(home->used->calls, home->used->calls + 1);
+		earn(home, vmpl_round_trip_cycles() / 2);
+	}
 	vmpl_state_restore_general(run, regs);
 	/* Linux obeys the keys when it copies. */
 	home->pkru = exit->pkru;

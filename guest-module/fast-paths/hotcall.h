@@ -13,6 +13,7 @@ int vmpl_hotcalls_init(void);
 struct vmpl_run *vmpl_hotcall_run(struct vmpl_level *level, struct vmpl_space *space,
 				  const struct vmpl_setting *setting, const struct pt_regs *regs);
 void vmpl_hotcall_return(struct vmpl_run *run, struct pt_regs *regs, const struct vmpl_exit *exit);
+void vmpl_hotcall_missed(struct vmpl_level *level, const struct vmpl_space *space);
 bool vmpl_hotcall_settle(void);
 
 #endif

@@ -80,9 +80,14 @@ bool vmpl_spare_serves(struct vmpl_link *link, struct vmpl_space *space)
 	struct vmpl_space *served = smp_load_acquire(&link->space);
 
 	lockdep_assert_irqs_disabled();
-	if ((served != space && served != ANY_SPACE) || READ_ONCE(link->dismissed) ||
-	    !cpumask_test_cpu(READ_ONCE(link->cpu), current->cpus_ptr))
+	if ((served != space && served != ANY_SPACE) || READ_ONCE(link->dismissed))
 		return false;
+	if (unlikely(!cpumask_test_cpu(READ_ONCE(link->cpu), current->cpus_ptr))) {
+		vmpl_spare_dismiss(link);
+		return false;
+	}
+	if (unlikely(READ_ONCE(link->paused)))
+		WRITE_ONCE(link->paused, false);
 	if (served == space)
 		return true;
 
@@ -92,6 +97,28 @@ bool vmpl_spare_serves(struct vmpl_link *link, struct vmpl_space *space)
 		return true;
 	let_go(space);
 	return false;
+}
+
+/* Takes a request back. Fails if it is done, or while a spare is in the level. */
+bool vmpl_spare_withdraw(struct vmpl_link *link, u64 number)
+{
+	bool withdrawn;
+
+	if (test_bit(0, &link->gate) || test_and_set_bit_lock(0, &link->gate))
+		return false;
+	withdrawn = xchg(&link->run->done, number) != number;
+	clear_bit_unlock(0, &link->gate);
+	return withdrawn;
+}
+
+/*
+ * The home's task is being switched out. It may be about to wait for an interrupt that goes to the
+ * spare. It may also run elsewhere, and change the pool's entries with no flush for the spare.
+ */
+void vmpl_spare_pause(struct vmpl_link *link)
+{
+	WRITE_ONCE(link->paused, true);
+	WRITE_ONCE(link->run->recall, true);
 }
 
 void vmpl_spare_dismiss(struct vmpl_link *link)
@@ -117,9 +144,16 @@ static void poll_link(struct vmpl_link *link)
 		} else if (now - stretch > patience) {
 			break;
 		}
-		WRITE_ONCE(link->entered_at, now);
-		vmpl_proxy_serve(link->level, link->run, link->page, link->tsc_aux);
+		/* Whoever sets it from now on is heard by the proxy, and anyone earlier by us. */
+		smp_store_mb(link->run->recall, false);
+		if (!READ_ONCE(link->paused) && !READ_ONCE(link->dismissed) &&
+		    !test_and_set_bit_lock(0, &link->gate)) {
+			WRITE_ONCE(link->entered_at, now);
+			vmpl_proxy_serve(link->level, link->run, link->page, link->tsc_aux);
+			clear_bit_unlock(0, &link->gate);
+		}
 		vmpl_take_interrupts();
+		cpu_relax();
 
 		space = READ_ONCE(link->space);
 		if (space != ANY_SPACE) {
@@ -148,6 +182,7 @@ static void serve(unsigned int cpu)
 		return;
 	WRITE_ONCE(link->cpu, cpu);
 	WRITE_ONCE(link->dismissed, false);
+	WRITE_ONCE(link->paused, false);
 	smp_store_release(&link->space, ANY_SPACE);
 
 	poll_link(link);

@@ -17,8 +17,10 @@ struct vmpl_link {
 	unsigned int cpu;
 	/* The TSC when the spare last left Linux. */
 	u64 entered_at;
-	/* The home has no more use for this spare. */
-	bool dismissed;
+	/* Taken by the spare to enter the level, and by the home to withdraw a request. */
+	unsigned long gate;
+	/* The home has no more use for this spare, or none until its task runs again. */
+	bool dismissed, paused;
 
 	/* The home writes this for each call, so it has a cache line to itself. */
 	unsigned int calls ____cacheline_aligned;
@@ -30,6 +32,8 @@ void vmpl_spares_exit(void);
 /* For the current task, on the link's home, with interrupts off. */
 bool vmpl_spare_ask(struct vmpl_link *link);
 bool vmpl_spare_serves(struct vmpl_link *link, struct vmpl_space *space);
+bool vmpl_spare_withdraw(struct vmpl_link *link, u64 number);
+void vmpl_spare_pause(struct vmpl_link *link);
 void vmpl_spare_dismiss(struct vmpl_link *link);
 
 #endif

@@ -159,6 +159,8 @@ bool vmpl_proxy_run(struct vmpl_sandbox *sandbox, struct vmpl_space *space, stru
 		*exit = take_exit(sandbox, run, setting.mode);
 		sound = vmpl_state_restore_extended(run, true);
 		vmpl_state_restore_general(run, regs);
+		if (sandbox->hotcalls && exit->reason != VMPL_EXIT_YIELD)
+			vmpl_hotcall_missed(sandbox->level, space);
 	}
 	vmpl_offer_end(sandbox, space, &setting, regs, exit);
 	return sound;
@@ -189,7 +191,6 @@ void vmpl_proxy_serve(struct vmpl_level *level, struct vmpl_run *polled, unsigne
 {
 	struct vmpl_run *run = this_run_page(level);
 
-	WRITE_ONCE(polled->recall, false);
 	if (!vmpl_ipi_enter_level(level, polled))
 		return;
 	run->argument = page;

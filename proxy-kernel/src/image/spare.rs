@@ -39,12 +39,16 @@ pub fn serve(page: &RunPage, setting: &Setting, cpu: &mut Cpu, host: &mut Host) 
 }
 
 fn await_request(page: &RunPage, host: &Host) -> bool {
-    while !page.is_recalled() && !host.has_rung() {
-        if page.is_open() {
+    loop {
+        // In this order, no request overtakes a recall, after which it must find an empty TLB.
+        let is_open = page.is_open();
+        if page.is_recalled() || host.has_rung() {
+            return false;
+        }
+        if is_open {
             page.note_pick_up();
             return true;
         }
         spin_loop();
     }
-    false
 }
