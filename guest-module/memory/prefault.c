@@ -14,6 +14,8 @@
 #include "memory/prefault.h"
 #include "task/trap.h"
 
+/* In a smaller mapping, a guess could save one fault at most. */
+#define WORTH_A_GUESS (3 * PAGE_SIZE)
 #define GUESS_SIZE (16 * PAGE_SIZE)
 /* The loader reads a data segment and then relocates it, unless it is large and mostly tables. */
 #define RELOCATED_SIZE SZ_1M
@@ -40,14 +42,31 @@ static struct range populate_sequence(struct vm_area_struct *vma, unsigned long 
 	return at == start ? (struct range){} : (struct range){ start, end };
 }
 
+/* The mapping that has @page, as the program made it if that is known. The end is exclusive. */
+static struct range mapping_at(struct vmpl_space *space, struct vm_area_struct *vma,
+			       unsigned long page)
+{
+	unsigned long start = READ_ONCE(space->newest_start) & PAGE_MASK;
+	unsigned long end = PAGE_ALIGN(READ_ONCE(space->newest_end));
+
+	if (page < start || page >= end)
+		return (struct range){ vma->vm_start, vma->vm_end };
+	return (struct range){ max(start, vma->vm_start), min(end, vma->vm_end) };
+}
+
 static struct range populate_around(struct vmpl_space *space, struct vm_area_struct *vma,
 				    unsigned long page)
 {
-	struct range range = { vma->vm_start, vma->vm_end };
+	struct range range = mapping_at(space, vma, page);
 
+	if (vma_is_anonymous(vma) && range.end - range.start < WORTH_A_GUESS)
+		return (struct range){};
 	/* In the next page table, one page could turn out to be a huge one. */
-	if (vma->vm_end - vma->vm_start > GUESS_SIZE)
-		range = (struct range){ page, pmd_addr_end(page, min(vma->vm_end, page + GUESS_SIZE)) };
+	if (range.end - range.start > GUESS_SIZE) {
+		unsigned long end = min(range.end, page + GUESS_SIZE);
+
+		range = (struct range){ page, pmd_addr_end(page, end) };
+	}
 	if (!vmpl_populate(vma, page, FAULT_FLAG_WRITE))
 		return (struct range){};
 	vmpl_guess(space, vma, range.start, range.end);

@@ -28,6 +28,8 @@ struct vmpl_space {
 	bool filtered;
 	/* A thread may have begun to fork. Only a hint. */
 	bool forking;
+	/* The last anonymous mapping, which Linux may have merged with others. Only a hint. */
+	unsigned long newest_start, newest_end;
 	struct vmpl_guesses guesses;
 
 	/* Under the level's lock: a range that covers all that Linux is now changing. */

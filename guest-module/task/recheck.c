@@ -5,7 +5,7 @@
  * A tracer can rewrite a call after we have forwarded it, and a program may trace its own child. So
  * we look again at the sys_enter tracepoint, which comes after ptrace and seccomp, and have the
  * proxy judge any call that has changed. The same two hooks tell us when a task may have mapped new
- * code.
+ * code, and give the hints for mapping ahead.
  */
 
 #include <linux/mman.h>
@@ -121,12 +121,26 @@ static void note_new_code(const struct pt_regs *regs, long result)
 		vmpl_space_note_new_code(space, regs->di, regs->si);
 }
 
+static void note_new_memory(const struct pt_regs *regs, long result)
+{
+	struct vmpl_space *space;
+
+	if (regs->orig_ax != __NR_mmap || !(regs->r10 & MAP_ANONYMOUS) || IS_ERR_VALUE(result))
+		return;
+	space = vmpl_space_find(vmpl_sandbox_id(current));
+	if (space) {
+		WRITE_ONCE(space->newest_start, result);
+		WRITE_ONCE(space->newest_end, result + regs->si);
+	}
+}
+
 static void on_sys_exit(void *unused, struct pt_regs *regs, long result)
 {
 	if (likely(!vmpl_sandbox_id(current)))
 		return;
 	if (test_bit(VMPL_MARK_NEW_CODE, vmpl_mark(current)))
 		note_new_code(regs, result);
+	note_new_memory(regs, result);
 	vmpl_trace_return(regs, result);
 }
 
