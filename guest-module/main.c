@@ -3,6 +3,7 @@
 
 #include <linux/cpu.h>
 #include <linux/module.h>
+#include <linux/tracepoint.h>
 
 #include "access/hooks.h"
 #include "execute-only/kept.h"
@@ -38,7 +39,7 @@ static void __init stop_cpu(void *unused)
 }
 
 static const struct vmpl_tracepoint *const tracepoints[] __initconst = {
-	vmpl_usage_tracepoints, vmpl_hotcall_tracepoints, vmpl_ipi_tracepoints,
+	vmpl_recheck_tracepoints, vmpl_usage_tracepoints, vmpl_hotcall_tracepoints, vmpl_ipi_tracepoints,
 };
 
 static int __init vmpl_init(void)
@@ -58,12 +59,6 @@ static int __init vmpl_init(void)
 	if (err)
 		return err;
 	vmpl_divert_init();
-	err = vmpl_recheck_init();
-	if (err) {
-		pr_err("not loading: cannot use the syscall tracepoints (%pe)\n", ERR_PTR(err));
-		goto undo_kept;
-	}
-
 	for (attached = 0; attached < ARRAY_SIZE(tracepoints); attached++) {
 		err = vmpl_tracepoints_attach(tracepoints[attached]);
 		if (err)
@@ -97,8 +92,7 @@ undo_spares:
 undo_tracepoints:
 	while (attached--)
 		vmpl_tracepoints_detach(tracepoints[attached]);
-	vmpl_recheck_exit();
-undo_kept:
+	tracepoint_synchronize_unregister();
 	vmpl_kept_exit();
 	return err;
 }

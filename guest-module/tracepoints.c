@@ -3,20 +3,39 @@
 
 #include <linux/tracepoint.h>
 
-#include "observe/trace.h"
 #include "tracepoints.h"
+
+struct search {
+	const char *name;
+	struct tracepoint *found;
+};
+
+static void consider(struct tracepoint *candidate, void *data)
+{
+	struct search *search = data;
+
+	if (!strcmp(candidate->name, search->name))
+		search->found = candidate;
+}
+
+static struct tracepoint *find(const char *name)
+{
+	struct search search = { name };
+
+	for_each_kernel_tracepoint(consider, &search);
+	return search.found;
+}
 
 static void detach(const struct vmpl_tracepoint *list, const struct vmpl_tracepoint *end)
 {
 	for (; list != end && list->name; list++)
-		tracepoint_probe_unregister(vmpl_find_tracepoint(list->name), list->probe, NULL);
-	tracepoint_synchronize_unregister();
+		tracepoint_probe_unregister(find(list->name), list->probe, NULL);
 }
 
 int vmpl_tracepoints_attach(const struct vmpl_tracepoint *list)
 {
 	for (const struct vmpl_tracepoint *each = list; each->name; each++) {
-		struct tracepoint *found = vmpl_find_tracepoint(each->name);
+		struct tracepoint *found = find(each->name);
 		int err = found ? tracepoint_probe_register(found, each->probe, NULL) : -ENOENT;
 
 		if (err) {

@@ -8,7 +8,7 @@ struct vmpl_tracepoint {
 	void *probe;
 };
 
-/* These may sleep. Attaching does all of the list, or none. */
+/* These may sleep. Attaching does all of the list, or none. Detaching waits for no probe. */
 int vmpl_tracepoints_attach(const struct vmpl_tracepoint *list);
 void vmpl_tracepoints_detach(const struct vmpl_tracepoint *list);
 

@@ -61,6 +61,8 @@ static int change_begins(struct mmu_notifier *notifier, const struct mmu_notifie
 			vmpl_shadow_write_protect_anonymous(&space->shadow);
 		/* Fork and writeback leave each page where it is, and readable. */
 		vmpl_shadow_write_protect(&space->shadow, range->start, end, _PAGE_PRESENT);
+	} else if (range->event == MMU_NOTIFY_SOFT_DIRTY) {
+		vmpl_shadow_write_protect(&space->shadow, range->start, end, _PAGE_PRESENT);
 	} else if (stays_readable(range)) {
 		/* Code may lose execute or change its key, and hugetlbfs may drop a shared table. */
 		vmpl_shadow_write_protect(&space->shadow, range->start, end,

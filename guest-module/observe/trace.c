@@ -8,37 +8,16 @@
 
 #include <linux/sched/signal.h>
 #include <linux/sched/task_stack.h>
-#include <linux/tracepoint.h>
 #include <linux/uaccess.h>
 
 #include "observe/trace.h"
 #include "sandbox/sandbox.h"
 #include "task/mark.h"
+#include "tracepoints.h"
 
 static DEFINE_MUTEX(traces_lock);
 /* The sandboxes that want every result and every signal. */
 static unsigned int traced;
-
-struct search {
-	const char *name;
-	struct tracepoint *found;
-};
-
-static void consider(struct tracepoint *candidate, void *data)
-{
-	struct search *search = data;
-
-	if (!strcmp(candidate->name, search->name))
-		search->found = candidate;
-}
-
-struct tracepoint *vmpl_find_tracepoint(const char *name)
-{
-	struct search search = { name };
-
-	for_each_kernel_tracepoint(consider, &search);
-	return search.found;
-}
 
 static bool is_watched(const struct vmpl_failures *watched, const struct vmpl_event *event)
 {
@@ -90,20 +69,20 @@ static void on_signal(void *unused, int signal, struct kernel_siginfo *info,
 	});
 }
 
+static const struct vmpl_tracepoint signals[] = {
+	{ "signal_deliver", on_signal },
+	{}
+};
+
 int vmpl_trace_start(const struct vmpl_events *events)
 {
-	struct tracepoint *point;
 	int err = 0;
 
 	if (!events->trace)
 		return 0;
-	point = vmpl_find_tracepoint("signal_deliver");
-	if (!point)
-		return -ENOENT;
-
 	guard(mutex)(&traces_lock);
 	if (!traced)
-		err = tracepoint_probe_register(point, on_signal, NULL);
+		err = vmpl_tracepoints_attach(signals);
 	if (!err)
 		WRITE_ONCE(traced, traced + 1);
 	return err;
@@ -132,5 +111,5 @@ void vmpl_trace_stop(const struct vmpl_events *events)
 		return;
 	WRITE_ONCE(traced, traced - 1);
 	if (!traced)
-		tracepoint_probe_unregister(vmpl_find_tracepoint("signal_deliver"), on_signal, NULL);
+		vmpl_tracepoints_detach(signals);
 }

@@ -4,8 +4,6 @@
 
 #include "observe/events.h"
 
-struct tracepoint *vmpl_find_tracepoint(const char *name);
-
 /* For every sandbox, in this order. The second is optional. */
 int vmpl_trace_start(const struct vmpl_events *events);
 int vmpl_trace_watch(struct vmpl_events *events, const struct vmpl_failures __user *argument);

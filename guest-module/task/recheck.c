@@ -9,7 +9,6 @@
  */
 
 #include <linux/mman.h>
-#include <linux/tracepoint.h>
 #include <asm/unistd.h>
 
 #include "levels/proxy.h"
@@ -27,8 +26,6 @@ struct call {
  * only costs it a second verdict.
  */
 static DEFINE_PER_CPU(struct call, allowed);
-
-static struct tracepoint *sys_enter, *sys_exit;
 
 static struct call call_in(const struct pt_regs *regs, u64 number)
 {
@@ -144,24 +141,8 @@ static void on_sys_exit(void *unused, struct pt_regs *regs, long result)
 	vmpl_trace_return(regs, result);
 }
 
-int __init vmpl_recheck_init(void)
-{
-	int err;
-
-	sys_enter = vmpl_find_tracepoint("sys_enter");
-	sys_exit = vmpl_find_tracepoint("sys_exit");
-	if (!sys_enter || !sys_exit)
-		return -ENOENT;
-	err = tracepoint_probe_register(sys_enter, on_sys_enter, NULL) ?:
-	      tracepoint_probe_register(sys_exit, on_sys_exit, NULL);
-	if (err)
-		vmpl_recheck_exit();
-	return err;
-}
-
-void __init vmpl_recheck_exit(void)
-{
-	tracepoint_probe_unregister(sys_exit, on_sys_exit, NULL);
-	tracepoint_probe_unregister(sys_enter, on_sys_enter, NULL);
-	tracepoint_synchronize_unregister();
-}
+const struct vmpl_tracepoint vmpl_recheck_tracepoints[] = {
+	{ "sys_enter", on_sys_enter },
+	{ "sys_exit", on_sys_exit },
+	{}
+};

@@ -4,8 +4,10 @@
 
 #include <asm/ptrace.h>
 
-int vmpl_recheck_init(void);
-void vmpl_recheck_exit(void);
+#include "tracepoints.h"
+
+extern const struct vmpl_tracepoint vmpl_recheck_tracepoints[];
+
 void vmpl_recheck_expect(const struct pt_regs *regs);
 
 #endif
