@@ -2,6 +2,7 @@
 /* Exits to the host, and the events that must survive them. */
 #include "qemu/osdep.h"
 #include "qemu/main-loop.h"
+#include "qemu/processor.h"
 #include "snp.h"
 #include "exec/cpu-common.h"
 #include "exec/helper-proto.h"
@@ -171,9 +172,10 @@ void helper_snp_vmgexit(CPUX86State *env)
     snp_exit_after(env, snp_vmgexit);
 }
 
-/* As KVM's pause filter does: the vCPU that this one spins for may need its core. */
-void snp_cpu_pause(CPUX86State *env)
+void helper_snp_pause(CPUX86State *env)
 {
+    cpu_relax();
+    /* As KVM's pause filter does: the vCPU that this one spins for may need its core. */
     if (++snp_cpu(env)->pauses % 256 == 0) {
         g_thread_yield();
     }

@@ -55,7 +55,6 @@ void snp_vmsa_load(SnpCpu *snp, const SnpVmsa *vmsa, uint32_t tsc_aux);
 void snp_cpu_exec_enter(CPUX86State *env);
 void snp_cpu_check_interrupts(CPUX86State *env, int interrupt_request);
 G_NORETURN void snp_cpu_halt(CPUX86State *env);
-void snp_cpu_pause(CPUX86State *env);
 void snp_cpu_begin_event(CPUX86State *env, int intno, bool is_int,
                          int error_code, target_ulong next_eip, bool is_hw);
 void snp_cpu_deliver_event(CPUX86State *env);

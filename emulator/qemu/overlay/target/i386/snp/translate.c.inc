@@ -17,6 +17,16 @@ static void gen_snp_before_stos(DisasContext *s, MemOp ot)
     }
 }
 
+/*
+ * QEMU's own PAUSE leaves the CPU loop and takes the BQL, for which spinning
+ * vCPUs contend.  Ending the block is enough: the next one looks for requests.
+ */
+static void gen_snp_pause(DisasContext *s)
+{
+    gen_helper_snp_pause(tcg_env);
+    s->base.is_jmp = s->jmp_opt ? DISAS_TOO_MANY : DISAS_EOB_NEXT;
+}
+
 /* QEMU lets WRFSBASE and WRGSBASE take any value. */
 static void gen_snp_check_base(DisasContext *s)
 {
