@@ -318,6 +318,65 @@ static void wild_base(void)
 	CHECK(last.vector == GP && last.error == 0 && progress == 1 && AT(&vmsa, 0x48) == 0);
 }
 
+static _Alignas(4096) volatile uint8_t bytes[2][3 * 4096];
+
+/* Runs one instruction with REP on bytes[0], and as often without it on bytes[1]. */
+#define COMPARE(instruction, to, from, count, value) do { \
+	u64 di[2], si[2], cx = count; \
+	for (int k = 0; k < 2; k++) { \
+		di[k] = (u64)&bytes[k][to], si[k] = (u64)&bytes[k][from]; \
+		for (u64 i = 0; i < sizeof(bytes[k]); i++) \
+			bytes[k][i] = i % 251; \
+	} \
+	asm volatile(instruction("rep ") "; cld" : "+D"(di[0]), "+S"(si[0]), "+c"(cx) \
+		     : "a"((u64)(value)) : "memory"); \
+	for (int i = 0; i < count; i++) \
+		asm volatile(instruction("") "; cld" : "+D"(di[1]), "+S"(si[1]) \
+			     : "a"((u64)(value)) : "memory"); \
+	CHECK(!cx && di[1] - di[0] == sizeof(bytes[0]) && si[1] - si[0] == sizeof(bytes[0])); \
+	for (u64 i = 0; i < sizeof(bytes[0]); i++) \
+		CHECK(bytes[0][i] == bytes[1][i]); \
+} while (0)
+#define MOVSB(rep) rep "movsb"
+#define MOVSL(rep) rep "movsl"
+#define MOVSQ(rep) rep "movsq"
+#define MOVSQ_DOWN(rep) "std; " rep "movsq"
+#define STOSB(rep) rep "stosb"
+#define STOSQ(rep) rep "stosq"
+
+static void fast_strings(void)
+{
+	/* To a lower address, a higher one, and one so near that the copy repeats itself. */
+	static const int places[][2] = { { 5, 4099 }, { 6001, 8 }, { 4000, 4003 }, { 4019, 4000 } };
+
+	for (int p = 0; p < 4; p++) {
+		int to = places[p][0], from = places[p][1];
+
+		COMPARE(MOVSB, to, from, 5000, 0);
+		COMPARE(MOVSL, to, from, 1250, 0);
+		COMPARE(MOVSQ, to, from, 625, 0);
+		COMPARE(MOVSQ_DOWN, to + 5000, from + 5000, 625, 0);
+		COMPARE(STOSB, to, from, 5000, 0x1234);
+		COMPARE(STOSQ, to, from, 625, 0x0707070707070707);
+		COMPARE(STOSQ, to, from, 625, 0x0807070707070707);
+	}
+}
+
+/* Calls to another page go through the jump cache, which must forget code that is overwritten. */
+static void copied_code(void)
+{
+	static volatile uint8_t code[16] = { 0xb8, 0, 0, 0, 0, 0xc3 };
+
+	for (int i = 1; i < 4; i++) {
+		u64 to = (u64)&target, from = (u64)code, count = sizeof(code);
+
+		code[1] = i;
+		asm volatile("rep movsb" : "+D"(to), "+S"(from), "+c"(count) :: "memory");
+		for (int again = 0; again < 2; again++)
+			CHECK(((int (*)(void))&target)() == i);
+	}
+}
+
 static void lose_the_stack(void)
 {
 	asm volatile("mov $0x801000, %rsp; ud2");
@@ -333,7 +392,7 @@ void main(u64 number)
 	static void (*const cases[])(void) = {
 		interrupted_delivery, stale_rights, execute_only, register_file, compacted_xsave,
 		watchpoint, user_mode, interrupt_window, unvalidated_page, triple_fault,
-		wild_base,
+		wild_base, fast_strings, copied_code,
 	};
 	u64 gdtr[2] = { 23ULL << 48, (u64)gdt };
 

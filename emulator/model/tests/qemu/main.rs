@@ -34,6 +34,8 @@ enum Case {
     UnvalidatedPage,
     TripleFault,
     WildBase,
+    FastStrings,
+    CopiedCode,
 }
 
 static ELF: LazyLock<Vec<u8>> = LazyLock::new(|| {
@@ -218,6 +220,16 @@ fn an_unvalidated_page_raises_vc_with_its_address() {
 #[test]
 fn a_segment_base_must_be_canonical() {
     passes(Case::WildBase);
+}
+
+#[test]
+fn a_repeated_string_instruction_does_what_single_ones_do() {
+    passes(Case::FastStrings);
+}
+
+#[test]
+fn code_that_is_copied_over_code_runs_in_its_place() {
+    passes(Case::CopiedCode);
 }
 
 #[test]

@@ -83,6 +83,9 @@ bool snp_cpu_check_access(CPUX86State *env, MMUAccessType type, int mmu_idx,
     *prot &= (rights & SNP_MAY_READ ? PAGE_READ : 0) |
              (rights & SNP_MAY_WRITE ? PAGE_WRITE : 0) |
              (rights & execute ? PAGE_EXEC : 0);
+    if (rights && (*paddr & SNP_C_BIT)) {
+        snp_prefault_private(*paddr & ~SNP_C_BIT);
+    }
     return rights;
 }
 
@@ -130,27 +133,6 @@ void helper_snp_execute(CPUX86State *env, uint32_t instruction)
     if (instruction == SNP_PVALIDATE) {
         CC_SRC = (regs.carry ? CC_C : 0) | (regs.rax ? 0 : CC_Z);
         CC_OP = CC_OP_EFLAGS;
-    }
-}
-
-/* Does the first iterations of REP STOSQ, while they zero untouched pages. */
-void helper_snp_skip_zeroing(CPUX86State *env)
-{
-    const uint64_t per_page = TARGET_PAGE_SIZE / 8;
-    target_ulong *regs = env->regs;
-    int exception, error_code;
-    hwaddr paddr;
-
-    if (regs[R_EAX] || env->df < 0 || (regs[R_EDI] & ~TARGET_PAGE_MASK) ||
-        !QTAILQ_EMPTY(&env_cpu(env)->watchpoints)) {
-        return;
-    }
-    while (regs[R_ECX] >= per_page &&
-           x86_cpu_translate_operand(env, regs[R_EDI], MMU_DATA_STORE, &paddr,
-                                     &exception, &error_code) &&
-           snp_zero_untouched(snp_cpu(env)->handle, paddr)) {
-        regs[R_ECX] -= per_page;
-        regs[R_EDI] += TARGET_PAGE_SIZE;
     }
 }
 

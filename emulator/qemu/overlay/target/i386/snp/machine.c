@@ -30,6 +30,9 @@ static SnpCpuSlot snp_attach(CPUState *cs)
     if (!object_dynamic_cast(OBJECT(cs), TYPE_SNP_CPU)) {
         snp_die("snp-machine needs its own CPU model: leave out -cpu");
     }
+    if (cpu_env(cs)->features[FEAT_7_0_EBX] & CPUID_7_0_EBX_MPX) {
+        snp_die("snp-machine has no MPX");
+    }
     snp->cpu = X86_CPU(cs);
     snp->cpu->snp = snp;
     snp->alarm = timer_new_ns(QEMU_CLOCK_VIRTUAL, snp_cpu_kick, snp);
@@ -57,6 +60,7 @@ static void snp_machine_done(Notifier *notifier, void *unused)
                                            end, RAM_NORESERVE, &error_fatal);
     memory_region_add_subregion_overlap(&cpu_memory, SNP_C_BIT,
                                         &private_memory, 1);
+    snp_prefault_init(memory_region_get_ram_ptr(&private_memory), end);
 
     CPU_FOREACH(cs) {
         slots[cs->cpu_index] = snp_attach(cs);

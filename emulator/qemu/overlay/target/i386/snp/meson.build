@@ -9,5 +9,7 @@ i386_system_ss.add(snp_model, files(
   'exits.c',
   'instructions.c',
   'machine.c',
+  'prefault.c',
+  'strings.c',
   'vmsa.c',
 ))

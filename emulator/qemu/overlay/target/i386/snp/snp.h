@@ -23,6 +23,7 @@ struct SnpCpu {
     QEMUTimer *alarm;
     bool kicked;                /* set by any thread */
     unsigned pauses;
+    uintptr_t next_code;        /* the last block that it had prefaulted */
     bool faulted;               /* an #NPF waits for the host */
     SnpResume resume;           /* the model's last answer */
     SnpVerdict denial;          /* why the last translation was refused */
@@ -46,6 +47,11 @@ void snp_cpu_kick(void *snp);
 
 /* debug.c */
 void snp_debug_init(void);
+
+/* prefault.c */
+void snp_prefault_init(void *memory, size_t size);
+void snp_prefault_private(hwaddr gpa);
+void snp_prefault_code(SnpCpu *snp, const void *code);
 
 /* vmsa.c */
 void snp_vmsa_save(SnpCpu *snp, SnpVmsa *vmsa);

@@ -9,11 +9,16 @@ static bool snp_may_intercept(int code)
             code == SVM_EXIT_READ_DR0 + 7 || code == SVM_EXIT_WRITE_DR0 + 7);
 }
 
-static void gen_snp_before_stos(DisasContext *s, MemOp ot)
+/* Comes before QEMU's loop, which does the iterations that the helper leaves. */
+static void gen_snp_fast_string(DisasContext *s, MemOp ot,
+                                void (*helper)(TCGv_env, TCGv_i32))
 {
-    if (snp_enabled && ot == MO_64 && s->aflag == MO_64 && CPL(s) == 0 &&
-        (s->prefix & PREFIX_REPZ) && !(s->flags & HF_TF_MASK)) {
-        gen_helper_snp_skip_zeroing(tcg_env);
+    if (snp_enabled && s->aflag == MO_64 && s->override < 0 &&
+        (s->prefix & PREFIX_REPZ) && !(s->flags & HF_TF_MASK) &&
+        !(tb_cflags(s->base.tb) & CF_SINGLE_STEP)) {
+        /* do_gen_rep() tells a fault in this instruction that CC_OP is stored. */
+        gen_update_cc_op(s);
+        helper(tcg_env, tcg_constant_i32(make_memop_idx(ot, s->mem_index)));
     }
 }
 
