@@ -16,6 +16,7 @@ mod foreign;
 mod kernel;
 mod layers;
 mod leftovers;
+mod modules;
 mod network;
 mod ports;
 mod root;
@@ -37,6 +38,7 @@ use vmpl_abi::device::MODULE_ERROR;
 use vmpl_wire::plan::Runs;
 use vmpl_wire::{self as wire, Sender, ToGuest, ToHost};
 
+use crate::modules::Loading;
 use crate::spawner::Spawner;
 
 /// What the host's messages come from.
@@ -57,10 +59,11 @@ fn main() -> Result<()> {
     if let Some(device) = parameter(&command_line, "root") {
         match disk::start(device, &command_line)? {}
     }
+    let modules = Loading::start().context("cannot start to load the modules")?;
     let port = open_port().context("cannot open the port to the host")?;
     let host = Sender::new(port.try_clone()?);
     host.send(&ToHost::Hello(wire::VERSION))?;
-    if let Err(error) = serve(Port::with_capacity(wire::CHUNK, port), &host) {
+    if let Err(error) = serve(Port::with_capacity(wire::CHUNK, port), &host, modules) {
         report(&host, &error);
     }
     // Returning would panic the kernel while the last output is still on its way.
@@ -105,7 +108,7 @@ fn unshare(namespaces: UnshareFlags) -> io::Result<()> {
     Ok(unsafe { rustix::thread::unshare_unsafe(namespaces) }?)
 }
 
-fn serve(mut port: Port, host: &Sender) -> Result<()> {
+fn serve(mut port: Port, host: &Sender, modules: Loading) -> Result<()> {
     let ToGuest::System(mut system, now) = wire::receive(&mut port)? else {
         bail!("the host sent no plan");
     };
@@ -113,18 +116,14 @@ fn serve(mut port: Port, host: &Sender) -> Result<()> {
     if system.network {
         kernel::load_network_driver()?;
     }
-    let module = kernel::load_module("vmpl");
-    // A kernel of the user's own takes neither.
-    if module.is_ok() {
-        kernel::load_module("vmpl-shares")?;
-    }
     root::with_proc(|| {
         network::configure(system.network).context("cannot set up the network")?;
         kernel::forbid_modprobe()
     })?;
     root::prepare(&system)?;
-    if let Err(error) = module {
-        fs::write(MODULE_ERROR, format!("{error:#}\n"))?;
+    // No file of a share has been opened yet: `vmpl-shares.ko` must see them all.
+    if let Some(error) = modules.finish()? {
+        fs::write(MODULE_ERROR, format!("{error}\n"))?;
     }
     vmpl_handoff::toolchains::publish(&system.toolchains)?;
     match system.runs {

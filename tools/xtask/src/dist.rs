@@ -15,7 +15,7 @@ use crate::setup::kernel::Kernel;
 use crate::setup::{packages, qemu};
 
 /// The guest kernel's command line. It is measured, and the same in the emulator and on hardware.
-const COMMAND_LINE: [&str; 12] = [
+const COMMAND_LINE: [&str; 13] = [
     // The only way for Linux to say why it has stopped. `vmpl boot` reads a panic from here.
     "console=ttyS0",
     // Each byte on the console is an exit to the host, and the host's to read.
@@ -41,6 +41,8 @@ const COMMAND_LINE: [&str; 12] = [
     "cryptomgr.notests",
     // Setting a sandbox up unmounts and moves between cgroups, which wait for RCU's grace periods.
     "rcupdate.rcu_expedited=1",
+    // Shares are found by their tags, so another CPU can set them up in any order.
+    "driver_async_probe=virtiofs",
 ];
 
 /// What the guest's init may load, apart from ours. The rest is built into the kernel.
