@@ -23,6 +23,7 @@ struct SnpCpu {
     QEMUTimer *alarm;
     bool kicked;                /* set by any thread */
     unsigned pauses;
+    uintptr_t next_code;        /* the last block that it had prefaulted */
     bool faulted;               /* an #NPF waits for the host */
     SnpResume resume;           /* the model's last answer */
     SnpVerdict denial;          /* why the last translation was refused */
@@ -47,6 +48,11 @@ void snp_cpu_kick(void *snp);
 /* debug.c */
 void snp_debug_init(void);
 
+/* prefault.c */
+void snp_prefault_init(void *memory, size_t size);
+void snp_prefault_private(hwaddr gpa);
+void snp_prefault_code(SnpCpu *snp, const void *code);
+
 /* vmsa.c */
 void snp_vmsa_save(SnpCpu *snp, SnpVmsa *vmsa);
 void snp_vmsa_load(SnpCpu *snp, const SnpVmsa *vmsa, uint32_t tsc_aux);
@@ -55,7 +61,6 @@ void snp_vmsa_load(SnpCpu *snp, const SnpVmsa *vmsa, uint32_t tsc_aux);
 void snp_cpu_exec_enter(CPUX86State *env);
 void snp_cpu_check_interrupts(CPUX86State *env, int interrupt_request);
 G_NORETURN void snp_cpu_halt(CPUX86State *env);
-void snp_cpu_pause(CPUX86State *env);
 void snp_cpu_begin_event(CPUX86State *env, int intno, bool is_int,
                          int error_code, target_ulong next_eip, bool is_hw);
 void snp_cpu_deliver_event(CPUX86State *env);
