@@ -33,8 +33,8 @@
 #define FREQUENT 32
 
 /*
- * Whether hotcalls pay is kept as a balance, in cycles. A call earns half a round trip, less the
- * time that the spare took to pick it up. That is long when the host does not run both vCPUs at
+ * Whether hotcalls pay is kept as a balance, in cycles. A call earns a round trip, less twice the
+ * time that the spare took to pick it up, since the way back is the same. That is long when the host does not run both vCPUs at
  * once. Waking a spare and giving it back costs both CPUs about ASK_COST.
  */
 #define ASK_COST 16
@@ -234,8 +234,11 @@ struct vmpl_run *vmpl_hotcall_run(struct vmpl_level *level, struct vmpl_space *s
 	done = await(link, space, number, posted_at, last_pick_up);
 
 	/* A short wait for Linux's interrupts is one that the task would have had on its own CPU. */
-	delay = done ? READ_ONCE(link->run->picked_up_at) - max(posted_at, READ_ONCE(link->entered_at)) :
-		       rdtsc() - posted_at;
+	if (done)
+		delay = 2 * (READ_ONCE(link->run->picked_up_at) -
+			     max(posted_at, READ_ONCE(link->entered_at)));
+	else
+		delay = rdtsc() - posted_at;
 	earn(home, -clamp(delay, 0, S32_MAX));
 	if (unlikely(home->balance < 0))
 		vmpl_spare_dismiss(link);
@@ -250,7 +253,7 @@ void vmpl_hotcall_return(struct vmpl_run *run, struct pt_regs *regs, const struc
 	lockdep_assert_irqs_disabled();
 	if (exit->reason != VMPL_EXIT_YIELD) {
 		WRITE_ONCE(home->used->calls, home->used->calls + 1);
-		earn(home, vmpl_round_trip_cycles() / 2);
+		earn(home, vmpl_round_trip_cycles());
 	}
 	vmpl_state_restore_general(run, regs);
 	/* Linux obeys the keys when it copies. */

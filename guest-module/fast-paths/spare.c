@@ -7,6 +7,7 @@
  * leaves that loaded between calls, and must see the flushes for it.
  */
 
+#include <linux/kthread.h>
 #include <linux/sched/clock.h>
 #include <linux/sched/stat.h>
 #include <linux/smpboot.h>
@@ -21,19 +22,20 @@
 #define STRETCH 8
 #define RARE 64
 
+/* How often it lets other tasks have its CPU before it gives up. Most soon sleep again. */
+#define YIELDS 3
+
 /*
- * A link's space goes round these values. The home takes a step only while it has no request open,
- * so a request that one spare has left is never begun by the next.
+ * A link's space goes round these values. A spare enters the level only for a space, and the home
+ * gives it one only between requests. So one that a spare has left is never begun by the next.
  *
- *	NULL	   -> WANTED	 by the home
- *	WANTED	   -> COMING	 by the first spare that wakes
- *	COMING	   -> ANY_SPACE	 by that spare, which now polls
+ *	NULL	   -> COMING	 by the first spare that wakes
+ *	COMING	   -> ANY_SPACE	 by that spare
  *	ANY_SPACE  -> a space	 by the home, which has taken a hold on it for the spare
  *	either one -> NULL	 by the spare, from outside the level
  */
-#define WANTED ((struct vmpl_space *)1)
-#define COMING ((struct vmpl_space *)2)
-#define ANY_SPACE ((struct vmpl_space *)3)
+#define COMING ((struct vmpl_space *)1)
+#define ANY_SPACE ((struct vmpl_space *)2)
 
 static DEFINE_PER_CPU(struct task_struct *, threads);
 static DEFINE_PER_CPU(struct vmpl_link *, asked_by);
@@ -47,15 +49,14 @@ static bool is_idle(unsigned int cpu)
 /* Wakes an idle CPU on which the task may run, if there is one. It may never come. */
 bool vmpl_spare_ask(struct vmpl_link *link)
 {
-	struct vmpl_space *served;
+	struct vmpl_space *served = READ_ONCE(link->space);
 	unsigned int cpu;
 
 	lockdep_assert_irqs_disabled();
-	served = cmpxchg(&link->space, NULL, WANTED) ?: WANTED;
 	/* The last spare still waits for a space that no longer runs here. */
 	if (served > ANY_SPACE)
 		vmpl_spare_dismiss(link);
-	if (served != WANTED)
+	if (served)
 		return false;
 	link->tsc_aux = vmpl_state_cpu_number();
 	/* Starting from here, different homes come to different CPUs first. */
@@ -127,41 +128,78 @@ void vmpl_spare_dismiss(struct vmpl_link *link)
 	WRITE_ONCE(link->run->recall, true);
 }
 
-/* Until another task wants this CPU, or calls become rare. */
-static void poll_link(struct vmpl_link *link)
+static void spend_slice(struct vmpl_link *link)
+{
+	/* Whoever sets it from now on is heard by the proxy, and anyone earlier by us. */
+	smp_store_mb(link->run->recall, false);
+	if (READ_ONCE(link->paused) || READ_ONCE(link->dismissed) ||
+	    test_and_set_bit_lock(0, &link->gate))
+		return;
+	WRITE_ONCE(link->entered_at, rdtsc());
+	vmpl_proxy_serve(link->level, link->run, link->page, link->tsc_aux);
+	clear_bit_unlock(0, &link->gate);
+}
+
+/* Until another task wants this CPU. Returns whether the home would have liked to keep it. */
+static bool poll_link(struct vmpl_link *link)
 {
 	u64 patience = STRETCH * RARE * vmpl_round_trip_cycles(), stretch = rdtsc();
-	unsigned int calls = READ_ONCE(link->calls);
+	unsigned int first = READ_ONCE(link->calls), calls = first;
 	u64 charged = local_clock();
 
-	while (single_task_running() && !need_resched() && !READ_ONCE(link->dismissed)) {
-		struct vmpl_space *space;
-		u64 now = rdtsc();
+	while (single_task_running() && !need_resched()) {
+		struct vmpl_space *space = READ_ONCE(link->space);
 
 		if (READ_ONCE(link->calls) - calls >= STRETCH) {
 			calls = READ_ONCE(link->calls);
-			stretch = now;
-		} else if (now - stretch > patience) {
-			break;
+			stretch = rdtsc();
 		}
-		/* Whoever sets it from now on is heard by the proxy, and anyone earlier by us. */
-		smp_store_mb(link->run->recall, false);
-		if (!READ_ONCE(link->paused) && !READ_ONCE(link->dismissed) &&
-		    !test_and_set_bit_lock(0, &link->gate)) {
-			WRITE_ONCE(link->entered_at, now);
-			vmpl_proxy_serve(link->level, link->run, link->page, link->tsc_aux);
-			clear_bit_unlock(0, &link->gate);
-		}
-		vmpl_take_interrupts();
-		cpu_relax();
-
-		space = READ_ONCE(link->space);
+		if (READ_ONCE(link->dismissed) || rdtsc() - stretch > patience)
+			return false;
 		if (space != ANY_SPACE) {
+			u64 now;
+
+			spend_slice(link);
 			now = local_clock();
 			vmpl_usage_charge(space->sandbox, now - charged);
 			charged = now;
 		}
+		vmpl_take_interrupts();
+		cpu_relax();
 	}
+	return READ_ONCE(link->calls) != first && !READ_ONCE(link->dismissed);
+}
+
+/* The home waits for us with interrupts off, so nothing may preempt us while the link is ours. */
+static bool serve_link(struct vmpl_link *link)
+{
+	struct vmpl_space *space;
+	bool is_wanted;
+
+	guard(preempt)();
+	guard(irq)();
+	if (!link->level->run_by_cpu[smp_processor_id()] || cmpxchg(&link->space, NULL, COMING))
+		return false;
+	WRITE_ONCE(link->cpu, smp_processor_id());
+	WRITE_ONCE(link->dismissed, false);
+	smp_store_release(&link->space, ANY_SPACE);
+
+	is_wanted = poll_link(link);
+
+	space = xchg(&link->space, NULL);
+	if (space != ANY_SPACE)
+		let_go(space);
+	return is_wanted;
+}
+
+static bool has_cpu_to_itself(void)
+{
+	for (unsigned int yields = 0; !single_task_running() || need_resched(); yields++) {
+		if (yields == YIELDS || kthread_should_park())
+			return false;
+		yield();
+	}
+	return true;
 }
 
 static int is_asked(unsigned int cpu)
@@ -169,27 +207,13 @@ static int is_asked(unsigned int cpu)
 	return !!READ_ONCE(per_cpu(asked_by, cpu));
 }
 
-/* The home waits for us with interrupts off, so nothing may preempt us while the link is ours. */
 static void serve(unsigned int cpu)
 {
 	struct vmpl_link *link = xchg(per_cpu_ptr(&asked_by, cpu), NULL);
-	struct vmpl_space *space;
+	bool is_wanted = true;
 
-	guard(preempt)();
-	guard(irq)();
-	if (!single_task_running() || !link->level->run_by_cpu[cpu] ||
-	    cmpxchg(&link->space, WANTED, COMING) != WANTED)
-		return;
-	WRITE_ONCE(link->cpu, cpu);
-	WRITE_ONCE(link->dismissed, false);
-	WRITE_ONCE(link->paused, false);
-	smp_store_release(&link->space, ANY_SPACE);
-
-	poll_link(link);
-
-	space = xchg(&link->space, NULL);
-	if (space != ANY_SPACE)
-		let_go(space);
+	while (is_wanted && has_cpu_to_itself())
+		is_wanted = serve_link(link);
 }
 
 static void set_up(unsigned int cpu)

@@ -128,13 +128,13 @@ void vmpl_stage_present(struct vmpl_space *space, unsigned long start, unsigned 
 	}
 }
 
-/* How many pages just below @page the task has used. Those mapped ahead of it must not count. */
+/* How many pages just below @page the task has written. Those mapped ahead of it must not count. */
 unsigned long vmpl_run_before(struct vmpl_space *space, unsigned long page)
 {
 	unsigned long run = 0;
 
 	while (2 * run < LONGEST_WINDOW && PFN_PHYS(run) < page &&
-	       vmpl_shadow_is_in_use(&space->shadow, page - PFN_PHYS(run + 1)))
+	       vmpl_shadow_is_written(&space->shadow, page - PFN_PHYS(run + 1)))
 		run++;
 	return run;
 }

@@ -3,9 +3,10 @@
  * Has Linux allocate pages that a task has not touched yet, but probably will.
  *
  * A wrong guess wastes memory, so each takes one of a space's few slots, and gives it up only when
- * its page has been touched or unmapped. A program that touches little soon gets no more guesses.
+ * its page has been written or unmapped. A program that touches little soon gets no more guesses.
  */
 
+#include <linux/memcontrol.h>
 #include <linux/mm.h>
 #include <linux/userfaultfd_k.h>
 
@@ -85,10 +86,25 @@ static unsigned long *slot(struct vmpl_guesses *guesses, unsigned int number)
 	return &guesses->pages[number % VMPL_MAX_GUESSES];
 }
 
-static bool is_untouched(struct vmpl_space *space, unsigned long page)
+/* A page that is only read would have cost Linux nothing. */
+static bool is_wasted(struct vmpl_space *space, unsigned long page)
 {
-	return page && vmpl_linux_maps_any(page, page + 1) &&
-	       !vmpl_shadow_accessed(&space->shadow, page, page + 1, false);
+	if (!page || !vmpl_linux_maps_any(page, page + 1))
+		return false;
+	guard(raw_spinlock_irq)(&space->shadow.grants->lock);
+	return !vmpl_shadow_is_written(&space->shadow, page);
+}
+
+/* A program that fits its limit on Linux must not be killed for our guesses. */
+static bool has_memory_limit(void)
+{
+	guard(rcu)();
+	for (struct mem_cgroup *group = mem_cgroup_disabled() ? NULL : mem_cgroup_from_task(current);
+	     group; group = parent_mem_cgroup(group)) {
+		if (READ_ONCE(group->memory.max) != PAGE_COUNTER_MAX)
+			return true;
+	}
+	return false;
 }
 
 /* Populates the absent pages of the range for writing, as far as there are slots. May sleep. */
@@ -98,11 +114,11 @@ void vmpl_guess(struct vmpl_space *space, struct vm_area_struct *vma, unsigned l
 	struct vmpl_guesses *guesses = &space->guesses;
 	unsigned int last;
 
-	if (test_and_set_bit_lock(0, &guesses->busy))
+	if (has_memory_limit() || test_and_set_bit_lock(0, &guesses->busy))
 		return;
 	last = guesses->hand + SLOTS_SEARCHED;
 	for (unsigned int i = guesses->hand; i != last; i++) {
-		if (!is_untouched(space, *slot(guesses, i)))
+		if (!is_wasted(space, *slot(guesses, i)))
 			*slot(guesses, i) = 0;
 	}
 	for (; start < end; start += PAGE_SIZE) {

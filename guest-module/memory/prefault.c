@@ -61,12 +61,11 @@ static struct range populate_around(struct vmpl_space *space, struct vm_area_str
 
 	if (vma_is_anonymous(vma) && range.end - range.start < WORTH_A_GUESS)
 		return (struct range){};
-	/* In the next page table, one page could turn out to be a huge one. */
-	if (range.end - range.start > GUESS_SIZE) {
-		unsigned long end = min(range.end, page + GUESS_SIZE);
-
-		range = (struct range){ page, pmd_addr_end(page, end) };
-	}
+	if (range.end - range.start > GUESS_SIZE)
+		range = (struct range){ page, min(range.end, page + GUESS_SIZE) };
+	/* In another page table, one page could turn out to be a huge one. */
+	range.start = max(range.start, page & PMD_MASK);
+	range.end = min(range.end, (page & PMD_MASK) + PMD_SIZE);
 	if (!vmpl_populate(vma, page, FAULT_FLAG_WRITE))
 		return (struct range){};
 	vmpl_guess(space, vma, range.start, range.end);

@@ -216,7 +216,8 @@ static void write_entry(struct vmpl_shadow *shadow, const struct vmpl_staged_ent
 	if (staged->entry & OWN_PAGE)
 		hold_own_page(shadow, staged->entry);
 	leaf->entries[staged->slot] = staged->entry;
-	WRITE_ONCE(leaf->walked[staged->slot], staged->entry);
+	/* The processor sets that bit, and so tells which pages the task has written. */
+	WRITE_ONCE(leaf->walked[staged->slot], staged->entry & ~_PAGE_DIRTY);
 	if (old)
 		release_entry(shadow, old);
 	else
@@ -309,12 +310,12 @@ u64 vmpl_shadow_entry(struct vmpl_shadow *shadow, unsigned long address)
 	return entry & SHADOW_POOL ? 0 : entry;
 }
 
-/* Whether the task can write the page, and has used it. The proxy can forge the second. */
-bool vmpl_shadow_is_in_use(struct vmpl_shadow *shadow, unsigned long address)
+/* Whether the task can write the page, and has done so. The proxy can forge the second. */
+bool vmpl_shadow_is_written(struct vmpl_shadow *shadow, unsigned long address)
 {
 	return vmpl_shadow_entry(shadow, address) & _PAGE_RW &&
 	       READ_ONCE(find_leaf(shadow, address)->walked[slot_of(address, PAGE_SHIFT)]) &
-		       _PAGE_ACCESSED;
+		       _PAGE_DIRTY;
 }
 
 /* Both are zero unless the page is the pool's. */
@@ -353,7 +354,7 @@ static void take_write(struct vmpl_shadow *shadow, struct shadow_table *leaf, un
 	u64 write = _PAGE_RW | _PAGE_DIRTY | SHADOW_RIGHTS(VMPL_RIGHT_WRITE);
 
 	leaf->entries[slot] &= ~write;
-	/* The processor may be setting the accessed bit. */
+	/* The processor may be setting the accessed or the dirty bit. */
 	atomic64_andnot(write, (atomic64_t *)&leaf->walked[slot]);
 	vmpl_grants_release(shadow->grants, entry_pfn(leaf->entries[slot]), VMPL_RIGHT_WRITE);
 }

@@ -61,7 +61,7 @@ void vmpl_shadow_close(struct vmpl_shadow *shadow);
 int vmpl_shadow_stage(struct vmpl_shadow *shadow, unsigned long address, u64 entry);
 int vmpl_shadow_publish(struct vmpl_shadow *shadow);
 u64 vmpl_shadow_entry(struct vmpl_shadow *shadow, unsigned long address);
-bool vmpl_shadow_is_in_use(struct vmpl_shadow *shadow, unsigned long address);
+bool vmpl_shadow_is_written(struct vmpl_shadow *shadow, unsigned long address);
 
 void vmpl_shadow_free(struct vmpl_shadow *shadow);
 phys_addr_t vmpl_shadow_root(const struct vmpl_shadow *shadow);

@@ -94,6 +94,9 @@ CASE(sparse_writer)
 		CHECK(mincore(memory, PAGES * PAGE, resident) == 0);
 		for (int page = 0; page < PAGES; page++)
 			untouched += page % STRIDE && resident[page] & 1;
+		/* Reading a page does not make a guess right. */
+		for (int page = 0; page < PAGES; page++)
+			PEEK(memory + page * PAGE);
 	}
 	printf("%d\n", untouched);
 }
@@ -117,19 +120,23 @@ static void write_functions(char *contents, size_t size, int result)
 	}
 }
 
-static int file_of_functions(size_t size)
+/* Writes the file in place, and returns a descriptor that can only read it. */
+static int file_of_functions(size_t size, int result)
 {
-	int fd = temporary_file(size);
-	char *contents = map(size, RW, MAP_SHARED, fd);
+	static const char path[] = "/tmp/functions";
+	int fd = open(path, O_RDWR | O_CREAT, 0700);
+	char *contents;
 
-	write_functions(contents, size, 1);
-	CHECK(munmap(contents, size) == 0);
-	return fd;
+	CHECK(fd >= 0 && ftruncate(fd, size) == 0);
+	contents = map(size, RW, MAP_SHARED, fd);
+	write_functions(contents, size, result);
+	CHECK(munmap(contents, size) == 0 && close(fd) == 0);
+	return open(path, O_RDONLY);
 }
 
 CASE(same_code)
 {
-	int fd = file_of_functions(MIB);
+	int fd = file_of_functions(MIB, 1);
 
 	for (size_t i = 0; i <= repetitions(); i++)
 		run_pages(fd, MIB, 1);
@@ -147,9 +154,32 @@ CASE(changed_code)
 	}
 }
 
+CASE(rewritten_code)
+{
+	for (int version = 0; version < 4; version++)
+		run_pages(file_of_functions(16 * PAGE, version), 16 * PAGE, version);
+}
+
+/* As a JIT that keeps its code in a file does. */
+CASE(code_written_after_its_mapping)
+{
+	int fd = memfd_create("code", 0);
+	char *code, function[PAGE];
+
+	CHECK(ftruncate(fd, 4 * PAGE) == 0 && posix_fallocate(fd, 0, 4 * PAGE) == 0);
+	code = map(4 * PAGE, RX, MAP_PRIVATE, fd);
+	for (int round = 0; round < 2; round++) {
+		for (int page = 0; page < 4; page++) {
+			write_functions(function, PAGE, round ? page : -1);
+			CHECK(pwrite(fd, function, PAGE, page * PAGE) == PAGE);
+			CHECK(!round || ((int (*)(void))(code + page * PAGE))() == page);
+		}
+	}
+}
+
 /* Needs twice LARGE at any time, and three times if the copies of its code stay. */
 CASE(code_then_data)
 {
-	run_pages(file_of_functions(LARGE), LARGE, 1);
+	run_pages(file_of_functions(LARGE, 1), LARGE, 1);
 	large_and_written();
 }

@@ -1,6 +1,6 @@
 //! The module maps memory before a program faults on it, within bounds, and never what is stale.
 
-use vmpl_tests::{Link, Test, Trial, trials};
+use vmpl_tests::{Link, NO_HOTCALLS, Test, Trial, trials};
 
 use crate::cases;
 
@@ -16,7 +16,12 @@ pub fn trials() -> Vec<Trial> {
     ]
 }
 
-const STRICT: &str = "vmpl run --level 2 --execute-only strict -- ./map_ahead";
+const STRICT: &str = "vmpl run -p p.toml --level 2 --execute-only strict -- ./map_ahead";
+
+fn prepare(t: &Test, link: Link) {
+    t.compile("map_ahead", link);
+    t.write("p.toml", format!("version = 1\n{NO_HOTCALLS}"));
+}
 
 /// What one repetition of a case adds.
 #[derive(Debug)]
@@ -48,7 +53,7 @@ fn cost(t: &Test, case: &str, times: u64) -> Cost {
 }
 
 fn a_small_mapping_takes_one_fault(t: &Test) {
-    t.compile("map_ahead", Link::Static);
+    prepare(t, Link::Static);
     let cost = cost(t, "small_mappings", 500);
     assert!(
         cost.exceptions <= 1 && cost.monitor_entries <= 2,
@@ -57,17 +62,17 @@ fn a_small_mapping_takes_one_fault(t: &Test) {
 }
 
 fn a_new_program_takes_few_faults(t: &Test) {
-    t.compile("map_ahead", Link::Dynamic);
+    prepare(t, Link::Dynamic);
     // It touches over 120 pages that a fault on another would not map.
     let cost = cost(t, "new_programs", 20);
     assert!(
-        cost.exceptions < 80 && cost.monitor_entries < 30,
+        cost.exceptions < 40 && cost.monitor_entries < 30,
         "{cost:?}"
     );
 }
 
 fn fork_and_mprotect_leave_pages_readable(t: &Test) {
-    t.compile("map_ahead", Link::Static);
+    prepare(t, Link::Static);
     for case in ["reads_after_fork", "reads_after_mprotect"] {
         // Mapping them again would take 128 faults.
         let cost = cost(t, case, 10);
@@ -76,14 +81,17 @@ fn fork_and_mprotect_leave_pages_readable(t: &Test) {
 }
 
 fn wrong_guesses_are_bounded(t: &Test) {
-    t.compile("map_ahead", Link::Static);
+    prepare(t, Link::Static);
     let untouched = t.sh(format!("{STRICT} sparse_writer")).expect_success();
     let untouched: u32 = untouched.trim().parse().unwrap();
     assert!((1..=128).contains(&untouched), "{untouched} pages");
+    let limit = cases::limit_memory(t, "guesses", "64M", "0");
+    let under_limit = t.sh(format!("{limit}; {STRICT} sparse_writer"));
+    assert_eq!(under_limit.expect_success(), "0\n");
 }
 
 fn code_that_has_run_is_mapped_at_once(t: &Test) {
-    t.compile("map_ahead", Link::Static);
+    prepare(t, Link::Static);
     // 256 pages.
     let cost = cost(t, "same_code", 50);
     assert!(
@@ -93,12 +101,18 @@ fn code_that_has_run_is_mapped_at_once(t: &Test) {
 }
 
 fn kept_code_follows_its_file(t: &Test) {
-    t.compile("map_ahead", Link::Static);
-    t.sh(format!("{STRICT} changed_code")).expect_success();
+    prepare(t, Link::Static);
+    for case in [
+        "changed_code",
+        "rewritten_code",
+        "code_written_after_its_mapping",
+    ] {
+        t.sh(format!("{STRICT} {case}")).expect_success();
+    }
 }
 
 fn kept_code_gives_way_to_a_memory_limit(t: &Test) {
-    t.compile("map_ahead", Link::Static);
+    prepare(t, Link::Static);
     let limit = cases::limit_memory(t, "kept-code", "44M", "0");
     t.sh(format!("{limit}; {STRICT} code_then_data"))
         .expect_success();
