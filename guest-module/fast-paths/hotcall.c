@@ -34,8 +34,8 @@
 
 /*
  * Whether hotcalls pay is kept as a balance, in cycles. A call earns a round trip, less twice the
- * time that the spare took to pick it up, since the way back is the same. That is long when the host does not run both vCPUs at
- * once. Waking a spare and giving it back costs both CPUs about ASK_COST.
+ * time that the spare took to pick it up, since the way back is the same. That is long when the
+ * host does not run both vCPUs at once. Waking a spare and giving it back costs about ASK_COST.
  */
 #define ASK_COST 16
 /* The balance also earns one part in this many of the time that passes, which bounds the loss. */

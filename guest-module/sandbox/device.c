@@ -184,7 +184,7 @@ static const struct file_operations device_ops = {
 	.poll = device_poll,
 };
 
-/* Like seccomp, it takes rights away, so anyone may use it. The most that it gives is a worker. */
+/* Like seccomp, it takes rights away, so anyone may use it. The most that it gives is an idle CPU. */
 struct miscdevice vmpl_device = {
 	.minor = MISC_DYNAMIC_MINOR,
 	.name = "vmpl",

@@ -38,15 +38,19 @@ fn main(vcpu: Vcpu) -> ! {
     let page = unsafe { RunPage::at(boot.slot) };
 
     loop {
-        if let Some(mut request) = page.request() {
+        let request = page.request();
+        if let Some(other) = request
+            .as_ref()
+            .filter(|it| ![WORK_RUN, WORK_JUDGE].contains(&it.work))
+        {
+            // As a spare it serves nothing, and it interrupts nobody.
+            page.finish(other, Exit::new_zeroed(), &[]);
+        } else if let Some(mut request) = request {
             let mut forgery = Forgery::new();
             // SAFETY: the slice is dropped when the request is finished.
             let mut slice = Slice::new(unsafe { request.filter() }, &request.setting);
             let exit = if request.work == WORK_JUDGE {
                 slice.judge_again(&mut request.regs)
-            } else if request.work != WORK_RUN {
-                // As a spare it serves nothing, and it interrupts nobody.
-                Exit::new_zeroed()
             } else {
                 forgery::mend_xsave_header(&page, request.setting.xcr0);
                 // SAFETY: the request is open, and this is its area.

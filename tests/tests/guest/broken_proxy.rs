@@ -58,6 +58,7 @@ fn a_broken_proxy_stays_in_its_level(t: &Test) {
         false_exits_give_only_signals,
         false_events_do_not_upset_the_supervisor,
         random_answers_cost_only_the_task,
+        a_spare_that_serves_nothing_loses_no_call,
         those_who_stood_by_are_unharmed,
     ];
     let mut failures = Vec::new();
@@ -302,7 +303,7 @@ fn random_answers_cost_only_the_task(scene: &Scene) {
     let forgeries: Vec<Forgery> = (0..amount(20, 100))
         .map(|_| {
             let mut lie = exception(random() % 20, random(), random());
-            for (start, end) in [(at!(regs), at!(exit)), (XSAVE_OFFSET, 4096)].repeat(4) {
+            for (start, end) in [(at!(regs), at!(setting)), (XSAVE_OFFSET, 4096)].repeat(4) {
                 let at = start + random() as usize % ((end - start) / 8) * 8;
                 let words = [random(), random() >> 17, KERNEL_TEXT, VSYSCALL, 0, !0];
                 lie.push((at, words[random() as usize % words.len()]));
@@ -312,6 +313,12 @@ fn random_answers_cost_only_the_task(scene: &Scene) {
         .chain(doubtful)
         .collect();
     assert_eq!(scene.forge(&forgeries).len(), forgeries.len());
+}
+
+fn a_spare_that_serves_nothing_loses_no_call(scene: &Scene) {
+    scene.t.compile("hotcalls", Link::Static);
+    let script = format!("{CONFINE} --level 2 -- ./hotcalls files_keep_their_place");
+    scene.guest.sh(script).expect_success();
 }
 
 fn those_who_stood_by_are_unharmed(scene: &Scene) {
