@@ -22,7 +22,7 @@
 #include "levels/proxy.h"
 #include "task/state.h"
 
-/* About the shortest whose exits, at their published cost, take less than 1% of a processor. */
+/* Real programs lose with much less, and gain little with more, while timers and devices wait longer. */
 static unsigned int slice_us = 1250;
 module_param(slice_us, uint, 0644);
 MODULE_PARM_DESC(slice_us, "How long Linux's interrupts may wait while a confined task runs");

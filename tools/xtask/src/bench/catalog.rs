@@ -192,8 +192,11 @@ const fn compute(name: &'static str, command: &'static str) -> Workload {
     work(name, "a pass", command).paced(11, 35)
 }
 
+/// A lone thread would have a spare vCPU, and so seem cheaper than several.
 const fn threads(name: &'static str, command: &'static str) -> Workload {
-    work(name, "a getppid", command).paced(5, 300).only(&[Vmpl])
+    work(name, "a getppid", command)
+        .paced(5, 300)
+        .only(&[Switches])
 }
 
 const fn pages(name: &'static str, command: &'static str) -> Workload {
@@ -203,7 +206,7 @@ const fn pages(name: &'static str, command: &'static str) -> Workload {
 const fn mappings(name: &'static str, command: &'static str) -> Workload {
     work(name, "a mapping of code", command)
         .paced(11, 200)
-        .only(&[Vmpl])
+        .only(&[Switches])
 }
 
 const fn rules(name: &'static str, count: usize) -> Workload {

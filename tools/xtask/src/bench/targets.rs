@@ -137,7 +137,9 @@ pub fn sandboxes(results: &Results) -> Vec<Target> {
     let against_runsc = |name: &str| Some(results.ratio(name, Runsc, Vmpl)?.median);
     // Two workloads run at different moments, so each is first set against its own unconfined samples.
     let time = |name: &str| results.slowdown(name, Vmpl);
-    let against = |base| move |name: &str| Some(time(name)? / time(base)?);
+    let against = |base, config| {
+        move |name: &str| Some(results.slowdown(name, config)? / results.slowdown(base, config)?)
+    };
     vec![
         target(
             "With no vCPU spare, a forwarded call makes 1 round trip",
@@ -266,26 +268,29 @@ pub fn sandboxes(results: &Results) -> Vec<Target> {
             "The cost of a call is flat: at most 1.25 times that with one thread",
             each(
                 &["scale::4-threads", "scale::16-threads", "scale::64-threads"],
-                against("scale::1-thread"),
+                against("scale::1-thread", Switches),
             ),
             2,
             AtMost(FLAT),
         ),
         target(
             "The cost of a page is flat: at most 1.25 times that at 100 MiB",
-            each(&["scale::1-gib"], against("scale::100-mib")),
+            each(&["scale::1-gib"], against("scale::100-mib", Vmpl)),
             2,
             AtMost(FLAT),
         ),
         target(
             "The cost of mapping code is flat: at most 1.25 times that among 400 mappings",
-            each(&["scale::4000-mappings"], against("scale::400-mappings")),
+            each(
+                &["scale::4000-mappings"],
+                against("scale::400-mappings", Switches),
+            ),
             2,
             AtMost(FLAT),
         ),
         target(
             "The cost of a call is flat in rules about others: at most 1.25 times that with one rule",
-            each(&["scale::1000-rules"], against("scale::1-rule")),
+            each(&["scale::1000-rules"], against("scale::1-rule", Vmpl)),
             2,
             AtMost(FLAT),
         ),
