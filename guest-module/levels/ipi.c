@@ -49,10 +49,13 @@ bool vmpl_ipi_enter_level(struct vmpl_level *level, struct vmpl_run *polled)
 	WRITE_ONCE(self->polled, polled);
 	/* Either the sender sees the level, or we see its IPI. */
 	smp_store_mb(self->level, level);
-	if (likely(!vmpl_ipi_is_due(smp_processor_id())) || self->waits++ >= PATIENCE) {
+	if (unlikely(self->waits >= PATIENCE))
+		WRITE_ONCE(self->due, ipis_taken(smp_processor_id()));
+	if (likely(!vmpl_ipi_is_due(smp_processor_id()))) {
 		self->waits = 0;
 		return true;
 	}
+	self->waits++;
 	vmpl_ipi_leave_level();
 	cpu_relax();
 	return false;
