@@ -52,21 +52,27 @@ static int __init vmpl_init(void)
 		pr_err("not loading: %s\n", obstacle);
 		return -ENODEV;
 	}
-	err = vmpl_levels_init() ?: vmpl_hotcalls_init() ?: vmpl_cpuid_init();
+	err = vmpl_levels_init();
 	if (err)
 		return err;
-	err = vmpl_kept_init();
-	if (err)
+	err = vmpl_hotcalls_init() ?: vmpl_cpuid_init() ?: vmpl_kept_init();
+	if (err) {
+		pr_err("not loading: cannot set up the fast paths (%pe)\n", ERR_PTR(err));
 		return err;
+	}
 	vmpl_divert_init();
 	for (attached = 0; attached < ARRAY_SIZE(tracepoints); attached++) {
 		err = vmpl_tracepoints_attach(tracepoints[attached]);
-		if (err)
+		if (err) {
+			pr_err("not loading: a tracepoint is missing or refused (%pe)\n", ERR_PTR(err));
 			goto undo_tracepoints;
+		}
 	}
 	err = vmpl_spares_init();
-	if (err)
+	if (err) {
+		pr_err("not loading: cannot start the threads for spare CPUs (%pe)\n", ERR_PTR(err));
 		goto undo_tracepoints;
+	}
 	err = vmpl_hooks_init();
 	if (err)
 		goto undo_spares;
