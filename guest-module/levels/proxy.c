@@ -22,7 +22,7 @@
 #include "levels/proxy.h"
 #include "task/state.h"
 
-/* Real programs lose with much less, and gain little with more, while timers and devices wait longer. */
+/* A build loses with much less. More gives real programs no clear gain, and timers a longer wait. */
 static unsigned int slice_us = 1250;
 module_param(slice_us, uint, 0644);
 MODULE_PARM_DESC(slice_us, "How long Linux's interrupts may wait while a confined task runs");
