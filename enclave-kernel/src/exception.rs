@@ -3,7 +3,7 @@
 use linux_raw_sys::general::*;
 use vmpl_abi::run::Regs;
 use vmpl_bare_metal::exception::{
-    ALIGNMENT, BREAKPOINT, DEBUG, DIVIDE, Exception, INVALID_OPCODE, PAGE_FAULT,
+    ALIGNMENT, BREAKPOINT, DEBUG, DIVIDE, EXIT_CPUID, Exception, INVALID_OPCODE, PAGE_FAULT,
     SEGMENT_NOT_PRESENT, SIMD, STACK_SEGMENT, VC, X87,
 };
 
@@ -15,7 +15,6 @@ use crate::xsave_size;
 const ON_PRESENT_PAGE: u64 = 1 << 0;
 const ON_WRITE: u64 = 1 << 1;
 const ON_FETCH: u64 = 1 << 4;
-const EXIT_CPUID: u64 = 0x72;
 const EXIT_VMMCALL: u64 = 0x81;
 const TRAP_FLAG: u64 = 1 << 8;
 

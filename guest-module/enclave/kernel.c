@@ -15,6 +15,7 @@
 #include "levels/monitor.h"
 #include "levels/proxy.h"
 #include "task/run.h"
+#include "task/state.h"
 
 #define ENCLAVE_LEVEL 2
 
@@ -33,15 +34,10 @@ int __init vmpl_enclave_kernel_init(void)
 	return vmpl_monitor_create_level(ENCLAVE_LEVEL, __pa(mailboxes), &unused);
 }
 
-static u32 tsc_aux(void)
-{
-	return vdso_encode_cpunode(smp_processor_id(), numa_node_id());
-}
-
 int vmpl_enclave_kernel_start_cpu(void)
 {
 	u64 slot;
-	int err = vmpl_monitor_start_vcpu(ENCLAVE_LEVEL, tsc_aux(), &slot);
+	int err = vmpl_monitor_start_vcpu(ENCLAVE_LEVEL, vmpl_state_cpu_number(), &slot);
 
 	if (err)
 		return err;
@@ -62,7 +58,7 @@ struct vmpl_outcome vmpl_enclave_kernel_ask(struct vmpl_order order)
 	mailbox = this_cpu_read(this_mailbox);
 	number = READ_ONCE(mailbox->request) + 1;
 	order.slice_ns = vmpl_slice_ns();
-	order.tsc_aux = tsc_aux();
+	order.tsc_aux = vmpl_state_cpu_number();
 	order.tsc_khz = tsc_khz;
 	mailbox->order = order;
 	if (cpu_feature_enabled(X86_FEATURE_CLEAR_CPU_BUF))

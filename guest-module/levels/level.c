@@ -14,6 +14,7 @@
 #include "enclave/kernel.h"
 #include "levels/level.h"
 #include "levels/monitor.h"
+#include "task/state.h"
 
 struct vmpl_level vmpl_levels[VMPL_LEVEL_COUNT];
 bool vmpl_rmp_execute_only __ro_after_init;
@@ -117,8 +118,7 @@ int vmpl_levels_start_cpu(void)
 	lockdep_assert_irqs_disabled();
 	for_each_level(level) {
 		u64 slot;
-		int err = vmpl_monitor_start_vcpu(level->vmpl, vdso_encode_cpunode(cpu, numa_node_id()),
-						  &slot);
+		int err = vmpl_monitor_start_vcpu(level->vmpl, vmpl_state_cpu_number(), &slot);
 
 		if (err)
 			return err;

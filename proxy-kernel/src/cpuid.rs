@@ -2,12 +2,9 @@
 
 use vmpl_abi::cpuid::{CPUID_LENGTH, CpuidPage};
 use vmpl_abi::run::Regs;
-use vmpl_bare_metal::exception::{Exception, VC};
+use vmpl_bare_metal::exception::{EXIT_CPUID, Exception, VC};
 
 use crate::{RESUME, SINGLE_STEP};
-
-/// The error code of its #VC.
-const EXIT_CPUID: u64 = 0x72;
 
 /// Completes the instruction that caused `exception`, if it is a CPUID that `page` knows all about.
 pub fn complete(page: &CpuidPage, exception: Exception, regs: &mut Regs) -> bool {

@@ -21,6 +21,8 @@ pub const SIMD: u8 = Vector::SimdFloatingPoint as u8;
 pub const HV: u8 = Vector::HypervisorInjection as u8;
 /// #VC: an instruction needs the host, or a page is not validated.
 pub const VC: u8 = Vector::VmmCommunication as u8;
+/// The error code of the #VC that CPUID raises.
+pub const EXIT_CPUID: u64 = 0x72;
 
 /// A bit for each of #DF, #TS, #NP, #SS, #GP, #PF, #AC, #CP, #VC and #SX.
 pub const WITH_ERROR_CODE: u32 = 1 << 8 | 0x1f << 10 | 1 << 17 | 1 << 21 | 3 << 29;
