@@ -3,7 +3,7 @@
  * CPUID, which always traps in an SNP guest.
  *
  * We run it here, on the task's own CPU, which gives exactly the answer that an unconfined program
- * gets. The proxy is then told that answer, and where else the same page of code has the
+ * gets. The proxy is then told that answer, and where else the code nearby has the
  * instruction, so that it can serve the next ones by itself.
  */
 
@@ -99,6 +99,7 @@ static const struct vmpl_cpuid_answer *answer_for(struct cpuid_state *state, u32
 struct vmpl_trap vmpl_emulate_cpuid(struct vmpl_space *space, struct pt_regs *regs)
 {
 	struct cpuid_state *state = this_cpu_ptr(&states);
+	unsigned long page = regs->ip & PAGE_MASK;
 	const struct vmpl_cpuid_answer *answer;
 	unsigned int length;
 
@@ -107,7 +108,10 @@ struct vmpl_trap vmpl_emulate_cpuid(struct vmpl_space *space, struct pt_regs *re
 		length = length_at(space, regs->ip);
 		if (!length)
 			return NO_TRAP;
-		find_sites(state, space, regs->ip & PAGE_MASK);
+		/* The code that asks is seldom all in one page. */
+		find_sites(state, space, page);
+		find_sites(state, space, page - PAGE_SIZE);
+		find_sites(state, space, page + PAGE_SIZE);
 	}
 	answer = answer_for(state, regs->ax, regs->cx);
 	regs->ax = answer->eax;

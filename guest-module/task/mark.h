@@ -9,6 +9,8 @@
 
 #include <linux/sched.h>
 
+/* The last syscall has left pages that the task will soon fault on. */
+#define VMPL_MARK_MAP_AHEAD 26
 /* The proxy returned an impossible state for the task, which must not run again. */
 #define VMPL_MARK_STATE_LOST 27
 /* The access checks apply even before the task is confined. */
@@ -20,7 +22,7 @@
 /* The task is confined once it has exec'd. */
 #define VMPL_MARK_ON_EXEC 31
 #define VMPL_MARK_SANDBOX_SHIFT 32
-#define VMPL_MARK_MASK GENMASK(63, VMPL_MARK_STATE_LOST)
+#define VMPL_MARK_MASK GENMASK(63, VMPL_MARK_MAP_AHEAD)
 
 static inline unsigned long *vmpl_mark(struct task_struct *task)
 {

@@ -12,7 +12,7 @@
 #include <asm/unistd.h>
 
 #include "levels/proxy.h"
-#include "memory/space.h"
+#include "memory/ahead.h"
 #include "observe/trace.h"
 #include "task/mark.h"
 #include "task/recheck.h"
@@ -62,13 +62,17 @@ static bool may_change_code(const struct vmpl_sandbox *sandbox, const struct cal
 	return false;
 }
 
+/* clone3() has its flags in memory, and libc makes only threads and vforks with it. */
+static bool is_fork(u32 number, u64 flags)
+{
+	return number == __NR_fork || (number == __NR_clone && !(flags & CLONE_VM));
+}
+
 static void note_fork(const struct call *call)
 {
-	u32 number = call->number;
 	struct vmpl_space *space;
 
-	/* clone3() has its flags in memory, and libc makes only threads and vforks with it. */
-	if (number != __NR_fork && (number != __NR_clone || call->args[0] & CLONE_VM))
+	if (!is_fork(call->number, call->args[0]))
 		return;
 	space = vmpl_space_find(call->sandbox);
 	if (space)
@@ -131,12 +135,26 @@ static void note_new_memory(const struct pt_regs *regs, long result)
 	}
 }
 
+/* A parent goes on to write its stack. A small file, or a library's data, is mapped to be used. */
+static bool leaves_faults(const struct pt_regs *regs, long result)
+{
+	if (result <= 0)
+		return false;
+	if (regs->orig_ax != __NR_mmap)
+		return is_fork(regs->orig_ax, regs->di);
+	/* With MAP_DENYWRITE alone, the loader only reserves the place of a library. */
+	return regs->si <= VMPL_SMALL_MAPPING && !(regs->dx & PROT_EXEC) &&
+	       (regs->r10 & MAP_FIXED || !(regs->r10 & (MAP_ANONYMOUS | MAP_DENYWRITE)));
+}
+
 static void on_sys_exit(void *unused, struct pt_regs *regs, long result)
 {
 	if (likely(!vmpl_sandbox_id(current)))
 		return;
 	if (test_bit(VMPL_MARK_NEW_CODE, vmpl_mark(current)))
 		note_new_code(regs, result);
+	else if (leaves_faults(regs, result))
+		set_bit(VMPL_MARK_MAP_AHEAD, vmpl_mark(current));
 	note_new_memory(regs, result);
 	vmpl_trace_return(regs, result);
 }

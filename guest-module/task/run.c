@@ -164,6 +164,13 @@ static struct vmpl_trap step(struct pt_regs *regs, struct vmpl_space **ran_in)
 		kref_get(&sandbox->users);
 		return vmpl_after_set_up(with_interrupts(prepare_memory(sandbox)));
 	}
+	if (unlikely(test_bit(VMPL_MARK_MAP_AHEAD, vmpl_mark(current)))) {
+		clear_bit(VMPL_MARK_MAP_AHEAD, vmpl_mark(current));
+		local_irq_enable();
+		vmpl_map_after_syscall(space, regs);
+		local_irq_disable();
+		return NO_TRAP;
+	}
 	if (unlikely(vmpl_pool_needs_placing(&space->pool, &space->shadow))) {
 		unsigned int pages = sandbox->pool_pages;
 
