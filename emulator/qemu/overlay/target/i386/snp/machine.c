@@ -16,6 +16,7 @@
 #define TYPE_SNP_CPU X86_CPU_TYPE_NAME("snp")
 
 bool snp_enabled;
+struct SnpPrivate snp_private;
 
 /*
  * What the CPUs address: system memory, and private memory at the C-bit.
@@ -60,7 +61,13 @@ static void snp_machine_done(Notifier *notifier, void *unused)
                                            end, RAM_NORESERVE, &error_fatal);
     memory_region_add_subregion_overlap(&cpu_memory, SNP_C_BIT,
                                         &private_memory, 1);
-    snp_prefault_init(memory_region_get_ram_ptr(&private_memory), end);
+    snp_private = (struct SnpPrivate){
+        .base = SNP_C_BIT,
+        .size = end,
+        .host = memory_region_get_ram_ptr(&private_memory),
+        .ram_addr = memory_region_get_ram_addr(&private_memory),
+    };
+    snp_prefault_init();
 
     CPU_FOREACH(cs) {
         slots[cs->cpu_index] = snp_attach(cs);
@@ -69,7 +76,7 @@ static void snp_machine_done(Notifier *notifier, void *unused)
         .calls = &snp_callbacks,
         .shared = { { 0, low, ram },
                     { x86ms->above_4g_mem_start, high, ram + low } },
-        .private = { 0, end, memory_region_get_ram_ptr(&private_memory) },
+        .private = { 0, end, snp_private.host },
         .cpus = slots,
         .cpu_count = ms->smp.cpus,
     });

@@ -16,7 +16,6 @@
 #define AHEAD 2
 
 static GThreadPool *pool;
-static uint8_t *private_memory;
 static size_t blocks;
 static unsigned long *touched;
 
@@ -25,12 +24,11 @@ static void populate(void *block, void *unused)
     qemu_madvise(block, BLOCK, QEMU_MADV_POPULATE_WRITE);
 }
 
-void snp_prefault_init(void *memory, size_t size)
+void snp_prefault_init(void)
 {
     sigset_t all, old;
 
-    private_memory = memory;
-    blocks = size / BLOCK;
+    blocks = snp_private.size / BLOCK;
     touched = bitmap_new(blocks);
 
     /* Signals are for QEMU's main loop. */
@@ -59,7 +57,7 @@ void snp_prefault_private(hwaddr gpa)
             size_t next = block + i * step;
 
             if (next < blocks && !is_touched(next)) {
-                g_thread_pool_push(pool, private_memory + next * BLOCK, NULL);
+                g_thread_pool_push(pool, snp_private.host + next * BLOCK, NULL);
             }
         }
     }

@@ -49,7 +49,7 @@ void snp_cpu_kick(void *snp);
 void snp_debug_init(void);
 
 /* prefault.c */
-void snp_prefault_init(void *memory, size_t size);
+void snp_prefault_init(void);
 void snp_prefault_private(hwaddr gpa);
 void snp_prefault_code(SnpCpu *snp, const void *code);
 
