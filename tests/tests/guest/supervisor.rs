@@ -97,7 +97,8 @@ fn a_program_that_stops_itself_still_meets_the_time_limit(t: &Test) {
             grep -q signal-witness /proc/$child/comm && kill -KILL $child && echo killed
         done
         echo >go; wait $!";
-    let output = t.idly(|| t.sh(in_tmp(without_helper)));
+    // It keeps its core: the helper has to be found and killed before the limit.
+    let output = t.sh(in_tmp(without_helper));
     assert_eq!(output.exits(124).out(), "killed\n");
 }
 
