@@ -39,6 +39,35 @@ CASE(small_mappings)
 	}
 }
 
+CASE(small_files)
+{
+	static const char contents[16 * PAGE] = { [0 ... 16 * PAGE - 1] = 1 };
+	int fd = temporary_file(0);
+
+	CHECK(write(fd, contents, sizeof(contents)) == sizeof(contents));
+	for (size_t i = 0; i < repetitions(); i++) {
+		char *memory = map(sizeof(contents), PROT_READ, MAP_PRIVATE, fd);
+
+		read_pages(memory, sizeof(contents));
+		CHECK(munmap(memory, sizeof(contents)) == 0);
+	}
+}
+
+/* A mapping alone must not fill a file's holes, nor stop showing what is written to the file. */
+CASE(untouched_files)
+{
+	int fd = temporary_file(4 * PAGE);
+	char *writable, *readable = map(4 * PAGE, PROT_READ, MAP_PRIVATE, fd);
+	unsigned char resident[4];
+
+	CHECK(mincore(readable, 4 * PAGE, resident) == 0);
+	for (int page = 0; page < 4; page++)
+		CHECK(!(resident[page] & 1) && pwrite(fd, "a", 1, page * PAGE) == 1);
+	readable = map(4 * PAGE, PROT_READ, MAP_PRIVATE, fd);
+	writable = map(4 * PAGE, RW, MAP_PRIVATE, fd);
+	CHECK(pwrite(fd, "b", 1, PAGE) == 1 && readable[PAGE] == 'b' && writable[PAGE] == 'b');
+}
+
 CASE(new_programs)
 {
 	for (size_t i = 0; i < repetitions(); i++) {

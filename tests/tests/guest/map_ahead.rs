@@ -7,6 +7,7 @@ use crate::cases;
 pub fn trials() -> Vec<Trial> {
     trials![
         a_small_mapping_takes_one_fault,
+        a_small_cached_file_takes_none,
         a_new_program_takes_few_faults,
         fork_and_mprotect_leave_pages_readable,
         wrong_guesses_are_bounded,
@@ -61,12 +62,25 @@ fn a_small_mapping_takes_one_fault(t: &Test) {
     );
 }
 
+fn a_small_cached_file_takes_none(t: &Test) {
+    prepare(t, Link::Static);
+    let cost = cost(t, "small_files", 500);
+    assert!(
+        cost.exceptions == 0 && cost.monitor_entries <= 2,
+        "{cost:?}"
+    );
+    t.sh(format!(
+        "./map_ahead untouched_files && {STRICT} untouched_files"
+    ))
+    .expect_success();
+}
+
 fn a_new_program_takes_few_faults(t: &Test) {
     prepare(t, Link::Dynamic);
     // It touches over 120 pages that a fault on another would not map.
     let cost = cost(t, "new_programs", 20);
     assert!(
-        cost.exceptions < 40 && cost.monitor_entries < 30,
+        cost.exceptions < 15 && cost.monitor_entries < 25,
         "{cost:?}"
     );
 }
