@@ -121,16 +121,6 @@ static struct range run_around(struct vm_area_struct *vma, unsigned long address
 			       vma->vm_pgoff + min(first + pages, vma_pages(vma)) - 1 };
 }
 
-/* A write to the file reaches no copy, so such code is copied no sooner than it runs. */
-static bool is_being_written(const struct vm_area_struct *vma)
-{
-	struct inode *inode = file_inode(vma->vm_file);
-
-	/* Linux does not count the first descriptor of a memfd as a writer. */
-	return inode_is_open_for_write(inode) || mapping_writably_mapped(vma->vm_file->f_mapping) ||
-	       !inode->i_nlink;
-}
-
 /* Does nothing unless @vma is protected code. */
 void vmpl_copies_gather_kept(struct vmpl_copies *copies, struct vmpl_space *space,
 			     struct vm_area_struct *vma, unsigned long address)
@@ -140,7 +130,7 @@ void vmpl_copies_gather_kept(struct vmpl_copies *copies, struct vmpl_space *spac
 	unsigned long index;
 	void *kept;
 
-	if (!map || is_being_written(vma))
+	if (!map || vmpl_is_being_written(vma))
 		return;
 	xa_for_each_range(&map->kept, index, kept, run.start, run.end)
 		gather(copies, space, vma, index);
@@ -153,7 +143,7 @@ void vmpl_copies_gather_kept(struct vmpl_copies *copies, struct vmpl_space *spac
 void vmpl_copies_gather_around(struct vmpl_copies *copies, struct vmpl_space *space,
 			       struct vm_area_struct *vma, unsigned long address)
 {
-	bool alone = is_being_written(vma);
+	bool alone = vmpl_is_being_written(vma);
 	struct range run = run_around(vma, address, alone ? 1 : NEW_AROUND);
 
 	if (!alone && xa_load(&vmpl_code_map_of(vma)->kept, linear_page_index(vma, address))) {

@@ -64,9 +64,9 @@ static void map_new_space(struct vmpl_space *space, struct vmpl_copies *copies)
 	unsigned int count = 0;
 	VMA_ITERATOR(vmas, mm, 0);
 
-	/* The loader reads the vDSO's symbols. */
+	/* The loader reads the vDSO's symbols. A program may have put a file in its place. */
 	vma = execed ? vma_lookup(mm, (unsigned long)mm->context.vdso) : NULL;
-	if (vmpl_can_populate(vma))
+	if (vmpl_can_populate(vma) && !vma->vm_file)
 		vmpl_populate(vma, vma->vm_start, 0);
 	if (running)
 		vmpl_copies_gather_kept(copies, space, running, ip);

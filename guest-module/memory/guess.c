@@ -60,6 +60,16 @@ bool vmpl_is_program_header(struct vm_area_struct *vma)
 	return above && above->vm_file == vma->vm_file && above->vm_flags & VM_EXEC;
 }
 
+/* A write to a file reaches no copy, so the pages of such a one are copied no sooner than needed. */
+bool vmpl_is_being_written(const struct vm_area_struct *vma)
+{
+	struct inode *inode = file_inode(vma->vm_file);
+
+	/* Linux does not count the first descriptor of a memfd as a writer. */
+	return inode_is_open_for_write(inode) || mapping_writably_mapped(vma->vm_file->f_mapping) ||
+	       !inode->i_nlink;
+}
+
 /*
  * Whether @vma is the writable segment of a program or library. Another private mapping of a file
  * is not copied early, since it would stop showing what is written to the file.
@@ -68,7 +78,8 @@ bool vmpl_is_program_data(struct vm_area_struct *vma)
 {
 	VMA_ITERATOR(vmas, vma->vm_mm, vma->vm_start);
 
-	if (!vma->vm_file || (vma->vm_flags & (VM_WRITE | VM_EXEC)) != VM_WRITE)
+	if (!vma->vm_file || (vma->vm_flags & (VM_WRITE | VM_EXEC)) != VM_WRITE ||
+	    vmpl_is_being_written(vma))
 		return false;
 	for (unsigned int passed = 0; passed <= SEGMENTS_BETWEEN; passed++) {
 		struct vm_area_struct *below = vma_prev(&vmas);

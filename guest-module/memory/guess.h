@@ -22,6 +22,7 @@ void vmpl_guess(struct vmpl_space *space, struct vm_area_struct *vma, unsigned l
 		unsigned long end);
 bool vmpl_populate_constants(struct vm_area_struct *vma);
 bool vmpl_is_program_header(struct vm_area_struct *vma);
+bool vmpl_is_being_written(const struct vm_area_struct *vma);
 bool vmpl_is_program_data(struct vm_area_struct *vma);
 
 #endif

@@ -142,9 +142,15 @@ static bool leaves_faults(const struct pt_regs *regs, long result)
 		return false;
 	if (regs->orig_ax != __NR_mmap)
 		return is_fork(regs->orig_ax, regs->di);
-	/* With MAP_DENYWRITE alone, the loader only reserves the place of a library. */
-	return regs->si <= VMPL_SMALL_MAPPING && !(regs->dx & PROT_EXEC) &&
-	       (regs->r10 & MAP_FIXED || !(regs->r10 & (MAP_ANONYMOUS | MAP_DENYWRITE)));
+	if (regs->si > VMPL_SMALL_MAPPING || regs->dx & PROT_EXEC)
+		return false;
+	if (regs->r10 & MAP_ANONYMOUS)
+		return regs->r10 & MAP_FIXED;
+	/* Only the loader passes this flag. Without MAP_FIXED, it reserves the place of a library. */
+	if (regs->r10 & MAP_DENYWRITE)
+		return regs->r10 & MAP_FIXED;
+	/* Anyone else may yet make it code, and a page that we had copied would stay readable. */
+	return !(regs->dx & PROT_WRITE);
 }
 
 static void on_sys_exit(void *unused, struct pt_regs *regs, long result)

@@ -68,6 +68,17 @@ CASE(untouched_files)
 	CHECK(pwrite(fd, "b", 1, PAGE) == 1 && readable[PAGE] == 'b' && writable[PAGE] == 'b');
 }
 
+/* The two mappings lie as a library's code and data do. */
+CASE(data_written_after_its_mapping)
+{
+	int fd = temporary_file(4 * PAGE);
+	char *code = map(4 * PAGE, RX, MAP_PRIVATE, fd), *data = code + 2 * PAGE;
+
+	CHECK(mmap(data, 2 * PAGE, RW, MAP_PRIVATE | MAP_FIXED | MAP_DENYWRITE, fd, 2 * PAGE) == data);
+	PEEK(data);
+	CHECK(pwrite(fd, "a", 1, 3 * PAGE) == 1 && data[PAGE] == 'a');
+}
+
 CASE(new_programs)
 {
 	for (size_t i = 0; i < repetitions(); i++) {

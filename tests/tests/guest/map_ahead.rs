@@ -8,6 +8,7 @@ pub fn trials() -> Vec<Trial> {
     trials![
         a_small_mapping_takes_one_fault,
         a_small_cached_file_takes_none,
+        a_mapping_follows_its_file,
         a_new_program_takes_few_faults,
         fork_and_mprotect_leave_pages_readable,
         wrong_guesses_are_bounded,
@@ -69,10 +70,14 @@ fn a_small_cached_file_takes_none(t: &Test) {
         cost.exceptions == 0 && cost.monitor_entries <= 2,
         "{cost:?}"
     );
-    t.sh(format!(
-        "./map_ahead untouched_files && {STRICT} untouched_files"
-    ))
-    .expect_success();
+}
+
+fn a_mapping_follows_its_file(t: &Test) {
+    prepare(t, Link::Static);
+    for case in ["untouched_files", "data_written_after_its_mapping"] {
+        t.sh(format!("./map_ahead {case} && {STRICT} {case}"))
+            .expect_success();
+    }
 }
 
 fn a_new_program_takes_few_faults(t: &Test) {
