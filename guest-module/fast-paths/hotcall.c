@@ -41,6 +41,11 @@
 /* The balance also earns one part in this many of the time that passes, which bounds the loss. */
 #define ALLOWANCE 100
 #define MAX_BALANCE_MS 16
+/*
+ * The least balance with which a spare is asked for. A host may wake it on our own core, and take
+ * a tick or two to move it. With no reserve for that, every attempt would end before it could pay.
+ */
+#define RESERVE_MS 8
 
 /* Most programs make their next call within this many spins, and then need no interrupt. */
 #define SPINS_BEFORE_INTERRUPT 256
@@ -150,7 +155,7 @@ void vmpl_hotcall_missed(struct vmpl_level *level, const struct vmpl_space *spac
 	home->counted = space;
 	home->burst_began = now;
 	home->exits = 0;
-	if (same && took < BURST * FREQUENT * trip && home->balance >= ASK_COST * trip &&
+	if (same && took < BURST * FREQUENT * trip && home->balance >= (s64)tsc_khz * RESERVE_MS &&
 	    vmpl_spare_ask(&home->links[level - vmpl_levels]))
 		earn(home, -ASK_COST * trip);
 }
