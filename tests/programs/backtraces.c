@@ -26,7 +26,10 @@ CASE(to_the_start)
 
 static void *trace_and_wait(void *unused)
 {
+	/* A thread that is cancelled in its write leaves the line to be written again. */
+	CHECK(pthread_setcancelstate(PTHREAD_CANCEL_DISABLE, NULL) == 0);
 	trace();
+	CHECK(pthread_setcancelstate(PTHREAD_CANCEL_ENABLE, NULL) == 0);
 	pause();
 	return unused;
 }
